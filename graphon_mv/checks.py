@@ -1,0 +1,103 @@
+"""Checks of arguments. Each returns a clean value, or raises an error that names the argument."""
+
+import difflib
+import math
+import sys
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Seed: TypeAlias = int | np.integer | str | np.random.Generator | np.random.SeedSequence | None
+
+#: Relative differences below this are rounding, since users often hold float32.
+ROUNDING = 4 * float(np.finfo(np.float32).eps)
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Test for the class ``module.name`` without paying for the module's import."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def real_array(name: str, value: Any, *, decimal: bool = False) -> Array:
+    """Copy numbers, a tensor, a DataArray or a sparse matrix into a float64 array.
+
+    With ``decimal``, float32 values become the short decimals that they were rounded from.
+    """
+    if is_instance(value, "torch", "Tensor"):
+        value = value.detach().cpu().to_dense()
+        value = (value.float() if value.element_size() < 4 else value).numpy()
+    elif hasattr(value, "toarray"):
+        value = value.toarray()
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries. Fill them first.")
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufO" or value is None:
+            raise TypeError(f"its dtype is {array.dtype}")
+        converted = np.array(array, dtype=np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must hold real numbers, got {value!r:.60}.") from error
+    if decimal and array.dtype == np.float32:
+        short = np.char.mod("%.6g", converted).astype(np.float64)
+        return np.where(np.isclose(short, converted, rtol=ROUNDING / 2, atol=0), short, converted)
+    return converted
+
+
+def number(name: str, value: Any) -> float:
+    """One finite real number."""
+    array = real_array(name, value, decimal=True)
+    if array.ndim or isinstance(value, bool):
+        raise TypeError(f"{name} must be one number, got {value!r:.60}.")
+    if not math.isfinite(array):
+        raise ValueError(f"{name} must be finite, got {value}.")
+    return float(array)
+
+
+def positive(name: str, value: Any) -> float:
+    """One finite number above zero."""
+    result = number(name, value)
+    if result <= 0:
+        raise ValueError(f"{name} must be positive, got {value}.")
+    return result
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number of at least ``minimum``; ``1e6`` counts as one."""
+    result = number(name, value)
+    if result < minimum or not result.is_integer():
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value}.")
+    return int(result)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """One of the named ``options``."""
+    if isinstance(value, str) and value in options:
+        return value
+    close = difflib.get_close_matches(str(value).lower(), options, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.{hint}")
+
+
+def seed_from(rng: Seed) -> int:
+    """The integer that replays a run. Results record it as text, which is accepted too."""
+    if rng is None or isinstance(rng, np.random.Generator | np.random.SeedSequence):
+        return int.from_bytes(np.random.default_rng(rng).bytes(16))
+    if isinstance(rng, int | np.integer | str) and str(rng).isdecimal():
+        return int(rng)
+    raise TypeError(
+        f"rng must be a non-negative integer, a numpy.random.Generator or None, got {rng!r}."
+    )
+
+
+def require_memory(size: float, request: str, remedy: str) -> None:
+    """Refuse a ``request`` for ``size`` bytes that this machine cannot hold."""
+    available = psutil.virtual_memory().available
+    if size > available:
+        raise MemoryError(
+            f"{request} needs {size / 1e9:,.1f} GB, but {available / 1e9:,.1f} GB is available. "
+            f"{remedy}"
+        )

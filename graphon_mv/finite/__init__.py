@@ -1,0 +1,1 @@
+"""The finite system: projected noisy SGD on an n×n matrix."""

@@ -1,0 +1,1 @@
+"""Step graphons, starts, conversion and sampling."""

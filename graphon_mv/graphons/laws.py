@@ -1,0 +1,150 @@
+"""Starts. Each is a law of the entry X(0) for every pair of labels (x, y)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.convert import GraphonLike, as_graphon
+from graphon_mv.graphons.functions import evaluate_symmetric, function_name
+from graphon_mv.graphons.step import StepGraphon
+
+
+class Law(ABC):
+    """The law of an entry, given its labels. ``x`` and ``y`` have shape (cells,)."""
+
+    #: The blocks on which the law is constant, if it has any.
+    widths: Array | None = None
+
+    @abstractmethod
+    def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
+        """Values and weights, of shape (cells, atoms), of a quadrature rule for the law.
+
+        The rule is exact for a law with finitely many values. Any other gets ``nodes`` atoms.
+        """
+
+    def quantiles(self, u: Array, x: Array, y: Array) -> Array:
+        """The values at levels ``u`` in (0, 1), of shape (cells, levels)."""
+        values, weights = self.atoms(x, y, 1)
+        if values.shape[1] == 1:
+            return np.broadcast_to(values, u.shape)
+        totals = np.cumsum(np.maximum(weights, 0), axis=1)
+        # Lifting cell k by k makes one sorted list of all the distribution functions.
+        cell = np.arange(len(values))[:, None]
+        found = np.searchsorted((totals / totals[:, -1:] + cell).ravel(), u + cell)
+        first = cell * values.shape[1]
+        return values.ravel()[np.clip(found, first, first + values.shape[1] - 1)]
+
+    def for_replicas(self, replicas: int) -> Sequence["Law"]:
+        """The start of each of several independent finite systems."""
+        return [self] * replicas
+
+
+class Dirac(Law):
+    """Every entry starts at the graphon's value."""
+
+    def __init__(self, graphon: GraphonLike, name: str = "graphon") -> None:
+        self.graphon = as_graphon(graphon, name)
+        self.widths = self.graphon.widths if isinstance(self.graphon, StepGraphon) else None
+
+    def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
+        values = self.graphon(x, y)[:, None]
+        return values, np.ones_like(values)
+
+    def __repr__(self) -> str:
+        return repr(self.graphon)
+
+
+class Bernoulli(Law):
+    """Entries are 1 with probability ``graphon(x, y)`` and otherwise 0, the diagonal included.
+
+    This is the start of a sampled graph, whose limit differs from that of its graphon.
+    """
+
+    def __init__(self, graphon: GraphonLike) -> None:
+        self.mean = Dirac(graphon, "Bernoulli's graphon")
+        self.widths = self.mean.widths
+
+    def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
+        p = self.mean.graphon(x, y)
+        worst = np.abs(p - 0.5).argmax()
+        if abs(p[worst] - 0.5) > 0.5 + ROUNDING:
+            raise ValueError(
+                f"Bernoulli's graphon is {p[worst]:g} at (x, y) = ({x[worst]:g}, {y[worst]:g}), "
+                "which is not a probability. Rescale it into [0, 1]."
+            )
+        p = p.clip(0, 1)
+        # A value that cannot occur is replaced by the other, so that it need not be in the box.
+        values = np.stack([p == 1, p > 0], axis=1).astype(np.float64)
+        return values, np.stack([1 - p, p], axis=1)
+
+    def __repr__(self) -> str:
+        return f"Bernoulli({self.mean!r})"
+
+
+class Quantile(Law):
+    """Entries are ``function(u, x, y)``, for independent u uniform on (0, 1).
+
+    ``function`` takes NumPy arrays, and is symmetric in x and y.
+    """
+
+    def __init__(self, function: Callable[[Array, Array, Array], Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"Quantile takes a function f(u, x, y), got {function!r:.60}.")
+        self.function = function
+
+    def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
+        from scipy.special import roots_legendre
+
+        levels, weights = roots_legendre(nodes)
+        values = self.quantiles((levels + 1) / 2, x, y)
+        return values, np.broadcast_to(weights / 2, values.shape)
+
+    def quantiles(self, u: Array, x: Array, y: Array) -> Array:
+        return evaluate_symmetric("Quantile's function", self.function, u, x[:, None], y[:, None])
+
+    def __repr__(self) -> str:
+        return f"Quantile({function_name(self.function)})"
+
+
+class Tabulated(Law):
+    """Weighted atoms in each cell: the law at which an earlier limit ended."""
+
+    def __init__(self, cells: Cells, values: Array, weights: Array) -> None:
+        self.cells, self.widths = cells, cells.widths
+        self.values, self.weights = np.broadcast_arrays(values, weights)
+
+    def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
+        cell = self.cells.at(x, y)
+        return self.values[cell], self.weights[cell]
+
+    def __repr__(self) -> str:
+        return f"<the last law of a result on {self.cells.size} blocks>"
+
+
+class Replicas(Law):
+    """The matrices at which the replicas of an earlier finite run ended."""
+
+    def __init__(self, matrices: Array) -> None:
+        self.starts = [Dirac(matrix, "initial") for matrix in matrices]
+        self.widths = self.starts[0].widths
+
+    def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
+        raise self._ambiguous()
+
+    def for_replicas(self, replicas: int) -> Sequence[Law]:
+        if replicas != len(self.starts):
+            raise self._ambiguous()
+        return self.starts
+
+    def _ambiguous(self) -> ValueError:
+        return ValueError(
+            f"initial is a run of {len(self.starts)} replicas. Pick one, as in "
+            f"run.isel(replica=0), or go on with all by pnsgd(..., replicas={len(self.starts)})."
+        )
+
+    def __repr__(self) -> str:
+        return f"<the last matrices of {len(self.starts)} replicas>"

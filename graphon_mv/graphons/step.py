@@ -1,0 +1,154 @@
+"""Step graphons: symmetric kernels that are constant on blocks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphon_mv.checks import ROUNDING, Array, real_array
+
+#: Block boundaries closer than this are the same boundary.
+_SAME_EDGE = 1e-12
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class StepGraphon:
+    """The kernel W(x, y) = ``values[i, j]`` for x in block i and y in block j.
+
+    Parameters
+    ----------
+    values : array of shape (m, m)
+        Symmetric and finite. The diagonal counts.
+    widths : array of shape (m,), optional
+        Positive lengths of the blocks, with sum 1. Equal by default.
+    name : str
+        What to call ``values`` in an error.
+    """
+
+    values: Array
+    widths: Array
+
+    def __init__(self, values: Any, widths: Any = None, *, name: str = "values") -> None:
+        matrix = symmetric_matrix(name, values)
+        for field, array in ("values", matrix), ("widths", block_widths(widths, len(matrix))):
+            array.flags.writeable = False
+            object.__setattr__(self, field, array)
+
+    @property
+    def size(self) -> int:
+        """The number of blocks."""
+        return len(self.widths)
+
+    @property
+    def edges(self) -> Array:
+        """The m + 1 boundaries of the blocks, from 0 to 1."""
+        return block_edges(self.widths)
+
+    @property
+    def has_equal_blocks(self) -> bool:
+        """Whether this is the step kernel of a plain matrix."""
+        return are_equal(self.widths)
+
+    def __call__(self, x: Any, y: Any) -> Array:
+        """W at labels in [0, 1], which broadcast together."""
+        return self.values[block_of(self.widths, x), block_of(self.widths, y)]
+
+    def __repr__(self) -> str:
+        if self.size > 4:
+            return f"StepGraphon(<{self.size} blocks, mean {self.mean():.6g}>)"
+        widths = "" if self.has_equal_blocks else f", widths={self.widths.tolist()}"
+        return f"StepGraphon({self.values.tolist()}{widths})"
+
+    def mean(self) -> float:
+        """∫∫W, the edge density."""
+        return float(self.widths @ self.values @ self.widths)
+
+    def permuted(self, order: Any) -> "StepGraphon":
+        """The same unlabelled graphon, with block ``order[k]`` in place k."""
+        order = np.asarray(order)
+        if order.dtype.kind not in "iu" or not np.array_equal(np.sort(order), range(self.size)):
+            raise ValueError(f"order must be a permutation of 0, …, {self.size - 1}, got {order}.")
+        return StepGraphon(self.values[np.ix_(order, order)], self.widths[order])
+
+
+def symmetric_matrix(name: str, value: Any) -> Array:
+    """A finite symmetric float64 copy of ``value``. Asymmetry at rounding level is averaged out."""
+    matrix = real_array(name, value)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
+        raise ValueError(f"{name} must be a square matrix, got shape {matrix.shape}.")
+    if not np.isfinite(matrix).all():
+        i, j = np.argwhere(~np.isfinite(matrix))[0]
+        raise ValueError(f"{name}[{i}, {j}] is {matrix[i, j]}. Every entry must be finite.")
+    if np.array_equal(matrix, matrix.T):
+        return matrix
+    gap = np.abs(matrix - matrix.T)
+    if gap.max() > 2 * ROUNDING * np.abs(matrix).max():
+        i, j = np.unravel_index(gap.argmax(), gap.shape)
+        raise ValueError(
+            f"{name} is not symmetric: [{i}, {j}] is {matrix[i, j]:.9g} but [{j}, {i}] is "
+            f"{matrix[j, i]:.9g}. Pass (A + A.T) / 2 if that is what you mean."
+        )
+    return (matrix + matrix.T) / 2
+
+
+def block_widths(widths: Any, size: int) -> Array:
+    """``size`` positive lengths with sum 1; equal ones if ``widths`` is None."""
+    if widths is None:
+        return np.full(size, 1 / size)
+    lengths = real_array("widths", widths, decimal=True)
+    if lengths.shape != (size,):
+        raise ValueError(f"widths must have one length for each of {size} blocks, got {lengths}.")
+    if not (lengths > 0).all() or abs(lengths.sum() - 1) > 2 * ROUNDING:
+        raise ValueError(
+            f"widths must be positive with sum 1, got {lengths} with sum {lengths.sum():.9g}. "
+            "Drop empty blocks, and divide sizes by their sum."
+        )
+    return np.full(size, 1 / size) if are_equal(lengths) else lengths / lengths.sum()
+
+
+def are_equal(widths: Array) -> bool:
+    """Whether all blocks have the same width."""
+    return bool(np.ptp(widths) < _SAME_EDGE)
+
+
+def block_edges(widths: Array) -> Array:
+    """The boundaries of consecutive blocks, from 0 to 1."""
+    if are_equal(widths):
+        return np.arange(len(widths) + 1) / len(widths)
+    return np.concatenate([[0], np.cumsum(widths[:-1]), [1]])
+
+
+def midpoints(widths: Array) -> Array:
+    """The centre of each block."""
+    edges = block_edges(widths)
+    return (edges[:-1] + edges[1:]) / 2
+
+
+def block_of(widths: Array, labels: Any) -> Array:
+    """The block that holds each label. A boundary belongs to the block on its right."""
+    return np.searchsorted(block_edges(widths)[1:-1] - _SAME_EDGE, labels, side="right")
+
+
+def common_refinement(first: Array, second: Array) -> tuple[Array, Array, Array]:
+    """The widths of the coarsest partition that refines two, and each piece's block in both."""
+    edges = np.union1d(block_edges(first), block_edges(second))
+    widths = np.diff(edges[np.diff(edges, prepend=-1) > _SAME_EDGE])
+    centres = midpoints(widths)
+    return widths, block_of(first, centres), block_of(second, centres)
+
+
+def equal_refinement(widths: Array, user: str, most: int = 1024) -> Array:
+    """The block of each of the fewest equal cells that refine ``widths`` exactly.
+
+    ``user`` names the function that needs equal cells, for the error when ``most`` are too few.
+    """
+    if are_equal(widths):
+        return np.arange(len(widths))
+    shares = np.arange(1, most + 1)[:, None] * widths
+    exact = (np.abs(shares - shares.round()) < 1e-9).all(axis=1) & (shares > 0.5).all(axis=1)
+    if not exact.any():
+        raise ValueError(
+            f"{user} needs equal cells, and no grid of up to {most} refines widths={widths}. "
+            "Pass resolution= to work on an equal grid."
+        )
+    return np.repeat(np.arange(len(widths)), shares[exact.argmax()].round().astype(int))

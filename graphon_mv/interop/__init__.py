@@ -1,0 +1,1 @@
+"""Reflecting walls for the torch ecosystem."""

@@ -1,0 +1,74 @@
+"""How the cells feel one another: the drift and the noise, given the moments of their laws."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.step import are_equal, equal_refinement
+from graphon_mv.limit.probe import refuse_hidden_entrywise_terms
+from graphon_mv.objectives.features import IDENTITY, Feature
+from graphon_mv.problem import Problem
+
+
+class MeanField:
+    """The drift -Σₖ DₖF(M)(x, y)·φₖ′(X) and the noise σ(t, Γ), for Mₖ = E[φₖ(X) | x, y].
+
+    Moments are float64 tensors of shape (features, ..., cells). The first feature is always the
+    identity, so ``moments[0]`` is Γ.
+    """
+
+    def __init__(self, problem: Problem, cells: Cells, device: torch.device | str = "cpu") -> None:
+        refuse_hidden_entrywise_terms(problem)
+        self.problem, self.cells = problem, cells
+        #: The features through which the drift depends on X itself.
+        self.entrywise: tuple[Feature, ...] = tuple(
+            feature for feature in problem.objective.features if feature is not IDENTITY
+        )
+        self.features = (IDENTITY, *self.entrywise)
+        self._index = torch.tensor(cells.index.ravel(), device=device)
+        self._upper = torch.tensor(cells.upper[0] * cells.size + cells.upper[1], device=device)
+        self._widths = (
+            None if are_equal(cells.widths) else torch.tensor(cells.widths, device=device)
+        )
+        if callable(problem.sigma):
+            blocks = equal_refinement(cells.widths, "sigma")
+            first = np.searchsorted(blocks, np.arange(cells.size))
+            self._refined = torch.tensor(cells.index[np.ix_(blocks, blocks)], device=device)
+            self._unrefined = torch.tensor(
+                first[cells.upper[0]] * len(blocks) + first[cells.upper[1]], device=device
+            )
+
+    def value(self, moments: Tensor) -> Tensor:
+        """F(M), of shape (...)."""
+        return self.problem.objective.value_at(self._kernels(moments), self._widths)
+
+    def partials(self, moments: Tensor) -> Tensor:
+        """DₖF(M), in the shape of ``moments``."""
+        kernels = self._kernels(moments)
+        partials = self.problem.objective.partials_at(kernels, self._widths)
+        packed = torch.zeros_like(moments)
+        for k, feature in enumerate(self.features):
+            if feature in partials:
+                full = partials[feature].expand_as(kernels[feature]).flatten(-2)
+                packed[k] = full[..., self._upper]
+        return packed
+
+    def drift(self, partials: Tensor, x: Tensor) -> Tensor:
+        """The drift at values ``x`` of shape (..., cells, k). Without entrywise terms, k is 1."""
+        drift = -partials[0, ..., None]
+        for feature, partial in zip(self.entrywise, partials[1:], strict=True):
+            drift = torch.addcmul(drift, partial[..., None], feature.slope(x), value=-1)
+        return drift
+
+    def sigma(self, t: float, gamma: Tensor) -> Tensor:
+        """σ in each cell, in the shape (..., cells) of ``gamma``."""
+        if not callable(self.problem.sigma):
+            return torch.full_like(gamma, self.problem.sigma)
+        kernels = gamma.reshape(-1, self.cells.count)[:, self._refined]
+        levels = self.problem.sigma_at(t, kernels).expand_as(kernels)
+        return levels.flatten(-2)[:, self._unrefined].reshape(gamma.shape)
+
+    def _kernels(self, moments: Tensor) -> dict[Feature, Tensor]:
+        kernels = moments[..., self._index].unflatten(-1, (self.cells.size, self.cells.size))
+        return dict(zip(self.features, kernels, strict=True))

@@ -1,0 +1,1 @@
+"""Objectives R, their values and their derivatives DR."""

@@ -1,0 +1,1 @@
+"""Datasets, provenance and files."""

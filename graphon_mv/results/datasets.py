@@ -1,0 +1,72 @@
+"""The names, dimensions and coordinates that results share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from graphon_mv import checks
+from graphon_mv.checks import Array
+from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.step import midpoints
+
+_DEFAULT_BINS = 64
+_LONG_NAMES = {
+    "gamma": "Γ, the conditional mean of X",
+    "gamma_stderr": "standard error of Γ",
+    "variance": "conditional variance of X",
+    "local_time_lo": "conditional mean of L⁻",
+    "local_time_hi": "conditional mean of L⁺",
+    "density": "conditional density of X, averaged over each bin",
+}
+
+
+def grid_coordinates(widths: Array) -> dict[str, Any]:
+    """``x`` and ``y`` at the cells' midpoints, with each cell's ``width`` and ``label``."""
+    centres = midpoints(widths)
+    return {"x": centres, "y": centres, "width": ("x", widths.copy()), "label": ("x", centres)}
+
+
+def density_bins(density: bool | int | None) -> int:
+    """The number of equal bins over the box that ``density=`` asks for; 0 for none."""
+    if density is None or isinstance(density, bool | np.bool_):
+        return _DEFAULT_BINS if density else 0
+    return checks.count("density", density)
+
+
+def limit_dataset(
+    cells: Cells,
+    times: Array,
+    fields: Mapping[str, Array],
+    *,
+    objective: Array,
+    law: tuple[Array, Array],
+    attrs: dict[str, Any],
+) -> xr.Dataset:
+    """The result of a limit engine.
+
+    Parameters
+    ----------
+    fields
+        Packed arrays of shape (time, cells); ``"density"`` has shape (time, cells, bins).
+    objective : array of shape (time,)
+    law
+        Values and weights of atoms at the last time, each of shape (cells, atoms) or (atoms,).
+        A later run starts from them.
+    """
+    result = xr.Dataset(coords={"time": times, **grid_coordinates(cells.widths)}, attrs=attrs)
+    for name, packed in fields.items():
+        dims = ("time", "x", "y", "value")[: packed.ndim + 1]
+        result[name] = (
+            dims,
+            cells.unpack(packed, axis=1),
+            {"long_name": _LONG_NAMES.get(name, name)},
+        )
+    if "density" in fields:
+        edges = np.linspace(*attrs["box"], fields["density"].shape[-1] + 1)
+        result.coords["value"] = (edges[:-1] + edges[1:]) / 2
+    result["objective"] = "time", objective
+    for name, atoms in zip(("law_value", "law_weight"), law, strict=True):
+        result[name] = ("cell", "atom")[-atoms.ndim :], atoms, {"time": float(times[-1])}
+    return result

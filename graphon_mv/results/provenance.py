@@ -1,0 +1,46 @@
+"""What a result records about how it was made."""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from graphon_mv.graphons.functions import function_name
+from graphon_mv.problem import Problem
+
+#: Raise this, and add a migration to `load`, whenever a stored name changes its meaning.
+FORMAT_VERSION = 1
+
+
+def provenance(
+    engine: str, problem: Problem | None = None, *, seed: int | None = None, **settings: Any
+) -> dict[str, Any]:
+    """Attributes for a result, all of types that netCDF holds. None leaves a setting out."""
+    recorded: dict[str, Any] = {"engine": engine}
+    if problem is not None:
+        recorded |= {
+            "objective": str(problem.objective),
+            "initial": repr(problem.initial),
+            "sigma": problem.sigma,
+            "box": problem.box,
+        }
+    # A seed may not fit in 64 bits, so it is text.
+    recorded |= settings | {"seed": None if seed is None else str(seed)} | _versions()
+    return {name: _storable(value) for name, value in recorded.items() if value is not None}
+
+
+@cache
+def _versions() -> dict[str, Any]:
+    packages = "graphon_mv", "numba", "numpy", "scipy", "torch", "torchsde", "xarray"
+    return {"format_version": FORMAT_VERSION} | {f"{p}_version": version(p) for p in packages}
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, bool | np.bool_):
+        return int(value)
+    if isinstance(value, int | float | str | np.number):
+        return value
+    if isinstance(value, tuple | list | range | np.ndarray):
+        return np.asarray(value)
+    return function_name(value) if callable(value) else str(value)

@@ -1,0 +1,1 @@
+"""Wall rules, noise, compiled kernels, the clock and progress."""

@@ -1,0 +1,1 @@
+"""Comparisons, rates and sweeps, on Datasets."""
