@@ -1,11 +1,12 @@
 """Step graphons: symmetric kernels that are constant on blocks."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from graphon_mv.checks import ROUNDING, Array, real_array
+from graphon_mv.checks import ROUNDING, Array, real_array, require_memory
 
 #: Block boundaries closer than this are the same boundary.
 _SAME_EDGE = 1e-12
@@ -73,6 +74,8 @@ class StepGraphon:
 
 def symmetric_matrix(name: str, value: Any) -> Array:
     """A finite symmetric float64 copy of ``value``. Asymmetry at rounding level is averaged out."""
+    if len(getattr(value, "shape", ())) == 2:  # A sparse matrix may be too large to make dense.
+        require_dense(name, math.prod(value.shape))
     matrix = real_array(name, value)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
         raise ValueError(f"{name} must be a square matrix, got shape {matrix.shape}.")
@@ -89,6 +92,13 @@ def symmetric_matrix(name: str, value: Any) -> Array:
             f"{matrix[j, i]:.9g}. Pass (A + A.T) / 2 if that is what you mean."
         )
     return (matrix + matrix.T) / 2
+
+
+def require_dense(name: str, entries: int) -> None:
+    """Refuse a matrix that memory cannot hold, with the copies that checking it takes."""
+    if entries > 2**20:  # Asking the system costs more than a small matrix does.
+        request = f"{name}, as a dense array of {entries:,} entries,"
+        require_memory(32 * entries, request, "Use fewer vertices.")
 
 
 def block_widths(widths: Any, size: int) -> Array:
@@ -135,6 +145,27 @@ def common_refinement(first: Array, second: Array) -> tuple[Array, Array, Array]
     widths = np.diff(edges[np.diff(edges, prepend=-1) > _SAME_EDGE])
     centres = midpoints(widths)
     return widths, block_of(first, centres), block_of(second, centres)
+
+
+def difference(first: StepGraphon, second: StepGraphon) -> tuple[Array, Array]:
+    """The values and widths of ``first - second``, on the common refinement of their blocks."""
+    if np.array_equal(first.widths, second.widths):
+        return first.values - second.values, first.widths
+    widths, i, j = common_refinement(first.widths, second.widths)
+    return first.values[i][:, i] - second.values[j][:, j], widths
+
+
+def merge_twins(values: Array, widths: Array) -> tuple[Array, Array, Array]:
+    """Join blocks with equal rows: the new values and widths, and where each old block went."""
+    if len(np.unique(values[0])) == len(values):
+        return values, widths, np.arange(len(values))
+    seen: dict[bytes, int] = {}
+    # Adding 0.0 gives -0.0 the bytes of 0.0.
+    block = np.array([seen.setdefault((row + 0.0).tobytes(), len(seen)) for row in values])
+    if len(seen) == len(values):
+        return values, widths, block
+    kept = np.unique(block, return_index=True)[1]
+    return values[np.ix_(kept, kept)], np.bincount(block, widths), block
 
 
 def equal_refinement(widths: Array, user: str, most: int = 1024) -> Array:
