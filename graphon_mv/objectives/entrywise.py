@@ -1,0 +1,31 @@
+"""Objectives that average a function of the entry: R(W) = ∫∫ φ(W)."""
+
+from torch import Tensor
+
+from graphon_mv.objectives.base import Objective
+from graphon_mv.objectives.features import Entropy, Feature
+from graphon_mv.objectives.kernels import Kernels, Partials, Weight
+
+
+class Entrywise(Objective):
+    """F(M) = ∫∫ M for the kernel M of one feature, so that DF = 1."""
+
+    def __init__(self, feature: Feature, formula: str) -> None:
+        self.features, self._formula = (feature,), formula
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        return kernels.mean(kernels.moments[self.features[0]])
+
+    def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
+        partials.add(self.features[0], weight, kernels.like.new_ones((1, 1)))
+
+    def __repr__(self) -> str:
+        return self._formula
+
+
+def entropy() -> Objective:
+    """R(W) = ∫∫ h(W), with h(p) = p log p + (1 - p) log(1 - p).
+
+    Its slope is infinite at 0 and 1, so a `Problem` needs a box strictly between them.
+    """
+    return Entrywise(Entropy(), "entropy()")

@@ -1,0 +1,83 @@
+"""Features: the functions φ that an objective applies to every entry."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Feature(ABC):
+    """A function φ of one entry. Equal features share one moment E[φ(X) | x, y]."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """φ(x), entry by entry."""
+
+    @abstractmethod
+    def slope(self, x: Tensor) -> Tensor:
+        """φ′(x), entry by entry."""
+
+    def check_box(self, lo: float, hi: float) -> None:
+        """Refuse a box on which φ or φ′ is not finite, as far as a fine grid shows."""
+        grid = torch.linspace(lo, hi, 1025, dtype=torch.float64, device="cpu")
+        landmarks = grid.new_tensor([0, 1, -1, 0.5])  # Where poles usually are.
+        x = torch.cat([grid, landmarks.clamp(lo, hi)])
+        finite = self(x).isfinite() & self.slope(x).isfinite()
+        if not finite.all():
+            raise ValueError(
+                f"box=({lo:g}, {hi:g}) holds {x[~finite][0]:g}, where the objective's entrywise "
+                f"term {self!r} or its slope is not finite. {self._remedy()}"
+            )
+
+    def _remedy(self) -> str:
+        return "Choose a box that leaves that value out."
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Power(Feature):
+    exponent: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x if self.exponent == 1 else x**self.exponent
+
+    def slope(self, x: Tensor) -> Tensor:
+        return self.exponent * x ** (self.exponent - 1)
+
+    def __repr__(self) -> str:
+        return str(self.exponent)
+
+    def __reduce__(self) -> tuple[Callable[..., Feature], tuple[Any, ...]]:
+        return power, (self.exponent,)
+
+
+@cache
+def power(exponent: int, /) -> Feature:
+    """φ(x) = x ** exponent. There is one object for each exponent."""
+    return _Power(exponent)
+
+
+IDENTITY = power(1)
+
+
+@dataclass(frozen=True, repr=False)
+class Entropy(Feature):
+    """h(p) = p log p + (1 - p) log(1 - p)."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rest = 1 - x
+        # The tiny shift makes 0·log 0 = 0, several times faster than xlogy does.
+        tiny = torch.finfo(x.dtype).tiny
+        return torch.addcmul(x * (x + tiny).log(), rest, (rest + tiny).log())
+
+    def slope(self, x: Tensor) -> Tensor:
+        return (x / (1 - x)).log()
+
+    def __repr__(self) -> str:
+        return "entropy"
+
+    def _remedy(self) -> str:
+        return "Keep the walls strictly inside (0, 1), as in box=(0.01, 0.99)."

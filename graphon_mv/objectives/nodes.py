@@ -1,0 +1,150 @@
+"""The operations of a contraction plan.
+
+A node stands for a kernel of shape (..., m, m), a column, a row or a number (an axis of length
+1). The constructors return one object for equal expressions, which is how terms share products.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from torch import Tensor
+
+from graphon_mv.objectives.features import power
+from graphon_mv.objectives.kernels import Kernels
+
+
+class Node(ABC):
+    """A function of at most two labels (x, y), built from the feature kernels."""
+
+    #: The number of the motif's edges that it stands for.
+    size: int
+    #: A formula that orders nodes in the same way in every process.
+    key: str
+
+    @abstractmethod
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        """Compute it from its operands. Use ``kernels[node]``, which remembers."""
+
+    def _transposed(self) -> "Node":
+        return self
+
+    @cached_property
+    def T(self) -> "Node":
+        """The node with x and y exchanged, which is itself if it is symmetric."""
+        return self._transposed()
+
+
+@dataclass(eq=False)
+class Edge(Node):
+    """W(x, y) ** multiplicity."""
+
+    multiplicity: int
+
+    def __post_init__(self) -> None:
+        self.feature, self.size, self.key = power(self.multiplicity), 1, f"W{self.multiplicity}"
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        return kernels.moments[self.feature]
+
+
+@dataclass(eq=False)
+class Pointwise(Node):
+    """The product of the factors, entry by entry. Without factors it is 1."""
+
+    factors: tuple[Node, ...]
+
+    def __post_init__(self) -> None:
+        self.size = sum(factor.size for factor in self.factors)
+        self.key = f"({'*'.join(factor.key for factor in self.factors)})"
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        if not self.factors:
+            return kernels.like.new_ones((*kernels.like.shape[:-2], 1, 1))
+        result = kernels[self.factors[0]]
+        for factor in self.factors[1:]:
+            result = result * kernels[factor]
+        return result
+
+    def _transposed(self) -> Node:
+        return pointwise(*(factor.T for factor in self.factors))
+
+
+@dataclass(eq=False)
+class Chain(Node):
+    """The operator product ∫ A(x, z) B(z, y) dz of two or more links."""
+
+    links: tuple[Node, ...]
+
+    def __post_init__(self) -> None:
+        self.size = sum(link.size for link in self.links)
+        self.key = f"({'@'.join(link.key for link in self.links)})"
+
+    @cached_property
+    def halves(self) -> tuple[Node, Node]:
+        """A and B. Cutting in the middle makes a long cycle a few squarings."""
+        middle = len(self.links) // 2
+        return chain(*self.links[:middle]), chain(*self.links[middle:])
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        left, right = self.halves
+        return kernels.compose(kernels[left], kernels[right])
+
+    def _transposed(self) -> Node:
+        return chain(*(link.T for link in reversed(self.links)))
+
+
+@dataclass(eq=False)
+class Marginal(Node):
+    """The column ∫ A(x, z) v(z) dz, or the number ∫ A(z) dz for a row A. v is 1 if None."""
+
+    kernel: Node
+    column: Node | None
+
+    def __post_init__(self) -> None:
+        self.size = self.kernel.size + (self.column.size if self.column else 0)
+        self.key = f"[{self.kernel.key}{self.column.key if self.column else ''}]"
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        if self.column is None:
+            return kernels.integrate(kernels[self.kernel])
+        return kernels.compose(kernels[self.kernel], kernels[self.column])
+
+    def _transposed(self) -> Node:
+        return Transposed(self)
+
+
+@dataclass(eq=False)
+class Transposed(Node):
+    """A(y, x)."""
+
+    node: Node
+
+    def __post_init__(self) -> None:
+        self.size, self.key = self.node.size, f"{self.node.key}'"
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        return kernels[self.node].mT
+
+    def _transposed(self) -> Node:
+        return self.node
+
+
+edge = cache(Edge)
+marginal = cache(Marginal)
+_pointwise = cache(Pointwise)
+_chain = cache(Chain)
+
+ONE = _pointwise(())
+
+
+def pointwise(*nodes: Node) -> Node:
+    """The entrywise product of ``nodes``."""
+    flat = [f for node in nodes for f in (node.factors if isinstance(node, Pointwise) else [node])]
+    return flat[0] if len(flat) == 1 else _pointwise(tuple(sorted(flat, key=lambda f: f.key)))
+
+
+def chain(*nodes: Node) -> Node:
+    """The operator product of ``nodes``."""
+    flat = [link for node in nodes for link in (node.links if isinstance(node, Chain) else [node])]
+    return flat[0] if len(flat) == 1 else _chain(tuple(flat))
