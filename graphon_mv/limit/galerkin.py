@@ -1,0 +1,195 @@
+"""The Fokker-Planck equation of each cell, by Legendre-Galerkin with as many modes as it needs.
+
+On z = (x - centre)/radius ∈ [-1, 1], with drift b and diffusion D = σ²/(2·radius²),
+
+    d/dt E ψ(Z) = E[b·ψ′(Z)] - D·∫p′ψ′        for each polynomial ψ.
+
+The walls appear nowhere in this form, because no flux crosses them.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from graphon_mv import checks
+from graphon_mv.limit.exponential import exponential_step
+from graphon_mv.limit.legendre import Transport, basis_of, project
+from graphon_mv.limit.lumps import Lumps
+from graphon_mv.limit.marching import Stepper, non_finite
+
+_LADDER = (8, 12, 16, 20, 26, 32, 40, 50, 64, 80, 100, 128, 160, 200, 256, 320, 400, 512)
+#: Past this many modes, only Γ or a density that was asked for can call for more.
+_AMPLE = 160
+#: The largest Péclet number |b|/D: the radius of the box over the layer at a wall.
+MOST_PECLET = 6000
+
+
+class Galerkin(Stepper):
+    """The densities of all lumps.
+
+    A row of ``state`` holds E ψₖ(Z), and then ∫E b dt and ∫(2·E[Z·b] + 2D) dt: what E Z and E Z²
+    would have gained without walls. The local times make up the difference.
+
+    Parameters
+    ----------
+    first_time
+        The earliest time at which the density is read.
+    sharp
+        Whether the density itself must be resolved, at any cost.
+    """
+
+    order = 4
+
+    def __init__(
+        self, lumps: Lumps, accuracy: float, level: int, first_time: float, sharp: bool = False
+    ) -> None:
+        super().__init__(lumps, accuracy, level)
+        problem = lumps.problem
+        self.centre, self.radius = sum(problem.box) / 2, problem.width / 2
+        self.autonomous, self._sharp = not callable(problem.sigma), sharp
+        self._tail_limit = 30 * accuracy
+        #: ∫D dt in the quietest lump: how far the atoms of the start have been smoothed.
+        self._smoothing, self.most_modes = 0.0, 0
+
+        speed, diffusion = start_scales(lumps)
+        self.pace = speed + diffusion
+        self.step = min(first_time, 0.02 / self.pace) if self.pace else first_time
+        spread = diffusion * min(first_time, 0.5 / speed if speed else math.inf)
+        wanted = math.sqrt(-math.log(accuracy) / max(spread, 1e-12))
+        most = _LADDER[-1] if sharp else _AMPLE if lumps.count < 10_000 else 40 * (level + 1)
+        self._use(sum(modes < min(wanted, most) for modes in _LADDER))
+
+        self.values, self.weights = lumps.atoms(2 * self.basis.modes, accuracy)
+        legendre = project(
+            (self.values - self.centre) / self.radius, self.weights, self.basis.modes
+        )
+        self._load(legendre, legendre.new_zeros(lumps.count, 2))
+        self._start_powers = self.density @ self.basis.powers
+
+    @property
+    def density(self) -> Tensor:
+        """The coefficients in `basis`, of shape (lumps, modes)."""
+        return self.state[:, :-2]
+
+    @property
+    def moments(self) -> Tensor:
+        """Mₖ = E φₖ(X), of shape (features, lumps)."""
+        return (self.density @ self._transport.moments).T
+
+    @property
+    def drift(self) -> Tensor:
+        """The mean of the drift of X."""
+        return self.radius * self._rate[:, -2]
+
+    @property
+    def local_times(self) -> tuple[Tensor, Tensor]:
+        """E L⁻ and E L⁺, from Itô's formula for Z and Z²."""
+        net, total = (self.density @ self.basis.powers - self._start_powers - self.state[:, -2:]).T
+        return self.radius * (net - total / 2) / 2, self.radius * (-net - total / 2) / 2
+
+    def attempt(self, step: float) -> float:
+        frozen, seen = self.diffusion, []
+
+        def rate(share: float, state: Tensor) -> Tensor:
+            self._next = state, *self._rates(self.time + share * step, state)
+            _, transport, diffusion = self._next
+            if self.autonomous:
+                return transport
+            seen.append(diffusion)
+            return transport - (diffusion - frozen) * self._decay * state
+
+        _, gap = exponential_step(
+            self.state, self._rate, rate, (frozen * self._decay).numpy(), step
+        )
+        error = math.sqrt(self.lumps.care @ gap.square_() @ self._norm)
+        if seen:
+            # The gap is blind to a σ that jumps in t, which shows as a bend as large as the change.
+            bend = (frozen + seen[3] - seen[0] - seen[1]).abs() - (seen[3] - frozen).abs() / 8
+            error += step * max(float(bend.max()), 0)
+        return error
+
+    def accept(self, step: float) -> None:
+        self._smoothing += step * float(self.diffusion.min())
+        self.state, self._rate, self.diffusion = self._next
+        tails = self.lumps.care @ (self.density @ self._tails).square_()
+        tail, lower_tail = tails.view(2, -1).sum(dim=1).sqrt().tolist()
+        modes = self.basis.modes
+        limit = self._tail_limit
+        if modes >= _AMPLE and not self._sharp:
+            limit = math.sqrt(limit) / 10
+        # While the start's atoms fade, the tail is large for a reason that more modes cannot cure.
+        if tail > limit + 10 * math.exp(-0.5 * modes**2 * self._smoothing):
+            self._move_to(self._rung + 1)
+        elif self._rung and lower_tail < self._tail_limit / 3:
+            self._move_to(self._rung - 1)
+
+    def coast(self, duration: float) -> None:
+        self.state[:, -2:] += duration * self._rate[:, -2:]
+
+    def outline(self) -> Tensor:
+        return self.density @ self.basis.powers
+
+    def _rates(self, t: float, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The rate of ``state`` but for its decay, and D: a column, or one number for all."""
+        density = state[:, :-2]
+        moments = (density @ self._transport.moments).T
+        partials = self.lumps.partials(moments)[..., None]
+        rate = (density @ self._transport.rates[0]).mul_(partials[0])
+        for k, matrix in enumerate(self._transport.rates[1:], start=1):
+            rate.addcmul_(density @ matrix, partials[k])
+        if self.autonomous and self.steps or not moments.isfinite().all():
+            diffusion = self.diffusion
+        else:
+            diffusion = (self.lumps.sigma(t, moments[0])[:, None] / self.radius) ** 2 / 2
+            diffusion = diffusion[:1] if (diffusion == diffusion[0]).all() else diffusion
+        rate[:, -1:].add_(diffusion, alpha=2)
+        return rate, diffusion
+
+    def _use(self, rung: int) -> None:
+        """Take the modes of one rung of the ladder. A finer run has a few more on each."""
+        if rung == len(_LADDER):
+            raise too_little_noise(
+                f"more than {_LADDER[-1]} modes are needed at t = {self.time:.3g}"
+            )
+        modes, lower = (_LADDER[k] + 2 * self.level for k in (rung, max(rung - 1, 0)))
+        checks.require_memory(
+            8 * 12 * self.lumps.count * modes,
+            f"resolution={self.lumps.cells.size}, with {modes} modes in each cell,",
+            "Lower it, or loosen tolerance.",
+        )
+        self._rung, self.basis = rung, basis_of(modes)
+        self.most_modes, field = max(self.most_modes, modes), self.lumps.field
+        self._transport = Transport(self.basis, field.features, field.problem.box, self.accuracy)
+        self._decay = torch.cat([self.basis.decay, self.basis.decay.new_zeros(2)])
+        # Errors are measured as in the distribution function, where fine ripples count for little.
+        self._norm = 1 / (1 + self._decay)
+        self._tails = self.basis.to_legendre[:, [modes - 2, modes - 1, lower - 2, lower - 1]]
+
+    def _move_to(self, rung: int) -> None:
+        legendre = self.density @ self.basis.to_legendre
+        self._use(rung)
+        padding = 0, self.basis.modes - legendre.shape[1]
+        self._load(torch.nn.functional.pad(legendre, padding), self.state[:, -2:])
+
+    def _load(self, legendre: Tensor, integrals: Tensor) -> None:
+        self.state = torch.column_stack([legendre @ self.basis.to_legendre.T, integrals])
+        self._rate, self.diffusion = self._rates(self.time, self.state)
+
+
+def start_scales(lumps: Lumps) -> tuple[float, float]:
+    """The largest mean |b| and the smallest D at the start."""
+    values, weights = lumps.atoms(16, 1e-3)
+    moments, radius = lumps.moments(values, weights), lumps.problem.width / 2
+    speed = float((lumps.field.drift(lumps.partials(moments), values) * weights).sum(1).abs().max())
+    if not math.isfinite(speed):
+        raise non_finite(0)
+    return speed / radius, float(lumps.sigma(0, moments[0]).min() / radius) ** 2 / 2
+
+
+def too_little_noise(reason: str) -> ValueError:
+    """The refusal of a density that is too sharp for polynomials."""
+    return ValueError(
+        f"sigma is too small beside the drift for solve_fokker_planck: {reason}. "
+        "Use simulate_limit, or gradient_flow for sigma=0."
+    )

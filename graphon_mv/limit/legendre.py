@@ -1,0 +1,117 @@
+"""Densities on z ∈ [-1, 1] as polynomials, in the basis in which diffusion is diagonal."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from scipy.special import roots_legendre
+from torch import Tensor
+
+from graphon_mv.limit.quadrature import adaptive_rule
+from graphon_mv.objectives.features import Feature
+
+
+def polynomials(z: Tensor, modes: int) -> Tensor:
+    """The orthonormal Legendre polynomials eₖ at points z, of shape (points, modes)."""
+    values = np.polynomial.legendre.legvander(z.numpy(), modes - 1)
+    return torch.from_numpy(values * np.sqrt(np.arange(modes) + 0.5))
+
+
+def project(z: Tensor, weights: Tensor, modes: int) -> Tensor:
+    """E eₖ(Z) for atoms of shape (cells, atoms), of shape (cells, modes)."""
+    rows = max(2**21 // (z.shape[1] * modes), 1)
+    pieces = zip(z.split(rows), weights.split(rows), strict=True)
+    return torch.cat([(polynomials(v, modes) * w[..., None]).sum(dim=1) for v, w in pieces])
+
+
+def gauss_rule(nodes: int) -> tuple[Tensor, Tensor]:
+    """Gauss-Legendre nodes and weights."""
+    z, weights = roots_legendre(nodes)
+    return torch.from_numpy(z), torch.from_numpy(weights)
+
+
+class Basis:
+    """Orthonormal polynomials ψₖ of degree below ``modes``, with ∫ψⱼ′ψₖ′ = λₖδⱼₖ.
+
+    They approach the eigenfunctions of diffusion between no-flux walls. A density is the row of
+    its coefficients E ψₖ(Z), and each matrix here multiplies such rows from the right.
+    """
+
+    def __init__(self, modes: int) -> None:
+        k = torch.arange(modes, dtype=torch.float64)
+        norms, lag = (k + 0.5).sqrt(), k - k[:, None]
+        slopes = 2 * norms[:, None] * norms * ((lag > 0) & (lag % 2 == 1))
+        # Singular values of the derivative lose half the digits that eigenvalues of its square do.
+        _, singular, right = torch.linalg.svd(slopes[:-1, 1:])
+        self.modes = modes
+        self.decay = torch.cat([k[:1], singular.flip(0) ** 2])
+        #: To coefficients in the Legendre polynomials; its transpose leads back.
+        self.to_legendre = torch.block_diag(k.new_ones(1, 1), right.flip(0))
+        #: To E ψₖ′(Z).
+        self.slopes = self.to_legendre @ slopes @ self.to_legendre.T
+        #: A Gauss rule with nodes to spare.
+        self.rule = z, weights = gauss_rule(max(2 * modes, 48))
+        #: To E Z and E Z².
+        self.powers = (self.at(z) * weights) @ torch.stack([z, z * z], dim=1)
+
+    def at(self, z: Tensor) -> Tensor:
+        """To the density at points z."""
+        return self.to_legendre @ polynomials(z, self.modes).T
+
+    def bin_masses(self, bins: int) -> Tensor:
+        """To the probability of each of equal ``bins``."""
+        edges = np.linspace(-1, 1, bins + 1)
+        integrals = np.polynomial.legendre.legint(np.diag(np.sqrt(np.arange(self.modes) + 0.5)))
+        masses = np.diff(np.polynomial.legendre.legval(edges, integrals))
+        return self.to_legendre @ torch.from_numpy(masses)
+
+
+basis_of = lru_cache(maxsize=32)(Basis)
+
+
+class Transport:
+    """The matrices of a drift -Σₖ DₖF·φₖ′(x), for x = centre + radius·z.
+
+    Attributes
+    ----------
+    moments : tensor of shape (modes, features)
+        To Mₖ = E φₖ(X).
+    rates : list of tensors of shape (modes, modes + 2)
+        For each feature, to E[b·f′(Z)] for f = ψ₀, ψ₁, …, z, z², where b = -φₖ′/radius.
+    """
+
+    def __init__(
+        self, basis: Basis, features: Sequence[Feature], box: tuple[float, float], accuracy: float
+    ) -> None:
+        centre, radius = (box[0] + box[1]) / 2, (box[1] - box[0]) / 2
+        moments, self.rates = [], []
+        for k, feature in enumerate(features):
+            z, weights = feature_rule(feature, box, basis.modes, accuracy) if k else basis.rule
+            x = (centre + radius * z).clamp(*box)
+            at_nodes = basis.at(z)
+            tests = torch.column_stack([at_nodes.T @ basis.slopes, torch.ones_like(z), 2 * z])
+            moments.append(at_nodes @ (weights * feature(x)))
+            self.rates.append((at_nodes * (weights * feature.slope(x) / -radius)) @ tests)
+            self.rates[-1][:, 0] = 0  # No rounding in the total mass.
+        self.moments = torch.stack(moments, dim=1)
+
+
+def feature_rule(
+    feature: Feature, box: tuple[float, float], modes: int, accuracy: float
+) -> tuple[Tensor, Tensor]:
+    """Nodes z and weights for φ′ times polynomials of degree 2·modes; φ′ may jump."""
+    centre, radius = (box[0] + box[1]) / 2, (box[1] - box[0]) / 2
+
+    def slope(angles: np.ndarray) -> np.ndarray:
+        x = torch.from_numpy(centre - radius * np.cos(np.pi * angles)).clamp(*box)
+        return feature.slope(x).numpy() * np.sin(np.pi * angles)
+
+    size = np.abs(slope(np.linspace(0, 1, 66)[None, 1:-1])).mean()
+    if not np.isfinite(size):
+        raise ValueError(
+            f"objective has a term, {feature}, whose slope is not finite on box={box}."
+        )
+    angles, weights = adaptive_rule(slope, 1, modes + 8, accuracy * size, f"The slope of {feature}")
+    angles = np.pi * angles[0]
+    return torch.from_numpy(-np.cos(angles)), torch.from_numpy(np.pi * weights[0] * np.sin(angles))
