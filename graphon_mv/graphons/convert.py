@@ -37,7 +37,7 @@ def as_graphon(graphon: GraphonLike, name: str = "graphon") -> Graphon:
     values = checks.real_array(name, graphon)
     if not values.ndim:
         return StepGraphon([[checks.number(name, graphon)]], name=name)
-    return StepGraphon(values, widths_of(graphon), name=name)
+    return StepGraphon(values, widths_of(graphon, name), name=name)
 
 
 def as_step_graphon(
@@ -79,9 +79,11 @@ def block_averages(values: Array, widths: Array, target: Array) -> Array:
     return shares @ values @ shares.T
 
 
-def widths_of(kernel: Any) -> Array | None:
+def widths_of(kernel: Any, name: str = "graphon") -> Array | None:
     """The widths that a kernel from one of our results carries; None means equal blocks."""
     if not checks.is_instance(kernel, "xarray", "DataArray") or "width" not in kernel.coords:
         return None
+    if not np.array_equal(kernel.coords.get("x", ()), kernel.coords.get("y", ())):
+        raise ValueError(f"{name} has other cells in x than in y. Select the same ones in both.")
     widths = kernel.coords["width"].to_numpy()
     return widths / widths.sum()  # A sub-block of a result is a graphon of its own.

@@ -62,7 +62,11 @@ class StepGraphon:
 
     def mean(self) -> float:
         """∫∫W, the edge density."""
-        return float(self.widths @ self.values @ self.widths)
+        return float(self.degrees() @ self.widths)
+
+    def degrees(self) -> Array:
+        """∫W(x, y) dy for x in each block."""
+        return np.einsum("ij,j->i", self.values, self.widths)  # Not BLAS, whose threads would wake.
 
     def permuted(self, order: Any) -> "StepGraphon":
         """The same unlabelled graphon, with block ``order[k]`` in place k."""

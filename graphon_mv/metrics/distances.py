@@ -1,0 +1,148 @@
+"""Distances between graphons, over all relabellings."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from graphon_mv import checks
+from graphon_mv.checks import Array
+from graphon_mv.graphons.convert import GraphonLike, as_step_graphon
+from graphon_mv.graphons.step import StepGraphon, merge_twins
+from graphon_mv.metrics import lower_bounds
+from graphon_mv.metrics.alignment import Alignment, monotone_coupling, split_rows
+from graphon_mv.metrics.bracket import Bracket
+from graphon_mv.metrics.cut_norm import MOST_BLOCKS, cut_bracket
+from graphon_mv.metrics.isomorphism import find_isomorphism
+from graphon_mv.metrics.norms import l2_norm
+from graphon_mv.metrics.search import best_permutations, good_couplings
+
+#: The most pairs of blocks that the search takes on.
+MOST_PAIRS = 4096**2
+
+
+def cut_distance(a: GraphonLike, b: GraphonLike) -> Bracket[Alignment]:
+    """δ□(A, B) = inf ‖A^φ - B^ψ‖□, over measure-preserving relabellings φ and ψ.
+
+    Parameters
+    ----------
+    a, b
+        Graphons in any form and of any two sizes. A function is replaced by its values on 256
+        cells a side.
+
+    Returns
+    -------
+    Bracket
+        ``upper`` bounds the cut norm of the difference under the alignment ``witness``, the best
+        that a search found. ``lower`` is a theorem, from degrees, cycle densities and cut norms.
+        The same input always gives the same bracket.
+    """
+    theorems = lower_bounds.degree_bound, lower_bounds.norm_bound, lower_bounds.counting_bound
+    return _distance(a, b, _cut_under, theorems)
+
+
+def delta2(a: GraphonLike, b: GraphonLike) -> Bracket[Alignment]:
+    """δ₂(A, B) = inf ‖A^φ - B^ψ‖₂, over measure-preserving relabellings. It is not squared.
+
+    The arguments are those of `cut_distance`.
+
+    Returns
+    -------
+    Bracket
+        The alignment ``witness`` attains ``upper``. ``lower`` is a theorem, from the spectra and
+        from the laws of the values, overall and in each row.
+    """
+    theorems = lower_bounds.value_bound, lower_bounds.spectral_bound, lower_bounds.profile_bound
+    return _distance(a, b, _l2_under, theorems)
+
+
+def _distance(
+    a: GraphonLike,
+    b: GraphonLike,
+    norm: Callable[[StepGraphon, StepGraphon, Alignment, float], float],
+    theorems: Sequence[Callable[[StepGraphon, StepGraphon], float]],
+) -> Bracket[Alignment]:
+    """``norm`` bounds the difference under an alignment, loosely if it cannot beat the best."""
+    first, second = as_step_graphon(a, name="a"), as_step_graphon(b, name="b")
+    _require_size(first.size, second.size)
+    # A fixed order makes the bracket symmetric in a and b.
+    swap = _rank(first) > _rank(second)
+    first, second, scale = _standardised(*((second, first) if swap else (first, second)))
+    (small_a, group_a), (small_b, group_b) = _merged(first), _merged(second)
+
+    def on_blocks(coupling: Array) -> Array:
+        return split_rows(split_rows(coupling.T, second.widths, group_b).T, first.widths, group_a)
+
+    order = find_isomorphism(small_a, small_b)
+    if order is not None:
+        copy = monotone_coupling(small_a.widths, small_b.widths[order])[:, np.argsort(order)]
+        couplings, lower = [on_blocks(copy)], 0.0
+    else:
+        couplings = [*map(on_blocks, good_couplings(small_a, small_b))]
+        couplings += best_permutations(first, second)
+        lower = max(theorem(small_a, small_b) for theorem in theorems)
+    couplings.append(monotone_coupling(first.widths, second.widths))
+
+    upper, best = np.inf, couplings[0]
+    for k, coupling in enumerate(couplings):
+        if upper > lower and not any(np.array_equal(coupling, seen) for seen in couplings[:k]):
+            value = norm(first, second, Alignment.of(coupling), upper)
+            upper, best = (value, coupling) if value < upper else (upper, best)
+    return Bracket(min(lower, upper) * scale, upper * scale, Alignment.of(best.T if swap else best))
+
+
+def _cut_under(a: StepGraphon, b: StepGraphon, pieces: Alignment, to_beat: float) -> float:
+    if not _is_sparse(pieces, a, b):
+        return _l2_under(a, b, pieces, to_beat)  # ‖·‖□ ≤ ‖·‖₂
+    gap = _gap(a, b, pieces)
+    rough = cut_bracket(gap, pieces.widths, tight=False)
+    if rough.lower == rough.upper or rough.lower >= to_beat:
+        return rough.upper
+    return cut_bracket(gap, pieces.widths).upper
+
+
+def _l2_under(a: StepGraphon, b: StepGraphon, pieces: Alignment, to_beat: float) -> float:
+    if _is_sparse(pieces, a, b):
+        return l2_norm(_gap(a, b, pieces), pieces.widths)
+    coupling = torch.zeros(a.size, b.size, dtype=torch.float64)
+    coupling[pieces.first, pieces.second] = torch.from_numpy(pieces.widths)
+    overlap = float((torch.tensor(a.values) @ coupling @ torch.tensor(b.values) * coupling).sum())
+    squares = l2_norm(a.values, a.widths) ** 2 + l2_norm(b.values, b.widths) ** 2
+    # The allowance covers the cancellation, so that this stays an upper bound near 0.
+    return max(squares * (1 + 1e-13) - 2 * overlap, 0) ** 0.5
+
+
+def _gap(a: StepGraphon, b: StepGraphon, pieces: Alignment) -> Array:
+    i, j = pieces.first, pieces.second
+    return a.values[i][:, i] - b.values[j][:, j]
+
+
+def _is_sparse(pieces: Alignment, a: StepGraphon, b: StepGraphon) -> bool:
+    """Whether the difference under this alignment is small enough to write out."""
+    return len(pieces.widths) <= a.size + b.size + 256
+
+
+def _standardised(a: StepGraphon, b: StepGraphon) -> tuple[StepGraphon, StepGraphon, float]:
+    """The pair with values of order 1, and the power of two, free of rounding, that it took."""
+    peak = max(np.abs(a.values).max(), np.abs(b.values).max())
+    scale = float(np.ldexp(1.0, np.frexp(peak)[1] - 1))
+    return StepGraphon(a.values / scale, a.widths), StepGraphon(b.values / scale, b.widths), scale
+
+
+def _merged(kernel: StepGraphon) -> tuple[StepGraphon, Array]:
+    values, widths, group = merge_twins(kernel.values, kernel.widths)
+    return StepGraphon(values, widths), group
+
+
+def _rank(kernel: StepGraphon) -> tuple[int, bytes, bytes]:
+    return kernel.size, kernel.values.tobytes(), kernel.widths.tobytes()
+
+
+def _require_size(m: int, n: int) -> None:
+    remedy = "Order the larger by vertex_order() and average it with coarsen()."
+    if m * n > MOST_PAIRS or m + n > MOST_BLOCKS:
+        raise ValueError(
+            f"a and b have {m} and {n} blocks, past the limits of 4096² pairs and "
+            f"{MOST_BLOCKS} in all. {remedy}"
+        )
+    checks.require_memory(80 * (m + n) ** 2, f"aligning a and b, of {m} and {n} blocks,", remedy)
