@@ -1,6 +1,7 @@
 """The limit without sampling."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.graphons.laws import Bernoulli, Dirac
-from graphon_mv.limit.galerkin import MOST_PECLET, Galerkin, start_scales, too_little_noise
+from graphon_mv.limit.galerkin import Galerkin, TooLittleNoise, peclet_limit, scales
 from graphon_mv.limit.lumps import Lumps
 from graphon_mv.limit.marching import refine, relative_tolerance
 from graphon_mv.limit.mean_field import MeanField
@@ -61,7 +62,7 @@ def solve_fokker_planck(
     problem, saved, bins = require_problem(problem), as_times(times), density_bins(density)
     share = relative_tolerance(problem, tolerance)
     if problem.sigma == 0:
-        raise too_little_noise("it is 0, so there is no density")
+        raise TooLittleNoise("it is 0, so there is no density")
     lumps = Lumps(MeanField(problem, problem.cells(resolution)), share / 10)
     _refuse_thin_layers(lumps, saved[-1])
     diagnostic_error = np.zeros(len(saved))
@@ -71,9 +72,9 @@ def solve_fokker_planck(
         masses = fine.gaps(coarse, "density").max() * problem.width / bins if bins else 0
         return max(fine.gaps(coarse, "gamma").max() / problem.width, masses)
 
-    run, error = refine(
-        lumps, lambda accuracy, level: _run(lumps, saved, bins, accuracy, level), gap, share, share
-    )
+    # Fitted so that the first two runs usually agree.
+    accuracy = min(40 * share**1.15, 1e-3)
+    run, error = refine(lumps, partial(_run, lumps, saved, bins), gap, share, accuracy)
     attrs = provenance(
         "solve_fokker_planck",
         problem,
@@ -88,10 +89,12 @@ def solve_fokker_planck(
 
 def _refuse_thin_layers(lumps: Lumps, horizon: float) -> None:
     """Refuse at once a drift that has the time to press the density into too thin a layer."""
-    speed, diffusion = start_scales(lumps)
-    if diffusion and speed * min(speed * horizon, 1) > MOST_PECLET * diffusion:
-        raise too_little_noise(
-            f"|drift|·(hi - lo)/σ² is {speed / diffusion:.3g} at the start, past {MOST_PECLET}"
+    speed, diffusion = scales(lumps, *lumps.atoms(16, 1e-3))
+    limit = peclet_limit(lumps)
+    if diffusion and speed * min(speed * horizon, 1) > limit * diffusion:
+        raise TooLittleNoise(
+            f"|drift|·(hi - lo)/σ² starts at {speed / diffusion:,.0f}, and the limit at "
+            f"resolution={lumps.cells.size} is {limit:,.0f}"
         )
 
 

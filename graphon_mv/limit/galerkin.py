@@ -18,11 +18,19 @@ from graphon_mv.limit.legendre import Transport, basis_of, project
 from graphon_mv.limit.lumps import Lumps
 from graphon_mv.limit.marching import Stepper, non_finite
 
-_LADDER = (8, 12, 16, 20, 26, 32, 40, 50, 64, 80, 100, 128, 160, 200, 256, 320, 400, 512)
+_LADDER = (8, 12, 16, 20, 26, 32, 40, 50, 64, 80, 100, 128, 160, 200, 256, 320, 400, 512, 640)
 #: Past this many modes, only Γ or a density that was asked for can call for more.
 _AMPLE = 160
-#: The largest Péclet number |b|/D: the radius of the box over the layer at a wall.
-MOST_PECLET = 6000
+
+
+class TooLittleNoise(ValueError):
+    """The refusal of a density that is too sharp for polynomials."""
+
+    def __str__(self) -> str:
+        return (
+            f"sigma is too small beside the drift for solve_fokker_planck: {self.args[0]}. "
+            "Use simulate_limit, or gradient_flow for sigma=0."
+        )
 
 
 class Galerkin(Stepper):
@@ -37,30 +45,43 @@ class Galerkin(Stepper):
         The earliest time at which the density is read.
     sharp
         Whether the density itself must be resolved, at any cost.
+    start
+        Values and weights of atoms, in place of the problem's start.
     """
 
     order = 4
 
     def __init__(
-        self, lumps: Lumps, accuracy: float, level: int, first_time: float, sharp: bool = False
+        self,
+        lumps: Lumps,
+        accuracy: float,
+        level: int,
+        first_time: float,
+        *,
+        sharp: bool = False,
+        start: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         super().__init__(lumps, accuracy, level)
         problem = lumps.problem
         self.centre, self.radius = sum(problem.box) / 2, problem.width / 2
         self.autonomous, self._sharp = not callable(problem.sigma), sharp
-        self._tail_limit = 30 * accuracy
+        self._tail_limit = 10 * accuracy
         #: ∫D dt in the quietest lump: how far the atoms of the start have been smoothed.
         self._smoothing, self.most_modes = 0.0, 0
 
-        speed, diffusion = start_scales(lumps)
+        speed, diffusion = scales(lumps, *(start or lumps.atoms(16, 1e-3)))
         self.pace = speed + diffusion
-        self.step = min(first_time, 0.02 / self.pace) if self.pace else first_time
+        self.step = min(first_time, accuracy**0.4 / self.pace) if self.pace else first_time
         spread = diffusion * min(first_time, 0.5 / speed if speed else math.inf)
-        wanted = math.sqrt(-math.log(accuracy) / max(spread, 1e-12))
-        most = _LADDER[-1] if sharp else _AMPLE if lumps.count < 10_000 else 40 * (level + 1)
+        # What the first modes miss is lost for good, and no tail shows it, so they are generous.
+        wanted = math.sqrt(-math.log(accuracy) / (spread if spread > 1e-12 else 1e-12))
+        wanted = max(wanted, -math.log(accuracy) * min(len(lumps.field.features), 2))
+        wanted *= 1 + level / 4
+        most = _LADDER[-1] if sharp else (_AMPLE if lumps.count < 10_000 else 32)
+        most = min(most * (1 + level / 4), _LADDER[-1])
         self._use(sum(modes < min(wanted, most) for modes in _LADDER))
 
-        self.values, self.weights = lumps.atoms(2 * self.basis.modes, accuracy)
+        self.values, self.weights = start or lumps.atoms(2 * self.basis.modes, accuracy)
         legendre = project(
             (self.values - self.centre) / self.radius, self.weights, self.basis.modes
         )
@@ -138,7 +159,7 @@ class Galerkin(Stepper):
         rate = (density @ self._transport.rates[0]).mul_(partials[0])
         for k, matrix in enumerate(self._transport.rates[1:], start=1):
             rate.addcmul_(density @ matrix, partials[k])
-        if self.autonomous and self.steps or not moments.isfinite().all():
+        if (self.steps and self.autonomous) or not moments.isfinite().all():
             diffusion = self.diffusion
         else:
             diffusion = (self.lumps.sigma(t, moments[0])[:, None] / self.radius) ** 2 / 2
@@ -149,9 +170,7 @@ class Galerkin(Stepper):
     def _use(self, rung: int) -> None:
         """Take the modes of one rung of the ladder. A finer run has a few more on each."""
         if rung == len(_LADDER):
-            raise too_little_noise(
-                f"more than {_LADDER[-1]} modes are needed at t = {self.time:.3g}"
-            )
+            raise TooLittleNoise(f"more than {_LADDER[-1]} modes are needed at t = {self.time:.3g}")
         modes, lower = (_LADDER[k] + 2 * self.level for k in (rung, max(rung - 1, 0)))
         checks.require_memory(
             8 * 12 * self.lumps.count * modes,
@@ -177,19 +196,16 @@ class Galerkin(Stepper):
         self._rate, self.diffusion = self._rates(self.time, self.state)
 
 
-def start_scales(lumps: Lumps) -> tuple[float, float]:
-    """The largest mean |b| and the smallest D at the start."""
-    values, weights = lumps.atoms(16, 1e-3)
+def scales(lumps: Lumps, values: Tensor, weights: Tensor) -> tuple[float, float]:
+    """The largest mean |b| and the smallest D, for weighted atoms at t = 0."""
     moments, radius = lumps.moments(values, weights), lumps.problem.width / 2
-    speed = float((lumps.field.drift(lumps.partials(moments), values) * weights).sum(1).abs().max())
+    drift = lumps.field.drift(lumps.partials(moments), values)
+    speed = float((drift.abs() * weights).sum(dim=1).max())
     if not math.isfinite(speed):
         raise non_finite(0)
     return speed / radius, float(lumps.sigma(0, moments[0]).min() / radius) ** 2 / 2
 
 
-def too_little_noise(reason: str) -> ValueError:
-    """The refusal of a density that is too sharp for polynomials."""
-    return ValueError(
-        f"sigma is too small beside the drift for solve_fokker_planck: {reason}. "
-        "Use simulate_limit, or gradient_flow for sigma=0."
-    )
+def peclet_limit(lumps: Lumps) -> float:
+    """The largest |b|/D to attempt. The work grows like its square times the number of lumps."""
+    return min(max(60_000 / math.sqrt(lumps.count), 1000), 12_000)

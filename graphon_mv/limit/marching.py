@@ -43,7 +43,7 @@ class Stepper(ABC):
     def __init__(self, lumps: Lumps, accuracy: float, level: int) -> None:
         self.lumps, self.accuracy, self.level = lumps, accuracy, level
         self.time, self.steps = 0.0, 0
-        self._resting, self._longest = False, math.inf
+        self.resting, self._longest = False, math.inf
         self._window: tuple[float, int, Tensor] | None = None
 
     @abstractmethod
@@ -76,7 +76,7 @@ class Stepper(ABC):
                 yield end
 
     def _advance(self, end: float, longest: float, most_steps: int) -> None:
-        if self._resting:
+        if self.resting:
             self.coast(end - self.time)
             self.time = end
             return
@@ -111,7 +111,7 @@ class Stepper(ABC):
             if self.time < 1.25 * time:
                 return
             change = float((self.outline() - outline).abs().max())
-            self._resting = change < 5 * _ROUNDING
+            self.resting = change < 5 * _ROUNDING
             # Steps at the edge of stability keep the state trembling, and shorter ones let it rest.
             if change > 100 * self.accuracy:
                 self._longest = math.inf
@@ -157,28 +157,35 @@ def refine(
     problem = lumps.problem
     shake = _ROUNDING * max(1, max(map(abs, problem.box)) / problem.width / 50)
 
-    def shaken_run(level: int) -> Outcome:
+    def shaken_run(level: int, sign: int) -> Outcome:
         while True:
-            lumps.shake(shake * (-1) ** level)
+            lumps.shake(sign * shake)
             try:
                 with torch.no_grad():
                     return run(max(accuracy, _FINEST_ACCURACY), level)
             except LumpsParted:
                 continue
 
-    coarse, gaps = shaken_run(0), [math.inf, math.inf]
+    coarse, gaps = shaken_run(0, 1), [math.inf, math.inf]
     for level in itertools.count(1):
         accuracy /= 12 if level == 1 else min(max(8, 2 * gaps[-1] / tolerance), 100)
-        fine = shaken_run(level)
+        sign = (-1) ** level
+        fine = shaken_run(level, sign)
         gaps.append(gap(coarse, fine))
         if gaps[-1] <= tolerance:
             break
-        if level == _MOST_RUNS - 1 or gaps[-1] > gaps[-3] / 3:
+        stuck = level == _MOST_RUNS - 1 or gaps[-1] > gaps[-3] / 3
+        differ = f"{gaps[-1] * problem.width:.2g}, past tolerance={tolerance * problem.width:.2g}"
+        suspect = stuck or gaps[-1] > 100 * tolerance
+        if suspect and gap(fine, shaken_run(level, -sign)) > gaps[-1] / 2:
             raise ValueError(
-                f"tolerance={tolerance * problem.width:.2g} is out of reach: ever finer runs still "
-                f"differ by {gaps[-1] * problem.width:.2g}. Either an unstable state amplifies "
-                "rounding, or the problem is too rough. Perturb initial to choose a branch, "
-                "shorten times, loosen tolerance, or use simulate_limit."
+                f"initial leads to an unstable state, which amplifies rounding errors to {differ}. "
+                "Perturb initial to choose a branch, or stop at an earlier time."
+            )
+        if stuck:
+            raise ValueError(
+                f"Ever finer runs still differ by {differ}: the problem is too rough. "
+                "Loosen tolerance, or use simulate_limit."
             )
         coarse = fine
     return fine, gaps[-1]

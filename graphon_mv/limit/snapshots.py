@@ -69,22 +69,23 @@ class Snapshots:
             {name: packed.numpy()[:, lump] for name, packed in self.fields.items()},
             objective=np.array(self.objective),
             law=(values, weights),
-            attrs=attrs | self.effort | {"fingerprint": fingerprint(field)},
+            attrs=attrs | self.effort | {"fingerprint": fingerprint(field, self.times[-1])},
         )
         for name in _LONG_NAMES.keys() & self.fields.keys():
             result[name].attrs["long_name"] = _LONG_NAMES[name]
         return result
 
 
-def fingerprint(field: MeanField) -> Array:
-    """F and its partials on a fixed input, which tell apart objectives that print alike."""
+def fingerprint(field: MeanField, horizon: float) -> Array:
+    """The horizon, then F, its partials and σ on fixed inputs: lambdas all print alike."""
     lo, hi = field.problem.box
     shares = torch.from_numpy(np.random.default_rng(0).uniform(0.1, 0.9, field.cells.count))
     gamma = lo + (hi - lo) * shares
     with torch.no_grad():
         moments = torch.stack([feature(gamma) for feature in field.features])
         marks = [field.value(moments), field.partials(moments).square().mean()]
-    return np.array([float(mark) for mark in marks])
+        marks += [field.sigma(share * horizon, gamma).mean() for share in np.linspace(0, 1, 9)]
+    return np.array([horizon, *map(float, marks)])
 
 
 def atom_fields(lumps: Lumps, values: Tensor, weights: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
