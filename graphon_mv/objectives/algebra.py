@@ -34,7 +34,7 @@ class Sum(_Combination):
             self.precedence = 3
 
     def evaluate(self, kernels: Kernels) -> Tensor:
-        total = kernels.like.new_full((*kernels.like.shape[:-2], 1, 1), self.constant)
+        total = kernels.constant(self.constant)
         for scale, term in self.terms:
             total = torch.add(total, term.evaluate(kernels), alpha=scale)
         return total

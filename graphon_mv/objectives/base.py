@@ -85,9 +85,9 @@ class Objective(ABC):
         Every W is contiguous and symmetric, with the shape (replicas, n, n), dtype and device of
         ``like``. Only the upper triangle of the result counts, and only until the next call.
         """
-        from graphon_mv.objectives.gradient import gradient_function
+        from graphon_mv.objectives.gradient import Gradient
 
-        return gradient_function(self, like, batch, rng)
+        return Gradient(self, like, batch, rng)
 
     def check_box(self, lo: float, hi: float) -> None:
         """Refuse a box on which a feature or its slope is not finite."""

@@ -1,9 +1,11 @@
 """Objectives that average a function of the entry: R(W) = ∫∫ φ(W)."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from graphon_mv.objectives.base import Objective
-from graphon_mv.objectives.features import Entropy, Feature
+from graphon_mv.objectives.features import Entropy, Feature, as_feature
 from graphon_mv.objectives.kernels import Kernels, Partials, Weight
 
 
@@ -29,3 +31,18 @@ def entropy() -> Objective:
     Its slope is infinite at 0 and 1, so a `Problem` needs a box strictly between them.
     """
     return Entrywise(Entropy(), "entropy()")
+
+
+def entrywise(f: Callable[[Tensor], Tensor] | int) -> Objective:
+    """R(W) = ∫∫ f(W), with DR = f′(W) by autograd.
+
+    In the limit the drift is -f′(X), at the entry itself and not at its mean Γ.
+
+    Parameters
+    ----------
+    f : callable or int
+        A torch function that acts on each entry of a tensor of any shape, such as `torch.exp`,
+        or a whole number k for Wᵏ.
+    """
+    feature = as_feature(f, "f")
+    return Entrywise(feature, f"entrywise({feature!r})")

@@ -4,10 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from graphon_mv import checks
+from graphon_mv.graphons.functions import function_name
+from graphon_mv.objectives.user import UserFunction
 
 
 class Feature(ABC):
@@ -81,3 +86,59 @@ class Entropy(Feature):
 
     def _remedy(self) -> str:
         return "Keep the walls strictly inside (0, 1), as in box=(0.01, 0.99)."
+
+
+class UserFeature(Feature):
+    """A user's φ, with its slope by autograd. The same function makes the same feature."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._user = UserFunction(function, f"{name}={function_name(function)}")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result = self._user(x)
+        if result.shape != x.shape:
+            raise ValueError(
+                f"{self._user.name} gave shape {tuple(result.shape)} for shape {tuple(x.shape)}. "
+                "It must act on each entry: leave out .mean() and .sum()."
+            )
+        return result
+
+    def slope(self, x: Tensor) -> Tensor:
+        return self._user.gradients(self, [x])[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UserFeature) and self._user.function is other._user.function
+
+    def __hash__(self) -> int:
+        return id(self._user.function)
+
+    def __repr__(self) -> str:
+        return function_name(self._user.function)
+
+    def require_entrywise(self) -> None:
+        """Refuse a function that autograd cannot follow, or in which entries feel one another."""
+        x = torch.linspace(0.05, 0.95, 6, dtype=torch.float64, device="cpu")
+        self.slope(x)
+        if not torch.allclose(self(x)[[3, 1]], self(x[[3, 1]]), atol=1e-12, equal_nan=True):
+            raise ValueError(
+                f"{self._user.name} must act on each entry alone, but its result depends on the "
+                "others or on chance. Use functional() for a function of the whole matrix."
+            )
+
+
+def as_feature(value: Any, name: str) -> Feature:
+    """A torch function of an entry, or a whole number k for xᵏ."""
+    if isinstance(value, Feature):
+        return value
+    if isinstance(value, Integral):
+        return power(checks.count(name, value))
+    if value is torch.square:
+        return power(2)
+    if not callable(value):
+        raise TypeError(
+            f"{name} must be a torch function of an entry, such as torch.exp, or a whole power, "
+            f"got {value!r:.60}."
+        )
+    feature = UserFeature(value, name)
+    feature.require_entrywise()
+    return feature

@@ -1,6 +1,7 @@
 """The state of one evaluation: the feature kernels, their measure, and the shared products."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 import torch
@@ -30,7 +31,8 @@ class Kernels:
         widths: Tensor | None = None,
         vertices: "Vertices | None" = None,
     ) -> None:
-        self.moments, self.widths, self.vertices = moments, widths, vertices
+        self.moments, self.vertices = moments, vertices
+        self.widths = widths if widths is None else widths.to(self.like)
         self._products: dict[Node, Tensor] = {}
 
     def __getitem__(self, node: "Node") -> Tensor:
@@ -40,10 +42,18 @@ class Kernels:
             known[node] = known[node.T].mT if node.T in known else node.evaluate(self)
         return known[node]
 
+    def __contains__(self, node: "Node") -> bool:
+        return node in self._products
+
     @property
     def like(self) -> Tensor:
         """One of the kernels, for its shape, dtype and device."""
         return next(iter(self.moments.values()))
+
+    def constant(self, value: float) -> Tensor:
+        """``value`` for each kernel, of shape (..., 1, 1)."""
+        like = self.like
+        return like.new_full((*like.shape[:-2], 1, 1), value)
 
     def exact(self) -> "Kernels":
         """The same kernels, without sampling."""
@@ -51,17 +61,31 @@ class Kernels:
         twin._products = self._products
         return twin
 
+    def areas(self) -> Tensor:
+        """wᵢwⱼ, of shape (m, m): a gradient divided by it is a partial DₖF."""
+        size = self.like.shape[-1]
+        widths = self.like.new_full((size,), 1 / size) if self.widths is None else self.widths
+        return torch.outer(widths, widths)
+
     def integrate(self, kernel: Tensor) -> Tensor:
         """∫ kernel(x, y) dy, of shape (..., m, 1)."""
         if self.widths is None:
             return kernel.mean(-1, keepdim=True)
         return (kernel * self.widths).sum(-1, keepdim=True)
 
-    def compose(self, left: Tensor, right: Tensor) -> Tensor:
-        """∫ left(x, z) right(z, y) dz."""
-        if self.widths is None:
-            return torch.matmul(left, right).div_(left.shape[-1])
-        return torch.matmul(left, right * self.widths[:, None])
+    def compose(self, left: Tensor, right: Tensor, symmetric: bool = False) -> Tensor:
+        """∫ left(x, z) right(z, y) dz. Of a large ``symmetric`` one, half is computed."""
+        size = left.shape[-1]
+        if self.widths is not None:
+            left = left * self.widths
+        if symmetric and len(strips := upper_strips(size)) > 2:
+            product = left.new_empty(left.shape)
+            for rows, columns in strips:
+                block = product[..., rows, columns] = left[..., rows, :] @ right[..., columns]
+                product[..., columns, rows] = block.mT
+        else:
+            product = torch.matmul(left, right)
+        return product.div_(size) if self.widths is None else product
 
     def mean(self, kernel: Tensor) -> Tensor:
         """∫∫ kernel, of shape (..., 1, 1). Rows go first, so threads do not change the sum."""
@@ -100,3 +124,10 @@ class Entries(dict[Feature, Tensor]):
 def distinct(features: Iterable[Feature]) -> tuple[Feature, ...]:
     """Each feature once, in order; the identity if there is none."""
     return tuple(dict.fromkeys(features)) or (IDENTITY,)
+
+
+@cache
+def upper_strips(size: int) -> tuple[tuple[slice, slice], ...]:
+    """(rows, columns) that cover the upper triangle, each tall enough to keep BLAS at speed."""
+    height = size if size < 256 else 128 * max(1, size // 1536)
+    return tuple((slice(i, i + height), slice(i, size)) for i in range(0, size, height))

@@ -60,7 +60,7 @@ class Pointwise(Node):
 
     def evaluate(self, kernels: Kernels) -> Tensor:
         if not self.factors:
-            return kernels.like.new_ones((*kernels.like.shape[:-2], 1, 1))
+            return kernels.constant(1.0)
         result = kernels[self.factors[0]]
         for factor in self.factors[1:]:
             result = result * kernels[factor]
@@ -88,7 +88,7 @@ class Chain(Node):
 
     def evaluate(self, kernels: Kernels) -> Tensor:
         left, right = self.halves
-        return kernels.compose(kernels[left], kernels[right])
+        return kernels.compose(kernels[left], kernels[right], symmetric=self.T is self)
 
     def _transposed(self) -> Node:
         return chain(*(link.T for link in reversed(self.links)))
@@ -96,22 +96,35 @@ class Chain(Node):
 
 @dataclass(eq=False)
 class Marginal(Node):
-    """The column ∫ A(x, z) v(z) dz, or the number ∫ A(z) dz for a row A. v is 1 if None."""
+    """The column ∫ A(x, z) v(z) dz."""
 
     kernel: Node
-    column: Node | None
+    column: Node
 
     def __post_init__(self) -> None:
-        self.size = self.kernel.size + (self.column.size if self.column else 0)
-        self.key = f"[{self.kernel.key}{self.column.key if self.column else ''}]"
+        self.size = self.kernel.size + self.column.size
+        self.key = f"[{self.kernel.key}{self.column.key}]"
 
     def evaluate(self, kernels: Kernels) -> Tensor:
-        if self.column is None:
+        if self.column is ONE:
             return kernels.integrate(kernels[self.kernel])
         return kernels.compose(kernels[self.kernel], kernels[self.column])
 
     def _transposed(self) -> Node:
         return Transposed(self)
+
+
+@dataclass(eq=False)
+class Total(Node):
+    """The number ∫ v(z) dz."""
+
+    column: Node
+
+    def __post_init__(self) -> None:
+        self.size, self.key = self.column.size, f"<{self.column.key}>"
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        return kernels.integrate(kernels[self.column].mT)
 
 
 @dataclass(eq=False)
@@ -132,6 +145,7 @@ class Transposed(Node):
 
 edge = cache(Edge)
 marginal = cache(Marginal)
+total = cache(Total)
 _pointwise = cache(Pointwise)
 _chain = cache(Chain)
 

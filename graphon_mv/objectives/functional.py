@@ -1,0 +1,91 @@
+"""A user's torch function of the whole matrix, as an objective."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphon_mv.graphons.functions import function_name
+from graphon_mv.graphons.step import equal_refinement
+from graphon_mv.objectives.base import Objective
+from graphon_mv.objectives.features import IDENTITY, Feature, as_feature
+from graphon_mv.objectives.kernels import Kernels, Partials, Weight, distinct
+from graphon_mv.objectives.user import UserFunction
+
+
+class Functional(Objective):
+    """F(M) = fn(M₁, …, Mₖ) on equal cells, with DₖF by autograd."""
+
+    def __init__(self, fn: Callable[..., Any], arguments: tuple[Feature, ...]) -> None:
+        self.features, self._arguments = distinct(arguments), arguments
+        listed = "" if arguments == (IDENTITY,) else f", features={list(arguments)}"
+        self._user = UserFunction(fn, f"functional({function_name(fn)}{listed})")
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        return self._values([kernels.moments[f] for f in self.features], kernels.widths)
+
+    def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
+        moments = [kernels.moments[feature] for feature in self.features]
+        gradients = self._user.gradients(lambda *at: self._values(at, kernels.widths), moments)
+        areas = kernels.areas()
+        for feature, gradient in zip(self.features, gradients, strict=True):
+            partials.add(feature, weight / 2, (gradient + gradient.mT) / areas)
+
+    def __repr__(self) -> str:
+        return self._user.name
+
+    def _values(self, moments: Sequence[Tensor], widths: Tensor | None) -> Tensor:
+        stack = moments[0].shape[:-2]
+        if widths is not None:
+            blocks = _refinement(widths, repr(self))
+            moments = [moment[..., blocks, :][..., blocks] for moment in moments]
+        matrices = {
+            feature: moment.reshape(-1, *moment.shape[-2:]).unbind()
+            for feature, moment in zip(self.features, moments, strict=True)
+        }
+        calls = zip(*(matrices[feature] for feature in self._arguments), strict=True)
+        return torch.stack([self._value(*call) for call in calls]).view(*stack, 1, 1)
+
+    def _value(self, *matrices: Tensor) -> Tensor:
+        value = self._user(*matrices)
+        if value.numel() != 1:
+            raise ValueError(
+                f"{self} must return one number, got shape {tuple(value.shape)}. Average it with "
+                ".mean(), or use entrywise() for a function of each entry."
+            )
+        return value.reshape(())
+
+
+def functional(fn: Callable[..., Any], *, features: Sequence[Any] | None = None) -> Objective:
+    """R(W) = fn(W), or fn(φ₁(W), …, φₖ(W)) with features. DR comes from autograd.
+
+    Parameters
+    ----------
+    fn : callable
+        A torch function of one n×n matrix for each feature, which gives one number. It gets equal
+        cells, and should work at any n and average rather than sum.
+    features : sequence, optional
+        The φ: torch functions of an entry, or whole numbers k for Wᵏ. By default, W itself.
+        Whatever ``fn`` would do to single entries belongs here, since in the limit an entry is
+        random and E φ(X) is not φ(E X).
+
+    Examples
+    --------
+    >>> spread = functional(lambda w, w2: w2.mean() - w.mean() ** 2, features=[1, 2])
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a torch function of the matrix, got {fn!r:.60}.")
+    if features is None:
+        return Functional(fn, (IDENTITY,))
+    listed = features if isinstance(features, list | tuple | range) else [features]
+    if not listed:
+        raise ValueError("features is empty. List one for each argument of fn, or leave it out.")
+    return Functional(fn, tuple(as_feature(f, f"features[{k}]") for k, f in enumerate(listed)))
+
+
+@lru_cache(maxsize=16)
+def _refinement(widths: Tensor, user: str) -> Tensor:
+    """The block of each equal cell. An engine passes the same ``widths`` on every step."""
+    return torch.from_numpy(equal_refinement(widths.cpu().numpy(), user)).to(widths.device)

@@ -1,0 +1,159 @@
+"""Experiments that tell a function of a graphon from a function of a matrix's single entries.
+
+A function of the graphon does not notice when cells are split, nor when noise that averages to
+zero is added to the entries. Everything here is in units of the box, so entries lie in [0, 1].
+"""
+
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from typing import TypeAlias
+
+import numpy as np
+
+from graphon_mv.checks import Array
+
+#: From an n×n matrix to the k kernels that a function gives for it, of shape (k, n, n).
+Field: TypeAlias = Callable[[Array], Array]
+
+BLOCKS = 16
+SIZES = 32, 64, 128, 256, 512
+#: Relative changes below this may be float32's rounding.
+_SAME = 1e-5
+#: Amplitudes of the noise. The fine one finds weak terms, and the wide one finds kinks.
+_FINE, _WIDE = 1e-4, 1e-2
+
+
+class Experiment:
+    """A ``field`` near the step graphon ``base``, relative to the field's own size there."""
+
+    def __init__(self, field: Field, base: Array) -> None:
+        self._field, self._base = field, base
+        self._matrix = blow_up(base, SIZES[0])
+        kernels = field(self._matrix)
+        self._scale = np.abs(kernels).max(axis=(1, 2), keepdims=True)
+        self._scale[self._scale == 0] = 1
+        self._kernels = kernels / self._scale
+
+    def field(self, matrix: Array) -> Array:
+        """The field, in units of its largest value at the base."""
+        return self._field(matrix) / self._scale
+
+    def is_random(self) -> bool:
+        """Whether a second call gives another result."""
+        return _differ(self.field(self._matrix), self._kernels)
+
+    def feels_splitting(self) -> bool:
+        """Whether the field changes when every cell is split.
+
+        One that reads the labels, as a regression on data does, only has to settle as n grows.
+        """
+        split = self.field(blow_up(self._base, SIZES[1]))
+        if not _differ(split, blow_up(self._kernels, SIZES[1])):
+            return False
+        order = np.random.default_rng(0).permutation(SIZES[0])
+        shuffled = self.field(self._matrix[order][:, order])
+        if not _differ(shuffled, self._kernels[:, order][:, :, order]):
+            return True
+        fields = [self._kernels, split, *(self.field(blow_up(self._base, n)) for n in SIZES[2:])]
+        diagonals = [blow_up(f.diagonal(axis1=1, axis2=2)[:, None], f.shape[-1]) for f in fields]
+        rescales = not _rms(split) / 3 <= _rms(fields[-1]) <= 3 * _rms(split)
+        return rescales or _drifts(fields) or _drifts(diagonals)
+
+    def feels_entries(self) -> bool:
+        """Whether the field at (x, y) follows noise in that entry itself, however large n is."""
+        weak = _persists(partial(self._slope, _FINE), 1e-7 + 5 * self._rounding / _FINE)
+        return weak or _persists(partial(self._slope, _WIDE), 1e-3 + 5 * self._rounding / _WIDE)
+
+    def feels_variance(self) -> bool:
+        """Whether the field follows the size of the noise, however large n is."""
+        return _persists(self._curvature, 2e-3 + 5 * self._rounding / _WIDE**2)
+
+    @cached_property
+    def _rounding(self) -> float:
+        """The field's own noise, which is large if it computes in float32."""
+        jitter = 1e-6 * np.random.default_rng(0).random(self._matrix.shape)
+        bend = sum(self.field(self._matrix + sign * (jitter + jitter.T)) for sign in (1, -1))
+        return min(_rms(bend - 2 * self._kernels), 1e-6)
+
+    def _slope(self, amplitude: float, size: int) -> Array:
+        matrix, signs = blow_up(self._base, size), _signs(size)
+        change = self.field(matrix + amplitude * signs) - self.field(matrix - amplitude * signs)
+        return _block_means(signs * change) / (2 * amplitude)
+
+    def _curvature(self, size: int) -> Array:
+        matrix, noise = blow_up(self._base, size), _WIDE * _signs(size)
+        change = self.field(matrix + noise) + self.field(matrix - noise) - 2 * self.field(matrix)
+        return _block_means(change) / (2 * _WIDE**2)
+
+
+def changes_from_blocks(field: Field, size: int) -> bool:
+    """Whether the field of a graphon with ``size`` blocks fails to be constant on them."""
+    base, finer = bases(size)[0], 2 * size * -(-BLOCKS // size)
+    coarse, fine = blow_up(field(base), finer), field(blow_up(base, finer))
+    scale = np.abs(fine).max(axis=(1, 2), keepdims=True)
+    return bool((np.abs(fine - coarse) > _SAME * scale).any())
+
+
+def bases(size: int = BLOCKS) -> list[Array]:
+    """Step graphons whose values span the box evenly, then mostly low, then mostly high."""
+    rows, columns = np.triu_indices(size)
+    levels = (np.random.default_rng(1).permutation(len(rows)) + 0.4) / len(rows)
+    even = np.empty((size, size))
+    even[rows, columns] = even[columns, rows] = levels
+    return [
+        _WIDE + (1 - 2 * _WIDE) * base.clip(1e-3, 1 - 1e-3) for base in (even, even**5, 1 - even**5)
+    ]
+
+
+def blow_up(kernels: Array, size: int) -> Array:
+    """Split the cells of kernels of shape (..., a, b) until there are ``size`` a side."""
+    *_, rows, columns = kernels.shape
+    return kernels.repeat(size // rows, axis=-2).repeat(size // columns, axis=-1)
+
+
+def _persists(response: Callable[[int], Array], floor: float) -> bool:
+    """Whether a response tends to a limit above the floor. An honest one falls like 1/n."""
+    seen: list[Array] = []
+    for size in SIZES:
+        seen.append(response(size))
+        if _rms(seen[-1]) < floor:
+            return False
+        if len(seen) > 1 and _rms(seen[-1] - seen[-2]) < 0.1 * _rms(seen[-1]):
+            return True
+    if _rms(seen[-1]) > max(0.75 * _rms(seen[-2]), 0.45 * _rms(seen[-3])):
+        return True
+    # Averaging over the blocks and extrapolating in n lift a weak term out of a strong 1/n one.
+    means = np.mean(seen, axis=(2, 3))
+    limits = (2 * means[1:] - means[:-1])[-3:]
+    last = np.abs(limits[-1])
+    return bool(((last > floor) & (np.abs(limits - limits[-1]).max(axis=0) < 0.25 * last)).any())
+
+
+def _drifts(fields: list[Array]) -> bool:
+    """Whether the block averages move as much at every doubling of n, or ever faster."""
+    moves = np.array([*map(_rms, np.diff([_block_means(field) for field in fields], axis=0))])
+    if moves[-3:].min() < _SAME:
+        return False
+    return bool((moves[1:] > 0.95 * moves[:-1]).all() or (moves[-2:] > 1.7 * moves[-3:-1]).all())
+
+
+@cache
+def _signs(size: int) -> Array:
+    """Symmetric ±1 noise that sums to zero over each pair of neighbouring rows or columns."""
+    signs = np.triu(np.random.default_rng(size).choice([-1.0, 1.0], (size // 2, size // 2)), 1)
+    return np.kron(signs + signs.T, [[1, -1], [-1, 1]])
+
+
+def _block_means(kernels: Array) -> Array:
+    """Averages over the blocks off the diagonal, and 0 on it."""
+    cells = kernels.shape[-1] // BLOCKS
+    means = kernels.reshape(-1, BLOCKS, cells, BLOCKS, cells).mean(axis=(2, 4))
+    return means * (1 - np.eye(BLOCKS))
+
+
+def _differ(first: Array, second: Array) -> bool:
+    return bool(np.abs(first - second).max() > _SAME)
+
+
+def _rms(array: Array) -> float:
+    return float(np.sqrt(np.mean(np.square(array))))
