@@ -93,9 +93,10 @@ def seed_from(rng: Seed) -> int:
     )
 
 
-def require_memory(size: float, request: str, remedy: str) -> None:
+def require_memory(size: float, request: str, remedy: str, available: int | None = None) -> None:
     """Refuse a ``request`` for ``size`` bytes that this machine cannot hold."""
-    available = psutil.virtual_memory().available
+    if available is None:
+        available = psutil.virtual_memory().available
     if size > available:
         raise MemoryError(
             f"{request} needs {size / 1e9:,.1f} GB, but {available / 1e9:,.1f} GB is available. "

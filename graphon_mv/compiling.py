@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 
 # Enough freedom to vectorise sums. NaN and infinity keep their meaning, so that they are noticed.
 _FLAGS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "nogil": True}
+INLINE = _FLAGS | {"forceinline": True, "_nrt": False}
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def compiled(function: Callable[..., Any], *, parallel: bool = False) -> Any:
@@ -18,6 +21,9 @@ def compiled(function: Callable[..., Any], *, parallel: bool = False) -> Any:
     return kernel
 
 
-def inlined(function: Callable[..., Any]) -> Any:
-    """Let kernels inline ``function``. Called from Python, it stays the plain function."""
-    return numba.extending.register_jitable(forceinline=True, **_FLAGS)(function)
+def inlined(function: _Function) -> _Function:
+    """Let kernels inline ``function``. Called from Python, it stays the plain function.
+
+    It cannot allocate. In return, slices cost no reference counting, which threads contend for.
+    """
+    return numba.extending.register_jitable(**INLINE)(function)

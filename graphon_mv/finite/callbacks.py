@@ -1,0 +1,80 @@
+"""Users' functions of the matrix: estimates of the gradient, and observers."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv import checks
+from graphon_mv.checks import Array
+from graphon_mv.objectives.base import Objective
+
+Observer: TypeAlias = Objective | Callable[[Tensor], Any]
+
+_TAKEN = "weights", "objective", "replica", "time", "iteration", "x", "y", "width", "label"
+
+
+def user_gradient(
+    gradient: Callable[..., Any], rng: np.random.Generator
+) -> Callable[[Tensor], Tensor]:
+    """Apply ``gradient(W)`` or ``gradient(W, rng)`` to each of a stack of matrices."""
+    if not callable(gradient) or isinstance(gradient, Objective):
+        raise TypeError(
+            f"gradient must be a function gradient(W, rng) that estimates DR, got {gradient!r:.60}."
+        )
+    parameters = inspect.signature(gradient).parameters
+    required = [
+        p for p in parameters.values() if p.default is p.empty and p.kind < p.VAR_POSITIONAL
+    ]
+    named = {"rng": rng} if "rng" in parameters else {}
+    unnamed = [rng] if len(required) > 1 and not named else []
+
+    def estimate(matrix: Tensor) -> Tensor:
+        given = gradient(matrix.clone(), *unnamed, **named)
+        slope = torch.as_tensor(given, dtype=matrix.dtype, device=matrix.device).detach()
+        if slope.ndim and slope.shape != matrix.shape:
+            raise ValueError(
+                f"gradient gave shape {tuple(slope.shape)} for W of shape {tuple(matrix.shape)}. "
+                "Return an estimate of DR = n²·∇R, in the shape of W."
+            )
+        slope = slope.expand_as(matrix)
+        return (slope + slope.T) / 2
+
+    return lambda w: torch.stack([estimate(matrix) for matrix in w]).contiguous()
+
+
+def checked_observers(observe: Mapping[str, Observer] | None) -> dict[str, Observer]:
+    """``observe`` as a dictionary whose names a result can hold."""
+    if observe is None:
+        return {}
+    if not isinstance(observe, Mapping) or not all(map(callable, observe.values())):
+        raise TypeError(
+            "observe must map names to objectives or functions of W, as in "
+            f"{{'triangles': triangle()}}, got {observe!r:.60}."
+        )
+    for name in observe:
+        if not isinstance(name, str) or not name or "/" in name or name in _TAKEN:
+            raise ValueError(
+                f"observe cannot use the name {name!r}. Choose text without '/', other than "
+                f"{', '.join(_TAKEN)}."
+            )
+    return dict(observe)
+
+
+def observed(name: str, observer: Observer, w: Tensor) -> Array:
+    """One float64 number for each of a stack of matrices."""
+    if isinstance(observer, Objective):
+        return observer(w).detach().cpu().numpy()
+    values = checks.real_array(
+        f"observe[{name!r}]",
+        [
+            checks.real_array(f"observe[{name!r}]", observer(m.to(torch.float64, copy=True)))
+            for m in w
+        ],
+    )
+    if values.size != len(w):
+        raise ValueError(f"observe[{name!r}] must give one number, got shape {values.shape[1:]}.")
+    return values.ravel()

@@ -1,0 +1,60 @@
+"""The iteration W ← clip(W - τ·g + σ·√τ·Z), for a stack of matrices."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from graphon_mv.problem import Problem
+from graphon_mv.stepping import devices
+from graphon_mv.stepping.matrices import Matrices
+from graphon_mv.stepping.walls import WallRule
+
+_ITERATIONS_PER_REPORT = 16
+
+
+class Iteration:
+    """Matrices, the function that gives their gradients g, and the count of steps so far."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        matrices: Matrices,
+        gradient: Callable[[Tensor], Tensor],
+        rule: WallRule,
+        tau: float,
+    ) -> None:
+        self.w, self.done = matrices.w, 0
+        self._problem, self._matrices, self._gradient = problem, matrices, gradient
+        self._rule, self._tau = rule, tau
+        self._noise = self._noise_at(0)
+
+    def run_to(self, iteration: int, bar: Any) -> None:
+        """Step until ``iteration`` steps are done."""
+        varying = callable(self._problem.sigma)
+        period = devices.steps_between_checks(self.w.device)
+        while self.done < iteration:
+            stop = min(iteration, self.done + _ITERATIONS_PER_REPORT)
+            for k in range(self.done, stop):
+                t = k * self._tau
+                pieces, scale = self._noise_at(t) if varying else self._noise
+                dt = self._tau / pieces
+                for piece in range(pieces):
+                    self._matrices.advance(self._gradient(self.w), scale, t + piece * dt, dt)
+                if (k % period == 0 or k + 1 == iteration) and not self._matrices.stayed_finite():
+                    raise ValueError(
+                        f"The gradient turned NaN or infinite by iteration {k} (t = {t:g}). "
+                        "Choose a box on which the objective, and any gradient=, is differentiable."
+                    )
+            bar.update(stop - self.done)
+            self.done = stop
+
+    def _noise_at(self, t: float) -> tuple[int, Tensor]:
+        """The pieces into which the wall rule splits a step, and σ·√dt for each."""
+        problem, pieces = self._problem, 1
+        sigma = problem.sigma_at(t, self.w.double() if callable(problem.sigma) else self.w)
+        if math.isfinite(self._rule.most_noise):
+            longest = self._rule.longest_step(float(sigma.max()), problem.width)
+            pieces = max(1, math.ceil(self._tau / longest))
+        return pieces, (sigma * math.sqrt(self._tau / pieces)).to(self.w.dtype).contiguous()

@@ -1,0 +1,204 @@
+"""Projected noisy stochastic gradient descent on a symmetric n×n matrix."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from graphon_mv import checks
+from graphon_mv.checks import Array, Seed
+from graphon_mv.finite.callbacks import Observer, checked_observers, observed, user_gradient
+from graphon_mv.finite.iteration import Iteration
+from graphon_mv.finite.start import start_matrices, vertex_count, vertex_labels
+from graphon_mv.graphons.step import block_widths
+from graphon_mv.problem import Problem, require_problem
+from graphon_mv.results.datasets import grid_coordinates
+from graphon_mv.results.provenance import provenance
+from graphon_mv.stepping import devices
+from graphon_mv.stepping.brownian import Increments
+from graphon_mv.stepping.clock import as_times, iterations_at
+from graphon_mv.stepping.matrices import MatrixScheme, matrices_at
+from graphon_mv.stepping.noise import NOISE_LAWS
+from graphon_mv.stepping.progress import progress
+from graphon_mv.stepping.walls import WALL_RULES
+
+#: Replicas run in groups of about this many entries, which fit a CPU's cache or fill a GPU.
+_GROUP_ENTRIES = {"cpu": 2**18, "cuda": 2**26}
+_WORKING_BYTES_PER_ENTRY = 72
+
+
+def pnsgd(
+    problem: Problem,
+    times: Any,
+    *,
+    n: int | None = None,
+    step: float,
+    batch: int | None = None,
+    gradient: Callable[..., Any] | None = None,
+    noise: str = "gaussian",
+    scheme: str = "projection",
+    labels: Any = "grid",
+    replicas: int | None = None,
+    observe: Mapping[str, Observer] | None = None,
+    keep_weights: bool = True,
+    bm: Any = None,
+    dtype: torch.dtype = torch.float64,
+    device: torch.device | str = "cpu",
+    rng: Seed = None,
+) -> xr.Dataset:
+    """Run W ← clip(W - τ·g + σ·√τ·Z), and report iterate ⌊t/τ⌋ at each time t.
+
+    g is DR(W) or an unbiased estimate of it. Z is symmetric, with independent entries of variance
+    1 on and above the diagonal. With σ = 0 this is projected (stochastic) gradient descent.
+
+    Parameters
+    ----------
+    problem : Problem
+    times : number or increasing sequence
+    n : int
+        Vertices. By default the size of a matrix start, or the number of given labels.
+    step : float
+        τ.
+    batch : int, optional
+        Estimate DR from this many sampled vertices.
+    gradient : callable, optional
+        Your own estimate of DR = n²·∇R: ``gradient(W, rng)`` or ``gradient(W)``, of an n×n tensor
+        and a NumPy generator. Its result is symmetrised.
+    noise : {"gaussian", "rademacher", "uniform"}
+    scheme : {"projection", "bridge", "mirror"}
+        ``"bridge"`` reflects in place of clipping, which gives the finite-n reflected SDE.
+    labels : {"grid", "random"} or array of shape (n,)
+        Where the start is evaluated. Vertices are sorted by label.
+    replicas : int, optional
+        Independent runs, under a leading ``replica`` dimension.
+    observe : mapping, optional
+        Names of scalars to record, each an objective or a function of the n×n tensor.
+    keep_weights : bool
+        Whether to store the matrices.
+    bm : torchsde Brownian object, optional
+        Drives the noise. It has shape (n, n) or (replicas, n, n), and its upper triangle is used.
+    dtype : {torch.float64, torch.float32}
+    device : torch.device or str
+    rng : int or numpy.random.Generator, optional
+
+    Returns
+    -------
+    xarray.Dataset
+        ``weights`` over (time, x, y), and ``objective`` and each observed name over time.
+    """
+    problem, times, tau = require_problem(problem), as_times(times), checks.positive("step", step)
+    iterations = iterations_at(times, tau)
+    n = vertex_count(problem, n, labels)
+    runs = 1 if replicas is None else checks.count("replicas", replicas)
+    rule = WALL_RULES[checks.choice("scheme", scheme, WALL_RULES)]
+    law = NOISE_LAWS[checks.choice("noise", noise, NOISE_LAWS)]
+    batch = None if batch is None else checks.count("batch", batch)
+    observers = {"objective": problem.objective} | checked_observers(observe)
+    device, seed = devices.as_device(device), checks.seed_from(rng)
+    _refuse_conflicts(batch, gradient, noise, scheme, bm)
+    _refuse_coarse_dtype(dtype, problem, tau, iterations[-1])
+    group = (
+        runs if bm is not None else min(runs, max(1, _GROUP_ENTRIES.get(device.type, 1) // n**2))
+    )
+    shape = runs, len(times)
+    kept = math.prod(shape) * (n**2 * dtype.itemsize * bool(keep_weights) + 8 * len(observers))
+    request = f"n={n} with {runs} replicas at {len(times)} times"
+    remedy = "Lower n, save fewer times, or pass keep_weights=False with observe=."
+    working = _WORKING_BYTES_PER_ENTRY * group * n**2
+    checks.require_memory(kept + working + 8 * runs * n, request, remedy)
+    devices.require_memory(device, working, request, remedy)
+
+    for_labels, for_start, for_gradient, for_noise = np.random.default_rng(seed).spawn(4)
+    places = vertex_labels(labels, n, runs, for_labels)
+    starts = problem.initial.for_replicas(runs)
+    scalars = {name: np.empty(shape) for name in observers}
+    weights = torch.empty((*shape, n, n), dtype=dtype, device="cpu") if keep_weights else None
+    with progress("pnsgd", int(iterations[-1]) * -(-runs // group)) as bar:
+        for first in range(0, runs, group):
+            these = slice(first, first + group)
+            own = places if places.ndim == 1 else places[these]
+            w = torch.from_numpy(start_matrices(problem, starts[these], own, for_start))
+            w = w.to(device, dtype).contiguous()
+            for name, observer in observers.items() if first == 0 and iterations[0] else ():
+                observed(name, observer, w[:1])  # A faulty observer fails before the long work.
+            increments = (
+                None if bm is None else Increments(bm, w, 0, min(times[-1], iterations[-1] * tau))
+            )
+            stepping = MatrixScheme(rule, law, problem.box, problem.sigma != 0, increments)
+            if gradient is None:
+                slope = problem.objective.gradient_function(w, batch, for_gradient)
+            else:
+                slope = user_gradient(gradient, for_gradient)
+            state = Iteration(problem, matrices_at(w, stepping, for_noise), slope, rule, tau)
+            for k, iteration in enumerate(iterations.tolist()):
+                state.run_to(iteration, bar)
+                for name, observer in observers.items():
+                    scalars[name][these, k] = observed(name, observer, w)
+                if weights is not None:
+                    weights[these, k] = w
+
+    attrs = provenance(
+        "pnsgd",
+        problem,
+        seed=seed,
+        n=n,
+        step=tau,
+        batch=batch,
+        gradient=gradient,
+        noise=noise,
+        scheme=scheme,
+        labels=labels if isinstance(labels, str) else "given",
+        replicas=replicas and runs,
+        bm=None if bm is None else type(bm).__name__,
+        dtype=dtype,
+        device=device,
+    )
+    result = _dataset(times, iterations, places, scalars, weights, attrs)
+    return result.isel(replica=0).drop_vars("replica") if replicas is None else result
+
+
+def _refuse_conflicts(batch: int | None, gradient: Any, noise: str, scheme: str, bm: Any) -> None:
+    if batch is not None and gradient is not None:
+        raise ValueError("batch and gradient each choose the estimate of DR. Pass only one.")
+    if noise != "gaussian" and (bm is not None or WALL_RULES[scheme].uses_spread):
+        user = "bm" if bm is not None else f"scheme={scheme!r}"
+        raise ValueError(f"{user} is Brownian, so noise={noise!r} cannot apply. Drop one of them.")
+
+
+def _refuse_coarse_dtype(dtype: torch.dtype, problem: Problem, tau: float, iterations: int) -> None:
+    if dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"dtype must be torch.float64 or torch.float32, got {dtype!r}.")
+    rounding = torch.finfo(dtype).eps * max(map(abs, problem.box)) / 2
+    # Noise well above the rounding makes its errors cancel. Without it they can all add up.
+    dithered = not callable(problem.sigma) and problem.sigma * math.sqrt(tau) > 10 * rounding
+    lost = rounding * (math.sqrt(iterations) if dithered else iterations)
+    if dtype == torch.float32 and lost > 0.005 * problem.width:
+        raise ValueError(
+            f"dtype={dtype} is too coarse for {iterations:,} steps in box={problem.box}: rounding "
+            f"could add up to {lost:.2g}. Use torch.float64."
+        )
+
+
+def _dataset(
+    times: Array,
+    iterations: Array,
+    labels: Array,
+    scalars: dict[str, Array],
+    weights: torch.Tensor | None,
+    attrs: dict[str, Any],
+) -> xr.Dataset:
+    variables = {name: (("replica", "time"), values) for name, values in scalars.items()}
+    stored = (
+        {} if weights is None else {"weights": (("replica", "time", "x", "y"), weights.numpy())}
+    )
+    coordinates = {
+        "replica": np.arange(len(scalars["objective"])),
+        "time": times,
+        "iteration": ("time", iterations),
+        **grid_coordinates(block_widths(None, labels.shape[-1])),
+        "label": (("replica", "x")[-labels.ndim :], labels),
+    }
+    return xr.Dataset({**stored, **variables}, coordinates, attrs)

@@ -1,0 +1,110 @@
+"""Watching a particle run: how long a step may be, and whether the result still means anything."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.limit.particle_system import ParticleSystem
+from graphon_mv.stepping import devices
+from graphon_mv.stepping.particle_kernel import VARIANCE
+
+#: Extrapolating the mean field is stable while its stiffness times dt is under 1.
+_STABLE = 0.8
+#: The finite difference that measures stiffness, as a share of the box's width.
+_NUDGE = 1e-3
+#: Particles in each cell at which an entrywise drift is examined.
+_WITNESSES = 16
+_STEPS_BETWEEN_REVIEWS = 6
+
+
+class ReplicasSplitError(ValueError):
+    """Sampling noise, not the equation, has chosen where the replicas go."""
+
+
+class Pacer:
+    """The longest step that is stable, and that the wall rule can take."""
+
+    def __init__(self, system: ParticleSystem) -> None:
+        self._system, self._steps, self._last = system, 0, system.partials
+        self._period = devices.steps_between_checks(system.moments.device)
+        direction = np.random.default_rng(0).uniform(0, 1, (system.shape[1], 1))
+        self._direction = torch.tensor(direction, device=system.moments.device)
+        self.require_finite()
+        self._review(iterations=3)
+
+    def after_step(self, dt: float) -> None:
+        """Revise `longest` now and then, and at once if the mean field jumps."""
+        system, self._steps = self._system, self._steps + 1
+        if self._steps % self._period:
+            return
+        change = float((system.partials - self._last).abs_().max())
+        self._last = system.partials
+        jumped = not change * dt < 0.02 * system.field.problem.width
+        if jumped or self._period > 1 or self._steps % _STEPS_BETWEEN_REVIEWS == 0:
+            self.require_sound()
+            self._review(iterations=1)
+
+    def require_finite(self) -> None:
+        """Stop a run that has turned NaN or infinite."""
+        system = self._system
+        if not math.isfinite(system.partials.sum() + system.particles.summary.sum()):
+            raise ValueError(
+                f"The drift turned NaN or infinite by t = {system.time:g}. Choose a box on which "
+                f"the objective {system.field.problem.objective} is differentiable."
+            )
+
+    def require_sound(self) -> None:
+        """Stop, too, if replicas are much further apart than their sampling noise explains."""
+        self.require_finite()
+        system = self._system
+        replicas, _, particles = system.shape
+        if replicas == 1:
+            return
+        gamma = system.moments[0]
+        spread = float((gamma - gamma.mean(0)).square_().sum(0).max() / (replicas - 1)) ** 0.5
+        if spread < 0.05 * system.field.problem.width:
+            return
+        within = float(system.statistic(VARIANCE).max())
+        # Too few particles cannot show their own variance, so theirs is noise by any measure.
+        if particles >= 16 and spread > 6 * math.sqrt(within / particles):
+            raise ReplicasSplitError(
+                f"The replicas split by t = {system.time:g}, {spread:.2g} apart with {particles:,} "
+                "particles: Γ is near an unstable state, where sampling noise picks the branch, so "
+                "their mean is not Γ. Use solve_fokker_planck, ask for earlier times, or break the "
+                "start's symmetry. A block start stays symmetric if you leave out resolution."
+            )
+
+    def _review(self, iterations: int) -> None:
+        system, field = self._system, self._system.field
+        lo, hi = field.problem.box
+        nudge = _NUDGE * (hi - lo)
+        witnesses = system.particles.x[: system.shape[1], :: -(-system.shape[2] // _WITNESSES)]
+        values = system.to_box(witnesses) if field.entrywise else self._direction
+        moments = system.moments[:, 0].clone()
+        moments[0].clamp_(lo + nudge, hi - nudge)
+        for _ in range(iterations):
+            stiffness = self._field_stiffness(moments, values, nudge)
+        if field.entrywise:
+            inward = values + torch.where(values < (lo + hi) / 2, nudge, -nudge)
+            pull = field.drift(system.partials[:, 0], torch.stack([values, inward]))
+            stiffness = max(stiffness, float((pull[1] - pull[0]).abs().mean(-1).max()) / nudge / 2)
+        sigma = float(field.sigma(system.time, system.moments[0]).max())
+        #: The longest step for now.
+        self.longest = min(
+            _STABLE / stiffness if stiffness > 0 else math.inf,
+            system.rule.longest_step(sigma, hi - lo),
+        )
+
+    def _field_stiffness(self, moments: Tensor, values: Tensor, nudge: float) -> float:
+        """One power iteration for how fast the drift answers a move of the particles."""
+        field, move = self._system.field, self._direction * (nudge / self._direction.abs().max())
+        moved = [move.mean(-1), *((f.slope(values) * move).mean(-1) for f in field.entrywise)]
+        partials = field.partials(torch.stack([moments, moments + torch.stack(moved)], dim=1))
+        answer = field.drift(partials[:, 1] - partials[:, 0], values)
+        rate = float((answer.square().mean() / move.square().mean()).sqrt())
+        if not 0 < rate < math.inf:
+            return 0.0
+        self._direction = answer
+        return rate

@@ -1,0 +1,151 @@
+"""Particles for dX = -DR(Γ) dt + σ dB + dL⁻ - dL⁺, where Γ is each replica's own mean."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.checks import Array
+from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.stepping.particle_kernel import MEAN, VARIANCE
+from graphon_mv.stepping.particles import Particles, particles_at
+from graphon_mv.stepping.walls import WallRule
+
+#: A step this many times longer than the last would extrapolate too far from it.
+_LONGEST_EXTRAPOLATION = 2.5
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Everything about a particle run but its numbers of particles and steps."""
+
+    field: MeanField
+    rule: WallRule
+    lattice: bool
+    replicas: int
+    dtype: torch.dtype
+    device: torch.device
+    #: The labels of tagged particles, of shape (tags, 2).
+    tags: Array
+
+
+class ParticleSystem:
+    """Independent replicas of the particle system. Particles are held relative to the box.
+
+    Attributes
+    ----------
+    moments, partials : tensors of shape (features, replicas, cells)
+        Mₖ = E[φₖ(X)] and DₖF(M) at the current time.
+    tagged : Particles or None
+        Single particles that feel the replicas' mean field, and do not act on it.
+    """
+
+    has_local_times = True
+    #: The most particle steps in a run whose size the engine chose: about ten minutes' work.
+    most_work = 5e11
+
+    def __init__(self, sampling: Sampling, particles: int, rng: np.random.Generator) -> None:
+        self.field, self.rule, self.time = sampling.field, sampling.rule, 0.0
+        self.shape = sampling.replicas, self.field.cells.count, particles
+        for_start, for_noise, for_tags = rng.spawn(3)
+        start = torch.from_numpy(stratified_start(self.field, self.shape, for_start))
+        start = self.to_unit(start).to(sampling.device)
+        x = start.to(sampling.dtype).expand(self.shape).contiguous()
+        self.particles = particles_at(x, self.rule, sampling.lattice, for_noise)
+        self.particles.summary[MEAN] = start.mean(dim=-1).expand(self.shape[:2]).flatten()
+        self.tagged = self._tag(sampling, for_tags) if len(sampling.tags) else None
+        self._before: tuple[float, Tensor, Tensor] | None = None
+        self._take_stock()
+
+    def to_unit(self, values: Tensor) -> Tensor:
+        """From the box to [0, 1]."""
+        return (values - self.field.problem.box[0]) / self.field.problem.width
+
+    def to_box(self, unit: Tensor) -> Tensor:
+        """From [0, 1] to the box, in float64."""
+        lo, hi = self.field.problem.box
+        return (unit.double() * (hi - lo)).add_(lo).clamp_(lo, hi)
+
+    def statistic(self, row: int) -> Tensor:
+        """A row of the particles' summary, of shape (replicas, cells), in the box's units."""
+        return self.particles.summary[row].view(self.shape[:2]) * self.field.problem.width ** (
+            2 if row == VARIANCE else 1
+        )
+
+    def step_to(self, end: float) -> None:
+        """Take one step, with the mean field and σ at its middle: second order in time."""
+        dt = end - self.time
+        partials, gamma = self._at_mid_step(dt)
+        sigma = self.field.sigma(self.time + dt / 2, gamma)
+        self._advance(self.particles, partials, sigma, dt)
+        if self.tagged is not None:
+            felt = partials.mean(1, keepdim=True), sigma.mean(0, keepdim=True)
+            self._advance(self.tagged, *(part[..., self._tag_cells] for part in felt), dt)
+        self._before, self.time = (dt, self.partials, self.moments[0]), end
+        self._take_stock()
+
+    def _at_mid_step(self, dt: float) -> tuple[Tensor, Tensor]:
+        """DₖF and Γ half a step ahead: extrapolated from the last step, or else by a trial step."""
+        if self._before is not None and dt <= _LONGEST_EXTRAPOLATION * self._before[0]:
+            last, partials, gamma = self._before
+            weight = -dt / (2 * last)
+        else:
+            sigma = self.field.sigma(self.time + dt / 2, self.moments[0])
+            drift = self._drift(self.partials, self.particles.x, dt)
+            moments = self._moments(*self.particles.predict(drift, self._scale(sigma, dt)))
+            partials, gamma, weight = self.field.partials(moments), moments[0], 0.5
+        gamma = self.moments[0].lerp(gamma, weight).clamp_(*self.field.problem.box)
+        return self.partials.lerp(partials, weight), gamma
+
+    def _advance(self, particles: Particles, partials: Tensor, sigma: Tensor, dt: float) -> None:
+        drift, scale = self._drift(partials, particles.x, dt), self._scale(sigma, dt)
+        if self.field.entrywise:  # Heun: average the drift at X and where the same noise takes X.
+            drift = drift.lerp_(self._drift(partials, particles.predict(drift, scale)[0], dt), 0.5)
+        particles.advance(drift, scale)
+
+    def _drift(self, partials: Tensor, x: Tensor, dt: float) -> Tensor:
+        values = self.to_box(x) if self.field.entrywise else x
+        return self.field.drift(partials.flatten(1) * (dt / self.field.problem.width), values)
+
+    def _scale(self, sigma: Tensor, dt: float) -> Tensor:
+        return sigma.flatten() * (math.sqrt(dt) / self.field.problem.width)
+
+    def _moments(self, x: Tensor, summary: Tensor) -> Tensor:
+        moments = self.to_box(summary[MEAN])
+        if self.field.entrywise:
+            values = self.to_box(x)
+            moments = torch.stack([moments, *(f(values).mean(-1) for f in self.field.entrywise)])
+        return moments.view(-1, *self.shape[:2])
+
+    def _take_stock(self) -> None:
+        self.moments = self._moments(self.particles.x, self.particles.summary)
+        self.partials = self.field.partials(self.moments)
+
+    def _tag(self, sampling: Sampling, rng: np.random.Generator) -> Particles:
+        problem, cells = self.field.problem, self.field.cells
+        home = cells.at(*sampling.tags.T)
+        self._tag_cells = torch.tensor(home, device=sampling.device)
+        x, y = (labels[home] for labels in cells.labels)
+        values = problem.inside_box(problem.initial.quantiles(rng.random((len(x), 1)), x, y), x, y)
+        start = self.to_unit(torch.tensor(values, device=sampling.device))
+        return particles_at(start[None], self.rule, False, rng)
+
+
+def stratified_start(
+    field: MeanField, shape: tuple[int, int, int], rng: np.random.Generator
+) -> Array:
+    """Particle k of P at the level (k + u)/P of its cell's law, with u random for each row.
+
+    The result broadcasts to ``shape``, which is (replicas, cells, particles).
+    """
+    problem, (x, y), (replicas, cells, particles) = field.problem, field.cells.labels, shape
+    values = problem.initial.atoms(x, y, 2)[0]
+    if values.shape[1] == 1:
+        return problem.inside_box(values, x, y)[None]
+    start = np.empty(shape)
+    for replica in range(replicas):
+        levels = (np.arange(particles) + rng.random((cells, 1))) / particles
+        start[replica] = problem.inside_box(problem.initial.quantiles(levels, x, y), x, y)
+    return start

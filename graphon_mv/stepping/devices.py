@@ -1,0 +1,37 @@
+"""Where a run takes place."""
+
+import torch
+
+from graphon_mv import checks
+
+#: Steps between two looks at a GPU's values, each of which stalls it.
+_STEPS_BETWEEN_SYNCS = 16
+
+
+def as_device(device: torch.device | str) -> torch.device:
+    """A device that exists here and has float64, which the statistics need."""
+    try:
+        chosen = torch.device(device)
+        torch.zeros(1, dtype=torch.float64, device=chosen).item()
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(
+            f"device={device!r} cannot be used: {reason}. Try device='cpu'."
+        ) from error
+    return chosen
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether the compiled kernels run on ``device``. Elsewhere, steps are torch operations."""
+    return device.type == "cpu"
+
+
+def steps_between_checks(device: torch.device) -> int:
+    """How often an engine may read values back."""
+    return 1 if has_kernels(device) else _STEPS_BETWEEN_SYNCS
+
+
+def require_memory(device: torch.device, size: float, request: str, remedy: str) -> None:
+    """Refuse a request for ``size`` bytes that ``device`` cannot hold."""
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    checks.require_memory(size, request, remedy, available=free)

@@ -1,0 +1,91 @@
+"""Lattice sampling (array-RQMC): the particle of rank k in a cell gets the uniforms frac(k·α + s).
+
+With a fresh random shift s, each particle's noise is still uniform and independent of its past.
+But neighbours get very different noise, so a cell's errors cancel almost like 1/P, not 1/√P.
+
+Starting at rank j is the same as shifting by j·α. So in the kernel one table of noise serves all
+the cells of a replica for a step, and each cell reads it from a random place.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.checks import Array
+from graphon_mv.compiling import inlined
+from graphon_mv.stepping.noise import as_uniforms, exponential, gaussian, to_uniform
+from graphon_mv.stepping.scalar_math import ZERO
+
+#: α for the normal and for the exponential, in units of 2⁻³²: the golden and the silver ratio.
+_STRIDES = round(2**31 * (math.sqrt(5) - 1)), round(2**32 * (math.sqrt(2) - 1))
+
+
+def table_length(cells: int, particles: int) -> int:
+    """Room for enough different starting places that cells seldom share their noise."""
+    return particles + min(8 * (cells - 1), 4096)
+
+
+@inlined
+def bucket_count(particles: int) -> int:
+    """Enough buckets that the disorder within them is below the lattice's own error."""
+    return min(particles, int(6 * math.sqrt(particles)))
+
+
+@inlined
+def fill_table(normal: Array, spread: Array, shifts: tuple[Any, ...]) -> None:
+    """The normal and the exponential of each rank."""
+    for k in range(len(normal)):
+        normal[k] = gaussian(to_uniform(np.uint32(k) * np.uint32(_STRIDES[0]) + shifts[0], 24, 8))
+    for k in range(len(spread)):
+        spread[k] = exponential(
+            to_uniform(np.uint32(k) * np.uint32(_STRIDES[1]) + shifts[1], 24, 8)
+        )
+
+
+@inlined
+def sort_into_buckets(
+    x: Array, mean: float, variance: float, buckets: Array, places: Array, first_place: int
+) -> None:
+    """A counting sort of particles in [0, 1], which moves none of them.
+
+    It writes the bucket of each particle, and each bucket's first place in the table.
+    """
+    reach = 5 * math.sqrt(variance)
+    low, high = max(mean - reach, 0.0), min(mean + reach, 1.0)
+    real = x.dtype.type
+    origin, density = real(low), real(len(places) / max(high - low, 1e-30))
+    last = real(len(places) - 1)
+    for i in range(len(x)):
+        bucket = (x[i] - origin) * density
+        bucket = bucket if bucket > ZERO else ZERO  # In this order even a NaN gets a bucket.
+        buckets[i] = np.int32(bucket if bucket < last else last)
+    for k in range(len(places)):
+        places[k] = 0
+    for i in range(len(x)):
+        places[buckets[i]] += 1
+    total = first_place
+    for k in range(len(places)):
+        places[k], total = total, total + places[k]
+
+
+@inlined
+def read_table(table: Array, buckets: Array, places: Array, normal: Array, spread: Array) -> None:
+    """Give each particle the next unused noise of its bucket."""
+    for i in range(len(buckets)):
+        bucket = buckets[i]
+        place = places[bucket]
+        places[bucket] = place + 1
+        normal[i], spread[i] = table[0, place], table[1, place]
+
+
+def draw_lattice(x: Tensor, generator: torch.Generator) -> Tensor:
+    """Both uniforms of each particle in the rows of ``x``, of shape (2, rows, particles)."""
+    order = x.argsort(dim=-1)
+    ranks = torch.empty_like(order).scatter_(
+        -1, order, torch.arange(x.shape[-1], device=x.device).expand_as(order)
+    )
+    shifts = torch.randint(2**32, (2, len(x), 1), generator=generator, device=x.device)
+    return as_uniforms(torch.stack([ranks * stride for stride in _STRIDES]) + shifts)

@@ -1,0 +1,115 @@
+"""One step of symmetric matrices, W ← rule(W - τ·g + σ·√τ·Z): compiled, or by torch on any device."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.stepping import devices
+from graphon_mv.stepping.brownian import Increments
+from graphon_mv.stepping.matrix_kernel import TILE, move_matrices
+from graphon_mv.stepping.noise import NoiseLaw, draw_uniforms, exponential, torch_generator
+from graphon_mv.stepping.philox import new_key
+from graphon_mv.stepping.threads import Kernel
+from graphon_mv.stepping.walls import WallRule
+
+
+@dataclass(frozen=True)
+class MatrixScheme:
+    """How matrices step. ``increments``, if given, take the place of ``noise``."""
+
+    rule: WallRule
+    noise: NoiseLaw
+    box: tuple[float, float]
+    noisy: bool = True
+    increments: Increments | None = None
+
+
+class Matrices(ABC):
+    """Contiguous symmetric matrices ``w`` of shape (replicas, n, n), which move in place."""
+
+    def __init__(self, w: Tensor, scheme: MatrixScheme) -> None:
+        self.w, self._scheme = w, scheme
+        self._walls = inner_walls(scheme.box, w.dtype)
+        w.clamp_(*self._walls)
+
+    @abstractmethod
+    def advance(self, gradient: Tensor, scale: Tensor, t: float, tau: float) -> None:
+        """Step from t to t + τ, reading the upper triangle of ``gradient``.
+
+        ``scale`` is σ·√τ, of shape (replicas, 1, 1) or like ``w``. Both are contiguous.
+        """
+
+    @abstractmethod
+    def stayed_finite(self) -> bool:
+        """Whether every increment so far was finite. Clipping would hide an infinite one."""
+
+
+def matrices_at(w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> Matrices:
+    """Matrices that start at ``w``, and move in it."""
+    fused = devices.has_kernels(w.device) and scheme.increments is None
+    return (_Compiled if fused else _OnTensors)(w, scheme, rng)
+
+
+def inner_walls(box: tuple[float, float], dtype: torch.dtype) -> tuple[float, float]:
+    """The walls rounded inwards to ``dtype``, so that no value leaves the true box."""
+    walls = torch.tensor(box, dtype=dtype)
+    inner = walls.nextafter(walls.flip(0)).tolist()
+    lo, hi = walls.tolist()
+    return lo if lo >= box[0] else inner[0], hi if hi <= box[1] else inner[1]
+
+
+class _Compiled(Matrices):
+    def __init__(self, w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> None:
+        super().__init__(w, scheme)
+        self._key, self._steps, self._total, self._w = new_key(rng), 0, 0.0, w.numpy()
+        formulas = scheme.rule.step, scheme.noise.pair
+        self._kernel = Kernel(move_matrices, formulas, w.dtype, w.numel() // 2)
+        space = self._kernel.working_space
+        self._rest = (
+            *self._walls,
+            scheme.noisy,
+            scheme.rule.uses_spread,
+            space(2, TILE**2, dtype=np.float32),
+            space(TILE**2, dtype=np.int32),
+            space(TILE, TILE, dtype=self._w.dtype.type),
+        )
+
+    def advance(self, gradient: Tensor, scale: Tensor, t: float, tau: float) -> None:
+        self._total += self._kernel(
+            self._w, gradient.numpy(), scale.numpy(), tau, self._key, self._steps, *self._rest
+        )
+        self._steps += 1
+
+    def stayed_finite(self) -> bool:
+        return math.isfinite(self._total)
+
+
+class _OnTensors(Matrices):
+    def __init__(self, w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> None:
+        super().__init__(w, scheme)
+        self._generator = torch_generator(rng, w.device)
+        self._upper = torch.ones(w.shape[1:], dtype=torch.bool, device=w.device).triu()
+        self._total = w.new_zeros((), dtype=torch.float64)
+
+    def advance(self, gradient: Tensor, scale: Tensor, t: float, tau: float) -> None:
+        scheme = self._scheme
+        increment = spread = -tau * gradient
+        if scheme.increments is not None:
+            increment = increment + scale / math.sqrt(tau) * scheme.increments.between(t, t + tau)
+        elif scheme.noisy:
+            increment = increment + scale * scheme.noise.from_uniform(self._uniforms())
+        if scheme.rule.uses_spread:
+            spread = 2 * scale**2 * exponential(self._uniforms())
+        end = scheme.rule.step(self.w, increment, spread, *self._walls)[0]
+        torch.where(self._upper, end, end.mT, out=self.w)
+        self._total += increment.triu().sum()
+
+    def stayed_finite(self) -> bool:
+        return bool(self._total.isfinite())
+
+    def _uniforms(self) -> Tensor:
+        return draw_uniforms(self.w.shape, self._generator)

@@ -1,0 +1,75 @@
+"""Wall rules: one step of dX = b dt + σ dB + dL⁻ - dL⁺ in [lo, hi].
+
+Each takes the position ``x``, the free ``increment`` D = b·dt + σ·ΔB, and ``spread`` = 2σ²·dt·E
+for a unit exponential E. Each returns the new position x + D + ΔL⁻ - ΔL⁺, then ΔL⁻ and ΔL⁺.
+The same code runs on tensors and, on scalars, inside the compiled kernels.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from graphon_mv.compiling import inlined
+from graphon_mv.stepping.scalar_math import HALF, TWO
+
+Step: TypeAlias = tuple[Tensor, Tensor, Tensor]
+
+
+@inlined
+def projection(x: Tensor, increment: Tensor, spread: Tensor, lo: Any, hi: Any) -> Step:
+    """Clip ``x + increment`` to the box, as PNSGD does."""
+    free = x + increment
+    return torch.clamp(free, lo, hi), torch.relu(lo - free), torch.relu(free - hi)
+
+
+@inlined
+def mirror(x: Tensor, increment: Tensor, spread: Tensor, lo: Any, hi: Any) -> Step:
+    """Fold ``x + increment`` back into the box, however many times it crosses."""
+    height, width = x + increment - lo, hi - lo
+    # Unfolded, the walls repeat along the line. This counts the copies of hi that are passed.
+    laps = torch.round(height * HALF / width)
+    folded = abs(height - laps * width * TWO)
+    push_down = laps * (height - laps * width) * TWO
+    return torch.clamp(lo + folded, lo, hi), torch.relu(folded - height + push_down), push_down
+
+
+@inlined
+def bridge(x: Tensor, increment: Tensor, spread: Tensor, lo: Any, hi: Any) -> Step:
+    """Lépingle's rule: push by how far the Brownian bridge's extremes go past the walls.
+
+    With r = √(D² + 2σ²·dt·E), the free path's minimum is x - (r - D)/2 in law, and its maximum
+    x + (r + D)/2. The step is exact for a frozen drift, unless it feels both walls.
+    """
+    reach = torch.sqrt(increment * increment + spread)
+    push_up = torch.relu(lo - x + (reach - increment) * HALF)
+    push_down = torch.relu(x - hi + (reach + increment) * HALF)
+    end, more_up, more_down = projection(x, increment + push_up - push_down, spread, lo, hi)
+    return end, push_up + more_up, push_down + more_down
+
+
+@dataclass(frozen=True)
+class WallRule:
+    """A wall rule, and what an engine must know about it."""
+
+    step: Callable[[Tensor, Tensor, Tensor, Any, Any], Step]
+    #: The weak order in dt of the limit engine with this rule, for a drift that depends on Γ.
+    order: float
+    #: Whether ``step`` reads ``spread``; if not, no exponential is drawn.
+    uses_spread: bool = False
+    #: The largest σ·√dt, as a share of the box's width, that one step may take.
+    most_noise: float = math.inf
+
+    def longest_step(self, sigma: float, width: float) -> float:
+        """The dt past which a step has to be split."""
+        return (self.most_noise * width / sigma) ** 2 if sigma else math.inf
+
+
+WALL_RULES = {
+    "bridge": WallRule(bridge, order=2, uses_spread=True, most_noise=1 / 4),
+    "mirror": WallRule(mirror, order=1),
+    "projection": WallRule(projection, order=1 / 2),
+}
