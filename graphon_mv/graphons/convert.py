@@ -1,5 +1,6 @@
 """The one gate through which every form of graphon enters."""
 
+from numbers import Number
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,10 +35,9 @@ def as_graphon(graphon: GraphonLike, name: str = "graphon") -> Graphon:
         )
     if callable(graphon):
         return FunctionGraphon(graphon, name)
-    values = checks.real_array(name, graphon)
-    if not values.ndim:
+    if isinstance(graphon, Number) or getattr(graphon, "ndim", None) == 0:
         return StepGraphon([[checks.number(name, graphon)]], name=name)
-    return StepGraphon(values, widths_of(graphon, name), name=name)
+    return StepGraphon(graphon, widths_of(graphon, name), name=name)
 
 
 def as_step_graphon(
@@ -67,21 +67,31 @@ def coarsen(graphon: GraphonLike, resolution: int) -> StepGraphon:
     if not isinstance(kernel, StepGraphon):
         kernel = as_step_graphon(kernel, size * -(-FUNCTION_RESOLUTION // size))
     checks.require_memory(32 * size * max(size, kernel.size), f"resolution={size}", "Lower it.")
-    return StepGraphon(block_averages(kernel.values, kernel.widths, block_widths(None, size)))
+    means = block_averages(kernel.values, kernel.widths, block_widths(None, size))
+    return StepGraphon((means + means.T) / 2)
 
 
 def block_averages(values: Array, widths: Array, target: Array) -> Array:
     """Average kernels of shape (..., m, m) on blocks ``widths`` over the blocks ``target``."""
     pieces, old, new = common_refinement(widths, target)
-    shares = np.zeros((len(target), len(widths)))
-    shares[new, old] = pieces
-    shares /= shares.sum(axis=1, keepdims=True)
-    return shares @ values @ shares.T
+    firsts = np.searchsorted(new, np.arange(len(target)))
+    shares = pieces / np.add.reduceat(pieces, firsts)[new]
+    for _ in "xy":
+        values = np.add.reduceat(values.take(old, axis=-1) * shares, firsts, -1).swapaxes(-1, -2)
+    return values
 
 
 def widths_of(kernel: Any, name: str = "graphon") -> Array | None:
     """The widths that a kernel from one of our results carries; None means equal blocks."""
-    if not checks.is_instance(kernel, "xarray", "DataArray") or "width" not in kernel.coords:
+    if not checks.is_instance(kernel, "xarray", "DataArray"):
+        return None
+    if "width" not in kernel.coords:
+        # Arithmetic on two grids keeps only the midpoints that they share, and drops the widths.
+        if "label" in kernel.coords and np.array_equal(kernel["label"], kernel.coords.get("x", ())):
+            raise ValueError(
+                f"{name} has lost its width coordinate, as when results on different grids are "
+                "subtracted. Use compare(), or pass its .values if the cells are equal."
+            )
         return None
     if not np.array_equal(kernel.coords.get("x", ()), kernel.coords.get("y", ())):
         raise ValueError(f"{name} has other cells in x than in y. Select the same ones in both.")

@@ -8,6 +8,9 @@ import numpy as np
 
 from graphon_mv.checks import ROUNDING, Array, real_array
 
+#: What a function raises when it was written for scalars, or for tensors.
+_WRONG_TYPE = TypeError, ValueError, AttributeError
+
 
 @dataclass(frozen=True)
 class FunctionGraphon:
@@ -47,13 +50,14 @@ def _evaluate(name: str, function: Callable[..., Any], *arguments: Array) -> Arr
     with np.errstate(all="ignore"):
         try:
             values = real_array(name, function(*(a.copy() for a in arguments)))
-        except (TypeError, ValueError):
+        except _WRONG_TYPE:
             values = None
         # A function of scalars either fails on arrays or, like np.max([x, y]), collapses them.
         if values is None or values.shape != arguments[0].shape:
             try:
-                values = np.vectorize(function, otypes=[np.float64])(*arguments)
-            except (TypeError, ValueError) as error:
+                each = map(function, *(a.ravel() for a in arguments))
+                values = real_array("its result", list(each)).reshape(arguments[0].shape)
+            except _WRONG_TYPE as error:
                 raise TypeError(
                     f"{name} must be a function of {len(arguments)} NumPy arrays that returns "
                     f"one number for each entry, but calling it gave: {error}"

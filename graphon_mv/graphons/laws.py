@@ -30,7 +30,7 @@ class Law(ABC):
         """The values at levels ``u`` in (0, 1), of shape (cells, levels)."""
         values, weights = self.atoms(x, y, 1)
         if values.shape[1] == 1:
-            return np.broadcast_to(values, u.shape)
+            return np.broadcast_to(values, (len(values), u.shape[-1]))
         totals = np.cumsum(np.maximum(weights, 0), axis=1)
         # Lifting cell k by k makes one sorted list of all the distribution functions.
         cell = np.arange(len(values))[:, None]

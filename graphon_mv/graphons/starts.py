@@ -38,7 +38,8 @@ def _last_law(result: Any) -> Tabulated:
                 f"initial ends at t = {last:g}, but the result keeps its law only at its own last "
                 f"time, {stored:g}. Run again with times that end at {last:g}."
             )
-    cells = Cells(result["width"].to_numpy())
-    if cells.count != result.sizes["cell"]:
-        raise ValueError("initial is a slice of a result in x or y. Pass the whole result.")
+    cells, x = Cells(np.atleast_1d(result["width"])), np.atleast_1d(result["x"])
+    in_order = np.array_equal(x, result["y"]) and (np.diff(x) > 0).all()
+    if cells.count != result.sizes["cell"] or not in_order:
+        raise ValueError("initial is a result sliced or reordered in x or y. Pass it whole.")
     return Tabulated(cells, values.to_numpy().copy(), weights.to_numpy().copy())

@@ -52,6 +52,7 @@ class StepGraphon:
 
     def __call__(self, x: Any, y: Any) -> Array:
         """W at labels in [0, 1], which broadcast together."""
+        x, y = check_labels("x", x), check_labels("y", y)
         return self.values[block_of(self.widths, x), block_of(self.widths, y)]
 
     def __repr__(self) -> str:
@@ -136,6 +137,17 @@ def midpoints(widths: Array) -> Array:
     """The centre of each block."""
     edges = block_edges(widths)
     return (edges[:-1] + edges[1:]) / 2
+
+
+def check_labels(name: str, labels: Any) -> Array:
+    """Labels as an array, refused if they leave [0, 1] by more than rounding."""
+    places = real_array(name, labels)
+    if places.size and not -ROUNDING <= places.min() <= places.max() <= 1 + ROUNDING:
+        raise ValueError(
+            f"{name} must lie in [0, 1], got values from {places.min():g} to {places.max():g}. "
+            "Vertex i of n has the label (i + 0.5) / n."
+        )
+    return places
 
 
 def block_of(widths: Array, labels: Any) -> Array:

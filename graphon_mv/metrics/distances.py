@@ -1,6 +1,7 @@
 """Distances between graphons, over all relabellings."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from graphon_mv.metrics.cut_norm import MOST_BLOCKS, cut_bracket
 from graphon_mv.metrics.isomorphism import find_isomorphism
 from graphon_mv.metrics.norms import l2_norm
 from graphon_mv.metrics.search import best_permutations, good_couplings
+
+Theorems: TypeAlias = Sequence[Callable[[StepGraphon, StepGraphon], float]]
 
 #: The most pairs of blocks that the search takes on.
 MOST_PAIRS = 4096**2
@@ -60,35 +63,40 @@ def _distance(
     a: GraphonLike,
     b: GraphonLike,
     norm: Callable[[StepGraphon, StepGraphon, Alignment, float], float],
-    theorems: Sequence[Callable[[StepGraphon, StepGraphon], float]],
+    theorems: Theorems,
 ) -> Bracket[Alignment]:
     """``norm`` bounds the difference under an alignment, loosely if it cannot beat the best."""
     first, second = as_step_graphon(a, name="a"), as_step_graphon(b, name="b")
     _require_size(first.size, second.size)
-    # A fixed order makes the bracket symmetric in a and b.
-    swap = _rank(first) > _rank(second)
-    first, second, scale = _standardised(*((second, first) if swap else (first, second)))
-    (small_a, group_a), (small_b, group_b) = _merged(first), _merged(second)
-
-    def on_blocks(coupling: Array) -> Array:
-        return split_rows(split_rows(coupling.T, second.widths, group_b).T, first.widths, group_a)
-
-    order = find_isomorphism(small_a, small_b)
-    if order is not None:
-        copy = monotone_coupling(small_a.widths, small_b.widths[order])[:, np.argsort(order)]
-        couplings, lower = [on_blocks(copy)], 0.0
+    first, second, scale = _standardised(first, second)
+    # Searching in a fixed order gives (a, b) and (b, a) the same alignments.
+    if _rank(first) <= _rank(second):
+        couplings, lower = _search(first, second, theorems)
     else:
-        couplings = [*map(on_blocks, good_couplings(small_a, small_b))]
-        couplings += best_permutations(first, second)
-        lower = max(theorem(small_a, small_b) for theorem in theorems)
-    couplings.append(monotone_coupling(first.widths, second.widths))
-
+        couplings, lower = _search(second, first, theorems)
+        couplings = [coupling.T for coupling in couplings]
     upper, best = np.inf, couplings[0]
     for k, coupling in enumerate(couplings):
         if upper > lower and not any(np.array_equal(coupling, seen) for seen in couplings[:k]):
             value = norm(first, second, Alignment.of(coupling), upper)
             upper, best = (value, coupling) if value < upper else (upper, best)
-    return Bracket(min(lower, upper) * scale, upper * scale, Alignment.of(best.T if swap else best))
+    return Bracket(min(lower, upper) * scale, upper * scale, Alignment.of(best))
+
+
+def _search(a: StepGraphon, b: StepGraphon, theorems: Theorems) -> tuple[list[Array], float]:
+    """Couplings worth trying, and the best lower bound. Blocks with equal rows count as one."""
+    (small_a, group_a), (small_b, group_b) = _merged(a), _merged(b)
+
+    def on_blocks(coupling: Array) -> Array:
+        return split_rows(split_rows(coupling.T, b.widths, group_b).T, a.widths, group_a)
+
+    as_given = monotone_coupling(a.widths, b.widths)
+    order = find_isomorphism(small_a, small_b)
+    if order is not None:
+        copy = monotone_coupling(small_a.widths, small_b.widths[order])[:, np.argsort(order)]
+        return [on_blocks(copy), as_given], 0.0
+    found = [*map(on_blocks, good_couplings(small_a, small_b)), *best_permutations(a, b), as_given]
+    return found, max(theorem(small_a, small_b) for theorem in theorems)
 
 
 def _cut_under(a: StepGraphon, b: StepGraphon, pieces: Alignment, to_beat: float) -> float:
@@ -123,10 +131,12 @@ def _is_sparse(pieces: Alignment, a: StepGraphon, b: StepGraphon) -> bool:
 
 
 def _standardised(a: StepGraphon, b: StepGraphon) -> tuple[StepGraphon, StepGraphon, float]:
-    """The pair with values of order 1, and the power of two, free of rounding, that it took."""
-    peak = max(np.abs(a.values).max(), np.abs(b.values).max())
-    scale = float(np.ldexp(1.0, np.frexp(peak)[1] - 1))
-    return StepGraphon(a.values / scale, a.widths), StepGraphon(b.values / scale, b.widths), scale
+    """The pair shifted and scaled, without rounding, to values of order 1; and the scale."""
+    low, high = min(a.values.min(), b.values.min()), max(a.values.max(), b.values.max())
+    shift = low if abs(low) > 16 * (high - low) else 0
+    scale = float(np.ldexp(1.0, np.frexp(max(high - shift, shift - low))[1] - 1))
+    first, second = (StepGraphon((side.values - shift) / scale, side.widths) for side in (a, b))
+    return first, second, scale
 
 
 def _merged(kernel: StepGraphon) -> tuple[StepGraphon, Array]:

@@ -14,14 +14,16 @@ _MOST_WORK = 10**10
 
 
 def find_isomorphism(a: StepGraphon, b: StepGraphon) -> Array | None:
-    """An order with ``b.permuted(order)`` equal to ``a`` in float32, or None if none is found."""
+    """An order with ``b.permuted(order)`` equal to ``a``, at least in float32; or else None."""
     if a.size != b.size:
         return None
-    bits = np.stack([_bits(a.values), _bits(b.values)])
-    if not np.array_equal(np.sort(bits[0], axis=None), np.sort(bits[1], axis=None)):
+    values = np.stack([a.values, b.values])
+    ranked = np.sort(values.reshape(2, -1))
+    if not np.array_equal(*ranked.astype(np.float32)):
         return None
+    bits = _bits(values if np.array_equal(*ranked) else values.astype(np.float32))
     search = _Search(bits)
-    branches = [iter([_mix(np.stack([_bits(a.widths), _bits(b.widths)]))])]
+    branches = [iter([_mix(_bits(np.array([a.widths, b.widths], dtype=np.float32)))])]
     while branches and search.rounds_left > 0:
         start = next(branches[-1], None)
         if start is None:
@@ -42,7 +44,7 @@ class _Search:
 
     def __init__(self, bits: Array) -> None:
         # Subtracting the background, which is the median if there is one, makes graphs sparse.
-        background = np.quantile(bits[0], [0.5], method="lower")
+        background = np.sort(bits[0], axis=None)[[bits[0].size // 2]]
         self.links = [sparse.csr_array(_mix(side) - _mix(background)) for side in bits]
         self.rounds_left = min(_MOST_ROUNDS * bits.shape[1], _MOST_WORK // (self.links[0].nnz + 1))
 
@@ -72,12 +74,12 @@ def _guesses(colours: Array) -> Iterator[Array]:
 
 
 def _bits(values: Array) -> Array:
-    return (values.astype(np.float32) + np.float32(0)).view(np.uint32)
+    return np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # The sum turns -0.0 into 0.0.
 
 
 def _mix(keys: Array) -> Array:
     """A 64-bit hash: SplitMix64's output function."""
-    keys = keys.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    keys = keys + np.uint64(0x9E3779B97F4A7C15)
     keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
     return keys ^ (keys >> 31)

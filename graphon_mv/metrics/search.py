@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.graphons.ordering import clusters
 from graphon_mv.graphons.step import StepGraphon
-from graphon_mv.metrics.alignment import monotone_coupling, optimal_transport
+from graphon_mv.metrics.alignment import optimal_transport
 from graphon_mv.metrics.lower_bounds import profile_costs
 
 #: Up to this many equal blocks, every permutation is tried.
@@ -22,6 +23,8 @@ PERMUTED_SIZE = 7
 _COARSE_SIZE = 24
 _RESTARTS = 48
 _STEPS = 20
+_SHARPNESS = np.geomspace(0.5, 4, 100).tolist()
+_MOST_ANNEALED = 1024**2
 
 
 class Summit(NamedTuple):
@@ -39,12 +42,11 @@ def good_couplings(a: StepGraphon, b: StepGraphon) -> list[Array]:
     (small_a, shares_a), (small_b, shares_b) = _summary(a), _summary(b)
     summits = _restarts(small_a, small_b)
     if max(a.size, b.size) > _COARSE_SIZE:
-        starts = [
-            np.einsum("gi,gh,hj->ij", shares_a, summits[0].coupling, shares_b, optimize=True),
-            optimal_transport(a.widths, b.widths, profile_costs(a, b))[0],
-            monotone_coupling(a.widths, b.widths),
-        ]
-        summits = [_climb(a, b, start) for start in starts]
+        lifted = shares_a.T @ torch.from_numpy(summits[0].coupling) @ shares_b
+        by_profile = optimal_transport(a.widths, b.widths, profile_costs(a, b))[0]
+        summits = [_climb(a, b, lifted.numpy()), _climb(a, b, by_profile)]
+    if a.size * b.size <= _MOST_ANNEALED:
+        summits.append(_climb(a, b, _annealed(a, b)))
     return [coupling for summit in summits for coupling in (summit.coupling, summit.corner)]
 
 
@@ -76,6 +78,24 @@ def _restarts(a: StepGraphon, b: StepGraphon) -> list[Summit]:
     return [distinct[overlap] for overlap in sorted(distinct, reverse=True)[:6]]
 
 
+def _annealed(a: StepGraphon, b: StepGraphon) -> Array:
+    """Graduated assignment: π ∝ exp(β·AπB) for a rising β, which finds a noisy copy."""
+    left, right = (torch.from_numpy(side.values - side.mean()).float() for side in (a, b))
+    p, q = torch.tensor(a.widths).float(), torch.tensor(b.widths).float()
+    scores = torch.from_numpy(np.random.default_rng(0).normal(size=(a.size, b.size))).float()
+    for sharpness in _SHARPNESS:
+        scores -= (scores @ q)[:, None]
+        scores -= p @ scores
+        scores *= sharpness / (scores.square().mean().sqrt() + 1e-18)
+        soft = (scores - scores.amax(dim=1, keepdim=True)).clamp_(min=-30).exp_()
+        rows = p
+        for _ in range(6):  # Sinkhorn's scaling, towards the right marginals.
+            columns = q / (rows @ soft)
+            rows = p / (soft @ columns)
+        scores = left @ soft.mul_(columns).mul_(rows[:, None]) @ right
+    return optimal_transport(a.widths, b.widths, -scores.double().nan_to_num(0, 0, 0).numpy())[0]
+
+
 def _climb(a: StepGraphon, b: StepGraphon, coupling: Array) -> Summit:
     left, right = torch.tensor(a.values), torch.tensor(b.values)
 
@@ -85,7 +105,8 @@ def _climb(a: StepGraphon, b: StepGraphon, coupling: Array) -> Summit:
     slope = field(coupling)
     overlap, best = _dot(slope, coupling), (-np.inf, coupling)
     first_gain = 0.0
-    for _ in range(_STEPS):
+    # Large graphons get fewer steps: their late steps cost the most, and only fit noise.
+    for _ in range(int(np.clip(_STEPS * 256 / np.sqrt(a.size * b.size), 3, _STEPS))):
         corner = optimal_transport(a.widths, b.widths, -slope)[0]
         corner_slope = field(corner)
         across, far = _dot(slope, corner), _dot(corner_slope, corner)
@@ -102,13 +123,13 @@ def _climb(a: StepGraphon, b: StepGraphon, coupling: Array) -> Summit:
     return Summit(overlap, coupling, best[1])
 
 
-def _summary(kernel: StepGraphon) -> tuple[StepGraphon, Array]:
+def _summary(kernel: StepGraphon) -> tuple[StepGraphon, Tensor]:
     """Averages over groups of similar blocks, and each block's share of each group."""
     group = clusters(kernel, _COARSE_SIZE)
     widths = np.bincount(group, kernel.widths)
-    shares = (group == np.arange(len(widths))[:, None]) * kernel.widths / widths[:, None]
-    weights = torch.from_numpy(shares)
-    means = weights @ torch.tensor(kernel.values) @ weights.T
+    members = group == np.arange(len(widths))[:, None]
+    shares = torch.from_numpy(members * kernel.widths / widths[:, None])
+    means = shares @ torch.tensor(kernel.values) @ shares.T
     return StepGraphon((means + means.T) / 2, widths), shares
 
 
