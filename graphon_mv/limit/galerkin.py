@@ -123,7 +123,9 @@ class Galerkin(Stepper):
         _, gap = exponential_step(
             self.state, self._rate, rate, (frozen * self._decay).numpy(), step
         )
-        error = math.sqrt(self.lumps.care @ gap.square_() @ self._norm)
+        # Ripples too fine to matter must still not pass for a lack of modes.
+        ripples = 4 * self._tails_of(gap)[0] / self._allowed_tail() * self.accuracy
+        error = max(math.sqrt(self.lumps.care @ gap.square_() @ self._norm), ripples)
         if seen:
             # The gap is blind to a σ that jumps in t, which shows as a bend as large as the change.
             bend = (frozen + seen[3] - seen[0] - seen[1]).abs() - (seen[3] - frozen).abs() / 8
@@ -133,14 +135,8 @@ class Galerkin(Stepper):
     def accept(self, step: float) -> None:
         self._smoothing += step * float(self.diffusion.min())
         self.state, self._rate, self.diffusion = self._next
-        tails = self.lumps.care @ (self.density @ self._tails).square_()
-        tail, lower_tail = tails.view(2, -1).sum(dim=1).sqrt().tolist()
-        modes = self.basis.modes
-        limit = self._tail_limit
-        if modes >= _AMPLE and not self._sharp:
-            limit = math.sqrt(limit) / 10
-        # While the start's atoms fade, the tail is large for a reason that more modes cannot cure.
-        if tail > limit + 10 * math.exp(-0.5 * modes**2 * self._smoothing):
+        tail, lower_tail = self._tails_of(self.state)
+        if tail > self._allowed_tail():
             self._move_to(self._rung + 1)
         elif self._rung and lower_tail < self._tail_limit / 3:
             self._move_to(self._rung - 1)
@@ -150,6 +146,18 @@ class Galerkin(Stepper):
 
     def outline(self) -> Tensor:
         return self.density @ self.basis.powers
+
+    def _tails_of(self, state: Tensor) -> list[float]:
+        """The size of the last two Legendre coefficients, on this rung and on the one below."""
+        squares = self.lumps.care @ (state[:, :-2] @ self._tails).square_()
+        return squares.view(2, 2).sum(dim=1).sqrt().tolist()
+
+    def _allowed_tail(self) -> float:
+        modes, limit = self.basis.modes, self._tail_limit
+        if modes >= _AMPLE and not self._sharp:
+            limit = math.sqrt(limit) / 10
+        # While the start's atoms fade, the tail is large for a reason that more modes cannot cure.
+        return limit + 10 * math.exp(-0.5 * modes**2 * self._smoothing)
 
     def _rates(self, t: float, state: Tensor) -> tuple[Tensor, Tensor]:
         """The rate of ``state`` but for its decay, and D: a column, or one number for all."""

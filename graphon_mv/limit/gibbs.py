@@ -39,10 +39,7 @@ class GibbsFamily:
 
     def __init__(self, lumps: Lumps, diffusion: float, moments: Tensor, level: int) -> None:
         self.lumps, self.diffusion = lumps, diffusion
-        x = torch.linspace(*lumps.problem.box, 9, dtype=torch.float64)
-        speed = float(lumps.field.drift(lumps.partials(moments), x).abs().max())
-        peclet = 2 * speed * lumps.problem.width / diffusion
-        self.nodes, self.weights = _rule(lumps, peclet, level)
+        self.nodes, self.weights = _rule(lumps, 4 * peclet(lumps, moments, diffusion), level)
         checks.require_memory(
             8 * 6 * lumps.count * len(self.nodes),
             f"resolution={lumps.cells.size}, with {len(self.nodes)} nodes in each cell,",
@@ -145,6 +142,13 @@ class GibbsFamily:
         return torch.stack([feature(x) for feature in self.lumps.field.features], dim=1)
 
 
+def peclet(lumps: Lumps, moments: Tensor, diffusion: float) -> float:
+    """The largest |drift|·(hi - lo)/σ² anywhere in the box."""
+    x = torch.linspace(*lumps.problem.box, 9, dtype=torch.float64)
+    speed = float(lumps.field.drift(lumps.partials(moments), x).abs().max())
+    return speed * lumps.problem.width / (2 * diffusion)
+
+
 def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
     return (matrices * vectors[:, None]).sum(dim=2)
 
@@ -174,10 +178,10 @@ def _conjugate_gradients(
     return solution
 
 
-def _rule(lumps: Lumps, peclet: float, level: int) -> tuple[Tensor, Tensor]:
+def _rule(lumps: Lumps, steepness: float, level: int) -> tuple[Tensor, Tensor]:
     """Gauss panels that halve towards each wall, down to the layer there."""
     lo, hi = lumps.problem.box
-    near_wall = 0.5 ** np.arange(1, max(math.log2(1 + peclet), 1) + level + 1)
+    near_wall = 0.5 ** np.arange(1, max(math.log2(1 + steepness), 1) + level + 1)
     edges = [np.linspace(0, 1, 4 * (level + 1) + 1), near_wall, 1 - near_wall]
     for feature in lumps.field.entrywise:
         # The density may now peak anywhere, and has a kink wherever the slope jumps.
@@ -185,7 +189,7 @@ def _rule(lumps: Lumps, peclet: float, level: int) -> tuple[Tensor, Tensor]:
             return feature(torch.from_numpy(lo + (hi - lo) * u)).numpy()
 
         size = np.abs(slope(np.linspace(0, 1, 66)[1:-1])).mean()
-        panels = math.ceil((2 + math.sqrt(peclet) / 3) * 1.5**level)
+        panels = math.ceil((2 + math.sqrt(steepness) / 3) * 1.5**level)
         nodes, weights = adaptive_rule(slope, 1, panels, 1e-6 * size / 10**level, str(feature))
         lengths = weights.reshape(-1, PANEL_NODES).sum(axis=1)
         edges.append(nodes.reshape(-1, PANEL_NODES).mean(axis=1) - lengths / 2)

@@ -10,8 +10,8 @@ import xarray as xr
 from torch import Tensor
 
 from graphon_mv.limit.flow import Flow
-from graphon_mv.limit.galerkin import Galerkin, TooLittleNoise, peclet_limit, scales
-from graphon_mv.limit.gibbs import Gibbs, GibbsFamily
+from graphon_mv.limit.galerkin import Galerkin, TooLittleNoise, peclet_limit
+from graphon_mv.limit.gibbs import Gibbs, GibbsFamily, peclet
 from graphon_mv.limit.lumps import Lumps
 from graphon_mv.limit.marching import DEFAULT_TOLERANCE, Stepper, refine
 from graphon_mv.limit.mean_field import MeanField
@@ -21,8 +21,8 @@ from graphon_mv.results.provenance import provenance
 
 #: The path is followed until it is this near a stable state, as a share of the box's width.
 _NEAR = 0.01
-#: After this many steps the path is so slow that each cell is as good as at rest in its field.
-_PATIENCE = 6000
+#: A path that barely moves after this many steps is left to a descent of the free energy.
+_PATIENCE = 2000
 
 
 def stationary(problem: Problem, *, resolution: int | None = None) -> xr.Dataset:
@@ -86,20 +86,16 @@ def _run(lumps: Lumps, diffusion: float, accuracy: float, level: int) -> Snapsho
 
 def _approach(lumps: Lumps, diffusion: float, accuracy: float, level: int) -> Tensor:
     """Moments far enough along the path that nothing is left to decide."""
-    flow, limit = Flow(lumps, accuracy, level), peclet_limit(lumps) / 5
-
-    def peclet() -> float:
-        speed, noise = scales(lumps, flow.values, flow.weights)
-        return speed / noise
-
+    flow, limit = Flow(lumps, accuracy, level), min(peclet_limit(lumps) / 5, 800)
     # While the drift dwarfs the noise, the path is the gradient flow's.
     path = _until_slow(flow)
-    while peclet() > limit:
+    while peclet(lumps, lumps.moments(flow.values, flow.weights), diffusion) > limit:
         if next(path, None) is None:
             return lumps.moments(flow.values, flow.weights)
     try:
         start = flow.values, flow.weights
         solver = Galerkin(lumps, accuracy, level, math.inf, start=start)
+        solver.pace = max(solver.pace, flow.pace)
         return _close_in(solver, diffusion, 3 * limit)
     except TooLittleNoise:
         for _ in path:
@@ -108,30 +104,35 @@ def _approach(lumps: Lumps, diffusion: float, accuracy: float, level: int) -> Te
 
 
 def _checkpoints(stepper: Stepper) -> Iterator[float]:
-    """Times that grow geometrically, until rest or the end of patience."""
-    while stepper.pace and not stepper.resting and stepper.steps < _PATIENCE:
-        yield from stepper.visit(np.array([1.3 * stepper.time + 0.5 / stepper.pace]), "To rest")
+    """Advance by times that grow geometrically until rest, giving how far each move went."""
+    while stepper.pace and not stepper.resting:
+        before = stepper.outline()
+        list(stepper.visit(np.array([1.3 * stepper.time + 0.5 / stepper.pace]), "To rest"))
+        moved = float((stepper.outline() - before).abs().max())
+        yield moved
+        if stepper.steps > _PATIENCE and moved < _NEAR / 10:
+            return
 
 
 def _until_slow(flow: Flow) -> Iterator[float]:
-    before, largest = flow.outline(), 0.0
-    for t in _checkpoints(flow):
-        yield t
-        change, before = float((flow.outline() - before).abs().max()), flow.outline()
-        if change <= 1e-9 * (largest := max(largest, change)):
+    largest = 0.0
+    for moved in _checkpoints(flow):
+        yield moved
+        if moved <= 1e-9 * (largest := max(largest, moved)):
             return
 
 
 def _close_in(solver: Galerkin, diffusion: float, most_peclet: float) -> Tensor:
     """Follow the density until it is near a stable state, and has halved its distance to it."""
     lumps, width = solver.lumps, solver.lumps.problem.width
-    target, sighted, before = None, math.inf, solver.moments[0]
+    target, first_distance, first_step = None, math.inf, 0
+    before = solver.moments
     for _ in _checkpoints(solver):
         moments = solver.moments
-        if solver.drift.abs().max() * solver.radius > most_peclet * diffusion:
+        if peclet(lumps, moments, diffusion) > most_peclet:
             raise TooLittleNoise("the drift has grown")
-        moved, before = float((moments[0] - before).abs().max()) / width, moments[0]
-        if moved > 3 * _NEAR:
+        moved, before = (moments[0] - before[0]).abs().max(), moments
+        if moved > 3 * _NEAR * width:
             continue
         family = GibbsFamily(lumps, diffusion, moments, 0)
         law = family.descend(family.nearest(moments), cautious=True)
@@ -140,8 +141,10 @@ def _close_in(solver: Galerkin, diffusion: float, most_peclet: float) -> Tensor:
             continue
         distance = float((law.moments[:, 0] - moments[0]).abs().max()) / width
         if target is None or (law.moments[:, 0] - target).abs().max() > 1e-4 * width:
-            target, sighted = law.moments[:, 0], distance
-        elif distance < min(_NEAR, sighted / 2 + solver.accuracy) and _has_spread(solver, law):
+            target, first_distance, first_step = law.moments[:, 0], distance, solver.steps
+        elif distance < min(_NEAR, first_distance / 2 + solver.accuracy) and (
+            _has_spread(solver, law) or solver.steps > first_step + _PATIENCE / 20
+        ):
             return law.moments.T
     return solver.moments
 
