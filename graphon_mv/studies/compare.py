@@ -78,7 +78,8 @@ def compare(
         {name: axis for name, axis in axes.items() if axis is not None},
         provenance("compare", align=bool(align), **_origins(a=a, b=b)),
     )
-    return result.squeeze([name for name, axis in axes.items() if axis is None])
+    result = result.squeeze("replica") if replicas is None else result
+    return result if first.has_time_axis or second.has_time_axis else result.squeeze("time")
 
 
 def gaps(first: StepGraphon, second: StepGraphon, *, align: bool = False) -> dict[str, float]:

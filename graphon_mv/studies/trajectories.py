@@ -27,6 +27,7 @@ class Trajectory:
     times: Array | None = None
     replicas: Array | None = None
     widths: Array | None = None
+    has_time_axis: bool = False
 
     @property
     def is_function(self) -> bool:
@@ -105,7 +106,7 @@ def _from_data_array(data: xr.DataArray, name: str) -> Trajectory:
     labelled = "label" in data.coords and bool((data[vertices[0]].diff(vertices[0]) > 0).all())
     missing = [dim for dim in ("replica", "time") if dim not in data.dims]
     kernels = data.expand_dims(missing).transpose("replica", "time", *vertices).to_numpy()
-    return Trajectory(name, kernels, labelled, times, replicas, widths)
+    return Trajectory(name, kernels, labelled, times, replicas, widths, "time" in data.dims)
 
 
 def _from_pair(times: Any, kernels: Any, name: str) -> Trajectory:
@@ -117,7 +118,8 @@ def _from_pair(times: Any, kernels: Any, name: str) -> Trajectory:
             "an array of shape (time, n, n) or (replica, time, n, n)."
         )
     labelled = all(_has_labels(kernel) for run in runs for kernel in run)
-    return Trajectory(name, runs, labelled, saved, np.arange(len(runs)) if depth == 4 else None)
+    replicas = np.arange(len(runs)) if depth == 4 else None
+    return Trajectory(name, runs, labelled, saved, replicas, has_time_axis=True)
 
 
 def _has_labels(graphon: Any) -> bool:

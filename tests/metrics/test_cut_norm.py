@@ -85,6 +85,13 @@ def test_gaussian_noise_is_bracketed_within_a_fifth():
     assert cheap.upper > norm.upper
 
 
+def test_a_planted_rectangle_is_found_at_4096():
+    kernel = symmetric(np.random.default_rng(0).normal(size=(4096, 4096)))
+    kernel[:1024, :1024] += 1
+    norm = gmv.cut_norm(kernel)
+    assert kernel[:1024, :1024].sum() / 4096**2 <= norm.lower <= norm.upper < 1.1 * norm.lower
+
+
 def test_a_large_product_kernel_has_its_closed_form():
     factor = np.random.default_rng(0).normal(0.1, size=300)
     truth = max(factor.clip(0).mean(), -factor.clip(None, 0).mean()) ** 2

@@ -8,6 +8,8 @@ import graphon_mv as gmv
 from graphon_mv.graphons.step import block_widths
 from graphon_mv.results.datasets import grid_coordinates
 
+from reference import ripple_gamma, turan
+
 TIMES = [0.1, 0.2, 0.3]
 
 
@@ -81,6 +83,8 @@ def test_replicas_broadcast_or_pair():
 def test_a_slice_keeps_its_time_and_a_graphon_is_held_fixed():
     run = result(kernels(3, 4))
     assert gmv.compare(run, run.sel(time=0.2)).time.values.tolist() == [0.2]
+    both = gmv.compare(run.sel(time=0.2), run.weights.isel(time=1))
+    assert (both.l2.dims, float(both.time), float(both.l2)) == ((), 0.2, 0)
     fixed = gmv.compare(run, run.sel(time=0.2).drop_vars("time"))
     assert (fixed.l2 == 0).values.tolist() == [False, True, False]
     assert gmv.compare(0.2, 0.7).l2.item() == pytest.approx(0.5)
@@ -133,6 +137,16 @@ def test_motifs_can_be_chosen_and_the_result_saved(tmp_path):
     assert gmv.compare(0.1, 0.5, motifs=[gmv.cycle(4)]).cycle_4_b == pytest.approx(0.5**4)
     gmv.save(gaps, tmp_path / "gaps.nc")
     xr.testing.assert_identical(gmv.load(tmp_path / "gaps.nc"), gaps)
+
+
+def test_only_the_cut_gap_of_a_real_run_is_small():
+    times = [0.5, 1]
+    limit = (times, [gmv.StepGraphon(gamma) for gamma in ripple_gamma()[:2]])
+    run = gmv.pnsgd(turan(), times, n=128, step=1 / 128, replicas=2, rng=0)
+    gaps = gmv.compare(run, limit)
+    assert gaps.cut_upper.max() < 0.02
+    assert gaps.l2.min() > 0.15
+    assert gmv.compare(run, gmv.ripple).cut_lower.min() > 0.1
 
 
 RUN = result(kernels(3, 4))
