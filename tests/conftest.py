@@ -1,8 +1,30 @@
 import os
 
+import pytest
+import torch
 from hypothesis import settings
 
 os.environ["MPLBACKEND"] = "Agg"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def set_threads():
+    """Sets torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=["kernels", "tensors", "cuda"])
+def device(request, monkeypatch):
+    """Each way of stepping: the compiled kernels, and torch operations on the CPU or on a GPU."""
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        return "cuda"
+    if request.param == "tensors":
+        monkeypatch.setattr("graphon_mv.stepping.devices.has_kernels", lambda device: False)
+    return "cpu"

@@ -29,6 +29,13 @@ class Estimate:
     sampling_error: float | None
     step_error: float | None
 
+    @property
+    def total_error(self) -> float | None:
+        """The two errors together."""
+        if self.sampling_error is None or self.step_error is None:
+            return None
+        return math.hypot(self.sampling_error, self.step_error)
+
 
 def default_replicas(cells: Cells) -> int:
     """Few cells need more replicas for a steady error bar."""

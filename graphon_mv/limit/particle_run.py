@@ -61,7 +61,7 @@ class Runner:
                     wanted = steps if isinstance(steps, float) else horizon
                     if steps is None:  # Steps start short, since laws change fastest at first.
                         wanted = min(first + system.time / 2, horizon / 4)
-                    if pacer.longest < wanted:
+                    if steps is None or pacer.longest < wanted:
                         _refuse_too_many_steps(system.time, horizon, pacer.longest)
                     remaining = steps_between(system.time, stop, min(wanted, pacer.longest))
                     dt = (stop - system.time) / remaining

@@ -81,8 +81,8 @@ class ParticleSystem:
         sigma = self.field.sigma(self.time + dt / 2, gamma)
         self._advance(self.particles, partials, sigma, dt)
         if self.tagged is not None:
-            felt = partials.mean(1, keepdim=True), sigma.mean(0, keepdim=True)
-            self._advance(self.tagged, *(part[..., self._tag_cells] for part in felt), dt)
+            felt = partials.mean(1)[:, self._tag_cells], sigma.mean(0)[self._tag_cells]
+            self._advance(self.tagged, *felt, dt)
         self._before, self.time = (dt, self.partials, self.moments[0]), end
         self._take_stock()
 

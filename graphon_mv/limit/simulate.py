@@ -107,7 +107,7 @@ def simulate_limit(
     runner = Runner(FoldedSystem if folded else ParticleSystem, setup, times, bins, for_runs)
     estimate = reach_tolerance(runner, goal, particles, dt)
 
-    run, errors = estimate.run, (estimate.sampling_error, estimate.step_error)
+    run = estimate.run
     attrs = provenance(
         "simulate_limit",
         problem,
@@ -121,9 +121,9 @@ def simulate_limit(
         scheme=scheme,
         sampling=sampling,
         device=device,
-        sampling_error=errors[0],
-        step_error=errors[1],
-        estimated_error=None if errors[0] is None or errors[1] is None else math.hypot(*errors),
+        sampling_error=estimate.sampling_error,
+        step_error=estimate.step_error,
+        estimated_error=estimate.total_error,
     )
     result = limit_dataset(
         cells, times, run.fields, objective=run.objective, law=run.law, attrs=attrs
@@ -153,7 +153,8 @@ def _tag_labels(paths: Any, rng: np.random.Generator) -> Array:
         return rng.random((count, 2))
     if labels.ndim > 2 or labels.shape[-1] != 2 or not ((labels >= 0) & (labels <= 1)).all():
         raise ValueError(
-            f"paths must be a number or pairs of labels in [0, 1], as in [(0.1, 0.7)], got {paths!r:.60}."
+            "paths must be a number or pairs of labels in [0, 1], as in [(0.1, 0.7)], "
+            f"got {paths!r:.60}."
         )
     return labels.reshape(-1, 2)
 

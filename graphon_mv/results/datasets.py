@@ -64,7 +64,8 @@ def limit_dataset(
             {"long_name": _LONG_NAMES.get(name, name)},
         )
     if "density" in fields:
-        edges = np.linspace(*attrs["box"], fields["density"].shape[-1] + 1)
+        lo, hi = attrs["box"]
+        edges = np.linspace(lo, hi, fields["density"].shape[-1] + 1)
         result.coords["value"] = (edges[:-1] + edges[1:]) / 2
     result["objective"] = "time", objective
     for name, atoms in zip(("law_value", "law_weight"), law, strict=True):

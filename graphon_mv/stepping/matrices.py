@@ -1,4 +1,4 @@
-"""One step of symmetric matrices, W ← rule(W - τ·g + σ·√τ·Z): compiled, or by torch on any device."""
+"""One step W ← rule(W - τ·g + σ·√τ·Z) of symmetric matrices: compiled, or by torch anywhere."""
 
 import math
 from abc import ABC, abstractmethod

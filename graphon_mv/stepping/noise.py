@@ -47,7 +47,7 @@ def exponential(v: Tensor) -> Tensor:
 
 @inlined
 def to_uniform(word: Any, bits: int, skip: int) -> Any:
-    """The midpoint of one of 2^``bits`` equal parts of (-1, 1), by bits above the lowest ``skip``."""
+    """The midpoint of one of 2^``bits`` equal parts of (-1, 1), by the bits from ``skip`` on."""
     part = np.int32(np.uint32(word) >> np.uint32(skip) & np.uint32((1 << bits) - 1))
     return np.float32(part) * np.float32(2 / (1 << bits)) + np.float32(1 / (1 << bits) - 1)
 

@@ -1,4 +1,4 @@
-"""One step of many particles in the box [0, 1]: by the compiled kernel, or by torch on any device."""
+"""One step of many particles in the box [0, 1]: compiled, or by torch on any device."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -39,12 +39,12 @@ class Particles(ABC):
         self._steps = 0
 
     def advance(self, drift: Tensor, scale: Tensor) -> None:
-        """Take a step with b·dt = ``drift``, of shape (rows, 1) or like x, and σ·√dt = ``scale``."""
+        """Step with b·dt = ``drift``, of shape (rows, 1) or like x, and σ·√dt = ``scale``."""
         self._move(self.x, self.summary, drift.to(self.x.dtype), scale.to(self.x.dtype))
         self._steps += 1
 
     def predict(self, drift: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        """The ``x`` and ``summary`` that `advance` would give, on the very noise that it will use."""
+        """The ``x`` and ``summary`` that `advance` would give, on the noise that it will use."""
         x, summary = self.x.clone(), self.summary.clone()
         self._move(x, summary, drift.to(x.dtype), scale.to(x.dtype))
         return x, summary

@@ -65,7 +65,8 @@ class WallRule:
 
     def longest_step(self, sigma: float, width: float) -> float:
         """The dt past which a step has to be split."""
-        return (self.most_noise * width / sigma) ** 2 if sigma else math.inf
+        root = self.most_noise * width / sigma if sigma else math.inf
+        return root * root
 
 
 WALL_RULES = {

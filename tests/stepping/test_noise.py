@@ -1,0 +1,71 @@
+import numba
+import numpy as np
+import pytest
+import torch
+from scipy import special, stats
+
+from graphon_mv.stepping.noise import NOISE_LAWS, draw_uniforms, exponential_pair, gaussian
+from graphon_mv.stepping.philox import fill_noise, philox
+
+LAWS = {"gaussian": stats.norm(), "uniform": stats.uniform(-(3**0.5), 2 * 3**0.5)}
+
+
+def draws(pair, size=2**20, counter=(0, 0, 0)):
+    @numba.njit
+    def fill(out, words, block, step, stream):
+        fill_noise(pair, out, len(out), words, 7, block, step, stream)
+
+    out = np.empty(size, dtype=np.float32)
+    fill(out, np.empty(size, dtype=np.int32), *counter)
+    return out.astype(float)
+
+
+def test_philox_gives_the_published_answers():
+    run = numba.njit(lambda key, c: philox(key, c[0], c[1], c[2], c[3]))
+
+    def words(key, counter):
+        return [word & 0xFFFFFFFF for word in run(np.uint64(key), counter)]
+
+    assert words(0, (0, 0, 0, 0)) == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    digits_of_pi = 0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344
+    assert words(0x299F31D0A4093822, digits_of_pi) == [
+        0xD16CFE09,
+        0x94FDCCEB,
+        0x5001E420,
+        0x24126EA1,
+    ]
+
+
+def test_the_compiled_normal_quantile_matches_scipy_out_to_the_last_uniform():
+    @numba.njit
+    def quantiles(v):
+        return np.array([gaussian(u) for u in v])
+
+    k = np.concatenate([np.arange(0, 2**23, 997), 2**23 - 1 - np.arange(1000)])
+    v = ((2 * k + 1) / 2**24).astype(np.float32)
+    np.testing.assert_allclose(quantiles(v), special.ndtri((1 + v.astype(float)) / 2), atol=3e-6)
+    np.testing.assert_array_equal(quantiles(-v), -quantiles(v))
+
+
+@pytest.mark.parametrize("name", NOISE_LAWS)
+def test_kernels_and_tensors_draw_from_the_law(name):
+    law = NOISE_LAWS[name]
+    on_tensors = law.from_uniform(draw_uniforms((2**20,), torch.Generator().manual_seed(0)))
+    for z in draws(law.pair), on_tensors.double().numpy():
+        assert abs(z.mean()) < 4.5 / 2**10
+        if name == "rademacher":
+            assert set(z) == {-1, 1}
+        else:
+            assert stats.kstest(z, LAWS[name].cdf).pvalue > 1e-5
+            assert stats.kstest(1.02 * z, LAWS[name].cdf).pvalue < 1e-5
+
+
+def test_exponentials_are_exponential():
+    assert stats.kstest(draws(exponential_pair), stats.expon.cdf).pvalue > 1e-5
+
+
+def test_the_two_normals_of_a_word_are_independent():
+    quarters = draws(NOISE_LAWS["gaussian"].pair).reshape(4, -1)
+    features = np.concatenate([quarters, quarters**2])
+    correlations = np.corrcoef(features) - np.eye(8)
+    assert np.abs(correlations).max() < 4.5 * 5**0.5 / 2**9  # corr(Z, Z²) has variance 5/n.

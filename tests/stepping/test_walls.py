@@ -1,0 +1,58 @@
+import numba
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from graphon_mv.stepping.walls import WALL_RULES, bridge, mirror
+
+COMPILED = {name: numba.njit(rule.step) for name, rule in WALL_RULES.items()}
+steps = st.tuples(
+    st.floats(0, 1), st.floats(-20, 20), st.floats(0, 5), st.floats(-3, 3), st.floats(0.1, 4)
+)
+
+
+def on_tensors(rule, x, increment, spread, lo, hi):
+    return [v.item() for v in rule(*torch.tensor([x, increment, spread], dtype=float), lo, hi)]
+
+
+@pytest.mark.parametrize("name", WALL_RULES)
+@given(steps)
+def test_box_skorokhod_identity_and_the_compiled_twin(name, step):
+    place, increment, spread, lo, width = step
+    arguments = lo + place * width, increment, spread, lo, lo + width
+    end, up, down = on_tensors(WALL_RULES[name].step, *arguments)
+    assert lo <= end <= lo + width
+    assert min(up, down) >= 0
+    assert end == pytest.approx(arguments[0] + increment + up - down, abs=1e-10)
+    assert COMPILED[name](*arguments) == pytest.approx((end, up, down), abs=1e-10)
+
+
+@given(steps)
+def test_mirror_equals_bouncing_wall_by_wall(step):
+    place, increment, _, lo, width = step
+    x, hi = lo + place * width, lo + width
+    free, up, down = x + increment, 0, 0
+    while not lo <= free <= hi:
+        if free < lo:
+            up, free = up + 2 * (lo - free), 2 * lo - free
+        else:
+            down, free = down + 2 * (free - hi), 2 * hi - free
+    assert on_tensors(mirror, x, increment, 0, lo, hi) == pytest.approx([free, up, down], abs=1e-9)
+
+
+@pytest.mark.parametrize(("rule", "exact"), [(bridge, True), (mirror, False)])
+def test_one_bridge_step_has_the_law_of_reflected_drifting_brownian_motion(rule, exact):
+    rng, x, drift = np.random.default_rng(0), 0.3, -1.0
+    normal, exponential = rng.normal(size=20_000), rng.exponential(size=20_000)
+    start = torch.tensor(x, dtype=float)
+    end = rule(start, torch.tensor(drift + normal), torch.tensor(2 * exponential), 0.0, 50.0)[0]
+
+    def cdf(y):
+        return stats.norm.cdf(y - x - drift) - np.exp(2 * drift * y) * stats.norm.cdf(
+            -y - x - drift
+        )
+
+    assert (stats.kstest(end.numpy(), cdf).pvalue > 1e-5) == exact
