@@ -37,7 +37,7 @@ def require_defined(result: Tensor, objective: object, matrix: Tensor) -> Tensor
 
 
 def _symmetric(matrices: Tensor) -> Tensor:
-    if matrices.shape[-1] != matrices.shape[-2] or not matrices.shape[-1]:
+    if matrices.shape[-1] != matrices.shape[-2] or not matrices.numel():
         raise ValueError(f"graphon must hold square matrices, got shape {tuple(matrices.shape)}.")
     if matrices.is_cpu:  # Reading a GPU's values would stall it.
         plain = matrices.detach()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from itertools import combinations
 from typing import TypeAlias
 
@@ -11,20 +11,16 @@ import opt_einsum
 import torch
 from torch import Tensor
 
-from graphon_mv import checks
 from graphon_mv.objectives.kernels import Kernels
 from graphon_mv.objectives.labelling import Arcs, canonical_numbers
 from graphon_mv.objectives.nodes import Node
+from graphon_mv.objectives.tiling import Work, tiling
 
 #: (u, v, A) stands for A(u, v), and (u, u, a) for a column a(u).
 Factor: TypeAlias = tuple[int, int, Node]
 #: The places of the tensors to contract, their axes, and the axes of the result.
 _Step: TypeAlias = tuple[tuple[int, ...], tuple[str, ...], str]
 
-#: More multiplications than this would take hours.
-MOST_OPERATIONS = 1e13
-#: Entries in one intermediate tensor: the most that stay in the cache, and the most we hold.
-_CACHED, _HELD = 2**19, 2**24
 #: Z is the axis of the stack. The first two vertices are the labels x and y.
 _AXES = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXY"
 
@@ -66,6 +62,12 @@ class Core(Node):
             waiting += meeting
         return steps
 
+    @cached_property
+    def work(self) -> Work:
+        """What its cost depends on."""
+        steps = tuple(("".join(inputs), output) for _, inputs, output in self.steps)
+        return Work(steps, symmetric=self.T is self)
+
     def evaluate(self, kernels: Kernels) -> Tensor:
         *stack, size, _ = kernels.like.shape
         count, widths = math.prod(stack), kernels.widths
@@ -95,7 +97,7 @@ class Core(Node):
 
     def _tiles(self, count: int, size: int) -> Iterator[dict[str, slice]]:
         """Blocks that cover the result, or only its upper triangle if it is symmetric."""
-        depth, rows, columns = _tile_shape(self, count, size)
+        depth, rows, columns = tiling(self.work, count, size).shape
         for k in range(0, count, depth):
             for i in range(0, size, rows):
                 for j in range(i if self.T is self else 0, size, columns):
@@ -142,38 +144,3 @@ def _pairings(inputs: tuple[str, ...], output: str) -> Iterator[_Step]:
     for picked, _, formula, _, _ in info.contraction_list:
         *operands, result = map(_in_order, formula.replace("->", ",").split(","))
         yield picked, tuple(operands), result
-
-
-@lru_cache(maxsize=256)
-def _tile_shape(node: Core, count: int, size: int) -> tuple[int, int, int]:
-    """The (stack, rows, columns) to do at a time: the fastest of those that fit in memory."""
-    whole, options = [max(count, 1), size, size], []
-    shape = list(whole)
-    while True:
-        lengths = dict(zip("Zab", shape, strict=True))
-
-        def entries(axes: str, lengths: dict[str, int] = lengths) -> float:
-            return math.prod(float(lengths.get(axis, size)) for axis in set(axes))
-
-        tiles = math.prod(whole) / math.prod(shape)
-        tiles *= (1 + shape[1] / size) / 2 if node.T is node else 1
-        work = sum(entries("".join(inputs)) for _, inputs, _ in node.steps)
-        stored = [entries(output) for _, _, output in node.steps]
-        # Roughly, in multiplications: a stored entry is 20, or 60 out of cache, and a call 5·10⁵.
-        time = work + sum(5e5 + n * (20 if n <= _CACHED else 60) for n in stored)
-        options.append((max(_HELD, *stored), tiles * time, tiles * work, tuple(shape)))
-        if max(shape) == 1:
-            break
-        axis = next(k for k in range(3) if shape[k] > 1)
-        shape[axis] = -(-shape[axis] // 2)
-    held, _, work, (depth, rows, columns) = min(options)
-    request = f"A motif with {node.vertices} tightly linked vertices on {size} blocks a side"
-    remedy = "Use a smaller motif, or fewer blocks: a lower n or resolution, or coarsen()."
-    if work > MOST_OPERATIONS:
-        raise ValueError(
-            f"{request} costs {work:.1e} operations, and the limit is {MOST_OPERATIONS:.0e}. "
-            + remedy
-        )
-    if held > _HELD:
-        checks.require_memory(32 * held, request, remedy)
-    return depth, rows, columns

@@ -10,6 +10,7 @@ from graphon_mv.objectives.base import Objective
 from graphon_mv.objectives.features import power
 from graphon_mv.objectives.kernels import Kernels, Partials, Weight, distinct
 from graphon_mv.objectives.sampling import sampled_factors
+from graphon_mv.objectives.tiling import Work, require_feasible
 
 
 class HomDensity(Objective):
@@ -24,14 +25,28 @@ class HomDensity(Objective):
             orbit = plan.orbits(self.edges)[0]
             left, right = sampled_factors(orbit, kernels, kernels.vertices)
             return kernels.mean(kernels.compose(left, kernels.moments[orbit.feature]) * right)
-        moments = [kernels.moments[feature] for feature in self.features]
-        if plan.has_core(self.edges) and any(moment.requires_grad for moment in moments):
-            return _WithoutTape.apply(self, kernels.widths, *moments)
-        return kernels[plan.density(self.edges)]
+        node, works = plan.density(self.edges)
+        if works:
+            self._require_feasible(works, kernels.like)
+            moments = [kernels.moments[feature] for feature in self.features]
+            if any(moment.requires_grad for moment in moments):
+                return _WithoutTape.apply(self, kernels.widths, *moments)
+        return kernels[node]
 
     def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
-        for orbit in plan.orbits(self.edges):
+        for orbit in self.orbits(kernels.like, sampled=kernels.vertices is not None):
             add_orbit(orbit, kernels, weight, partials)
+
+    def orbits(self, like: Tensor, sampled: bool) -> tuple[plan.Orbit, ...]:
+        """The terms of the derivative, refused if they are hopeless for kernels ``like`` these."""
+        if not sampled and (works := plan.density(self.edges)[1]):
+            self._require_feasible(works, like)  # This is much quicker to plan than the orbits.
+            works = tuple(work for orbit in plan.orbits(self.edges) for work in orbit.works)
+            self._require_feasible(works, like)
+        return plan.orbits(self.edges)
+
+    def _require_feasible(self, works: tuple[Work, ...], like: Tensor) -> None:
+        require_feasible(works, like.shape[:-2].numel(), like.shape[-1], self._formula)
 
     def __repr__(self) -> str:
         return self._formula
@@ -55,7 +70,7 @@ class _WithoutTape(torch.autograd.Function):
     @staticmethod
     def forward(density: HomDensity, widths: Tensor | None, *moments: Tensor) -> Tensor:
         kernels = Kernels(dict(zip(density.features, moments, strict=True)), widths)
-        return kernels[plan.density(density.edges)]
+        return kernels[plan.density(density.edges)[0]]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

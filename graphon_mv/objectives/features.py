@@ -76,10 +76,10 @@ class Entropy(Feature):
         rest = 1 - x
         # The tiny shift makes 0·log 0 = 0, several times faster than xlogy does.
         tiny = torch.finfo(x.dtype).tiny
-        return torch.addcmul(x * (x + tiny).log(), rest, (rest + tiny).log())
+        return (x + tiny).log_().mul_(x).addcmul_(rest, (rest + tiny).log_())
 
     def slope(self, x: Tensor) -> Tensor:
-        return (x / (1 - x)).log()
+        return torch.logit(x)
 
     def __repr__(self) -> str:
         return "entropy"

@@ -10,6 +10,7 @@ from torch import Tensor
 from graphon_mv.graphons.functions import function_name
 from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.objectives.base import Objective
+from graphon_mv.objectives.entrywise import Entrywise
 from graphon_mv.objectives.features import IDENTITY, Feature, as_feature
 from graphon_mv.objectives.kernels import Kernels, Partials, Weight, distinct
 from graphon_mv.objectives.user import UserFunction
@@ -67,9 +68,9 @@ def functional(fn: Callable[..., Any], *, features: Sequence[Any] | None = None)
         A torch function of one n×n matrix for each feature, which gives one number. It gets equal
         cells, and should work at any n and average rather than sum.
     features : sequence, optional
-        The φ: torch functions of an entry, or whole numbers k for Wᵏ. By default, W itself.
-        Whatever ``fn`` would do to single entries belongs here, since in the limit an entry is
-        random and E φ(X) is not φ(E X).
+        The φ: torch functions of an entry, whole numbers k for Wᵏ, or ``entropy()`` for h.
+        By default, W itself. Whatever ``fn`` would do to single entries belongs here, since in
+        the limit an entry is random and E φ(X) is not φ(E X).
 
     Examples
     --------
@@ -82,10 +83,12 @@ def functional(fn: Callable[..., Any], *, features: Sequence[Any] | None = None)
     listed = features if isinstance(features, list | tuple | range) else [features]
     if not listed:
         raise ValueError("features is empty. List one for each argument of fn, or leave it out.")
+    listed = [f.features[0] if isinstance(f, Entrywise) else f for f in listed]
     return Functional(fn, tuple(as_feature(f, f"features[{k}]") for k, f in enumerate(listed)))
 
 
 @lru_cache(maxsize=16)
+@torch.inference_mode(False)
 def _refinement(widths: Tensor, user: str) -> Tensor:
     """The block of each equal cell. An engine passes the same ``widths`` on every step."""
     return torch.from_numpy(equal_refinement(widths.cpu().numpy(), user)).to(widths.device)

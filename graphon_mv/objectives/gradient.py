@@ -14,7 +14,7 @@ from graphon_mv.objectives.density import HomDensity, add_orbit
 from graphon_mv.objectives.features import IDENTITY
 from graphon_mv.objectives.functional import Functional
 from graphon_mv.objectives.kernels import Entries, Kernels, Partials, upper_strips
-from graphon_mv.objectives.nodes import Chain
+from graphon_mv.objectives.nodes import MatrixProduct
 from graphon_mv.objectives.sampling import Vertices, sampled_factors
 
 #: With fewer terms than this in each entry of a product, strips cost more than they save.
@@ -61,13 +61,13 @@ class Gradient:
             if isinstance(term, AtMean):
                 self._sort(term.parts[0], weight * scale)
             elif isinstance(term, HomDensity):
-                for orbit in plan.orbits(term.edges):
+                for orbit in term.orbits(self._out, sampled=self._vertices is not None):
                     self._sort_orbit(orbit, weight * scale)
             else:
                 self._others.append((weight * scale, term.add_partials))
 
     def _sort_orbit(self, orbit: plan.Orbit, weight: float) -> None:
-        is_product = orbit.symmetric and isinstance(orbit.node, Chain)
+        is_product = orbit.symmetric and isinstance(orbit.node, MatrixProduct)
         if orbit.feature is IDENTITY and not orbit.rest:
             self._constant += weight
         elif orbit.feature is IDENTITY and (is_product or self._vertices is not None):
@@ -82,8 +82,8 @@ class Gradient:
         if self._vertices is not None:
             left, right = sampled_factors(orbit, kernels, self._vertices)
             left = left.mT
-        elif isinstance(node, Chain) and node not in kernels:
-            left, right = kernels[node.halves[0]], kernels[node.halves[1]]
+        elif isinstance(node, MatrixProduct) and node not in kernels:
+            left, right = node.factors(kernels)
         else:
             return torch.add(total, kernels[node], alpha=weight, out=out)
         depth = left.size(2)

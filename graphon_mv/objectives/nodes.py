@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+import torch
 from torch import Tensor
 
 from graphon_mv.objectives.features import power
@@ -70,8 +71,36 @@ class Pointwise(Node):
         return pointwise(*(factor.T for factor in self.factors))
 
 
+class MatrixProduct(Node):
+    """A node whose last operation is one matrix product, which a caller may do itself."""
+
+    @abstractmethod
+    def factors(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        """A of shape (..., m, k) and B, such that the node is AB/k on equal blocks."""
+
+
 @dataclass(eq=False)
-class Chain(Node):
+class Outer(MatrixProduct):
+    """(a(x)·b(y) + b(x)·a(y))/2 for two columns, as a product of rank 2."""
+
+    first: Node
+    second: Node
+
+    def __post_init__(self) -> None:
+        self.size = self.first.size + self.second.size
+        self.key = f"({self.first.key}|{self.second.key})"
+
+    def factors(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        first, second = torch.broadcast_tensors(kernels[self.first], kernels[self.second])
+        return torch.cat([first, second], -1), torch.cat([second.mT, first.mT], -2)
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        left, right = self.factors(kernels)
+        return left / 2 @ right
+
+
+@dataclass(eq=False)
+class Chain(MatrixProduct):
     """The operator product ∫ A(x, z) B(z, y) dz of two or more links."""
 
     links: tuple[Node, ...]
@@ -86,9 +115,12 @@ class Chain(Node):
         middle = len(self.links) // 2
         return chain(*self.links[:middle]), chain(*self.links[middle:])
 
-    def evaluate(self, kernels: Kernels) -> Tensor:
+    def factors(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
         left, right = self.halves
-        return kernels.compose(kernels[left], kernels[right], symmetric=self.T is self)
+        return kernels[left], kernels[right]
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        return kernels.compose(*self.factors(kernels), symmetric=self.T is self)
 
     def _transposed(self) -> Node:
         return chain(*(link.T for link in reversed(self.links)))
@@ -145,11 +177,12 @@ class Transposed(Node):
 
 edge = cache(Edge)
 marginal = cache(Marginal)
+outer = cache(Outer)
 total = cache(Total)
 _pointwise = cache(Pointwise)
 _chain = cache(Chain)
 
-ONE = _pointwise(())
+ONE: Node = _pointwise(())
 
 
 def pointwise(*nodes: Node) -> Node:

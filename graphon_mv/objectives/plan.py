@@ -10,6 +10,7 @@ from graphon_mv.objectives.core import core
 from graphon_mv.objectives.features import Feature, power
 from graphon_mv.objectives.labelling import Arcs, canonical_numbers
 from graphon_mv.objectives.nodes import ONE, Node
+from graphon_mv.objectives.tiling import Work
 
 #: Sorted (u, v, multiplicity) with u < v.
 Edges: TypeAlias = tuple[tuple[int, int, int], ...]
@@ -20,7 +21,7 @@ class Orbit:
     """Edges that a symmetry of the motif exchanges. They add ``count`` times one kernel to DF.
 
     That kernel is the density of ``rest``, the motif without the edge, given the labels (x, y) of
-    the edge's ends 0 and 1. Unless it is ``symmetric``, its transpose takes half of the count.
+    the edge's ends 0 and 1. ``node`` gives it, and must be symmetrised unless ``symmetric``.
     """
 
     feature: Feature
@@ -28,6 +29,7 @@ class Orbit:
     rest: Edges
     symmetric: bool
     node: Node
+    works: tuple[Work, ...]
 
     @cached_property
     def sides(self) -> tuple[tuple[tuple[int, Feature], ...], ...]:
@@ -41,14 +43,9 @@ class Orbit:
 
 
 @cache
-def density(edges: Edges) -> Node:
-    """The number t(H, W) = ∫ Π W(xᵤ, xᵥ) over all vertices."""
+def density(edges: Edges) -> tuple[Node, tuple[Work, ...]]:
+    """The number t(H, W) = ∫ Π W(xᵤ, xᵥ), and the work in it beyond matrix products."""
     return _Reduction(edges, ()).run()
-
-
-def has_core(edges: Edges) -> bool:
-    """Whether the density needs more than matrix products."""
-    return "{" in density(edges).key
 
 
 @cache
@@ -60,10 +57,11 @@ def orbits(edges: Edges) -> tuple[Orbit, ...]:
         rest = tuple(other for other in edges if other != edge)
         forward, backward = _rooted(rest, u, v), _rooted(rest, v, u)
         counts[multiplicity, min(forward, backward), forward == backward] += 1
-    return tuple(
-        Orbit(power(multiplicity), count, rest, symmetric, _Reduction(rest, (0, 1)).run())
-        for (multiplicity, rest, symmetric), count in counts.items()
-    )
+    found = []
+    for (multiplicity, rest, flips), count in counts.items():
+        node, works = _Reduction(rest, (0, 1)).run()
+        found.append(Orbit(power(multiplicity), count, rest, flips or node.T is node, node, works))
+    return tuple(found)
 
 
 def _rooted(edges: Edges, *roots: int) -> Edges:
@@ -88,18 +86,23 @@ class _Reduction:
             self._link(u, v, nodes.edge(multiplicity))
         self.columns = dict.fromkeys(self.arcs, ONE)
         self.number = ONE
+        self.works: list[Work] = []
 
-    def run(self) -> Node:
+    def run(self) -> tuple[Node, tuple[Work, ...]]:
+        """A number without roots, or else a kernel in the two of them; and its cores' work."""
         while inner := [v for v in self.arcs if v not in self.roots]:
             vertex = min(inner, key=self._cost)
             if len(self.arcs[vertex]) <= 2:
                 self._integrate_vertex(vertex)
             else:
                 self._integrate_core(vertex)
-        if not self.roots:
-            return self.number
-        between = self.arcs[0].get(1, ONE)
-        return nodes.pointwise(self.number, self.columns[0], self.columns[1].T, between)
+        return self._kernel() if self.roots else self.number, tuple(self.works)
+
+    def _kernel(self) -> Node:
+        first, second = self.columns[0], self.columns[1]
+        if self.arcs[0] or first is second is ONE:
+            return nodes.pointwise(self.number, first, second.T, *self.arcs[0].values())
+        return nodes.outer(nodes.pointwise(self.number, first), second)
 
     def _cost(self, vertex: int) -> tuple[int, int]:
         """Small pieces go first: they come out equal, so they are shared."""
@@ -137,7 +140,9 @@ class _Reduction:
             column, around = self._remove(u)
             factors += [(u, v, node) for v, node in around.items()]
             factors += [(u, u, column)] if column is not ONE else []
-        self._link(ends[0], ends[1], core(tuple(factors), (ends[0], ends[1])))
+        node = core(tuple(factors), (ends[0], ends[1]))
+        self.works.append(node.work)
+        self._link(ends[0], ends[1], node)
 
     def _piece(self, vertex: int, barriers: tuple[int, ...]) -> list[int]:
         """The vertices that ``vertex`` reaches without passing the barriers."""

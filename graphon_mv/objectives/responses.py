@@ -16,7 +16,7 @@ from graphon_mv.checks import Array
 Field: TypeAlias = Callable[[Array], Array]
 
 BLOCKS = 16
-SIZES = 32, 64, 128, 256, 512
+SIZES = 32, 64, 128, 256, 512, 1024
 #: Relative changes below this may be float32's rounding.
 _SAME = 1e-5
 #: Amplitudes of the noise. The fine one finds weak terms, and the wide one finds kinks.
@@ -54,10 +54,13 @@ class Experiment:
         shuffled = self.field(self._matrix[order][:, order])
         if not _differ(shuffled, self._kernels[:, order][:, :, order]):
             return True
-        fields = [self._kernels, split, *(self.field(blow_up(self._base, n)) for n in SIZES[2:])]
-        diagonals = [blow_up(f.diagonal(axis1=1, axis2=2)[:, None], f.shape[-1]) for f in fields]
-        rescales = not _rms(split) / 3 <= _rms(fields[-1]) <= 3 * _rms(split)
-        return rescales or _drifts(fields) or _drifts(diagonals)
+        fields = [self._kernels, split, self.field(blow_up(self._base, SIZES[2]))]
+        moves = _moves(fields)
+        if (moves[1] > np.maximum(0.6 * moves[0], _SAME)).any():
+            fields += [self.field(blow_up(self._base, size)) for size in SIZES[3:-1]]
+            if any(map(_keeps_moving, _moves(fields).T)):
+                return True
+        return not _rms(fields[-3]) / 3 <= _rms(fields[-1]) <= 3 * _rms(fields[-3])
 
     def feels_entries(self) -> bool:
         """Whether the field at (x, y) follows noise in that entry itself, however large n is."""
@@ -115,33 +118,46 @@ def _persists(response: Callable[[int], Array], floor: float) -> bool:
     """Whether a response tends to a limit above the floor. An honest one falls like 1/n."""
     seen: list[Array] = []
     for size in SIZES:
+        if size == SIZES[-1] and abs(seen[-1].mean()) < 0.53 * abs(seen[-2].mean()):
+            break  # The largest size is slow, so it only settles a doubt.
         seen.append(response(size))
-        if _rms(seen[-1]) < floor:
+        latest = _rms(seen[-1])
+        if latest < floor or (len(seen) > 1 and latest < min(1e-4, 0.3 * _rms(seen[-2]))):
             return False
-        if len(seen) > 1 and _rms(seen[-1] - seen[-2]) < 0.1 * _rms(seen[-1]):
+        if len(seen) > 1 and _rms(seen[-1] - seen[-2]) < 0.1 * latest:
             return True
-    if _rms(seen[-1]) > max(0.75 * _rms(seen[-2]), 0.45 * _rms(seen[-3])):
+    if latest > max(0.75 * _rms(seen[-2]), 0.45 * _rms(seen[-3])):
         return True
     # Averaging over the blocks and extrapolating in n lift a weak term out of a strong 1/n one.
     means = np.mean(seen, axis=(2, 3))
     limits = (2 * means[1:] - means[:-1])[-3:]
     last = np.abs(limits[-1])
-    return bool(((last > floor) & (np.abs(limits - limits[-1]).max(axis=0) < 0.25 * last)).any())
+    doubts = np.abs(limits - limits[-1])
+    is_steady = doubts.max(axis=0) < 0.25 * last
+    is_dominant = (limits[-1] * means[-1] > 0.55 * np.square(seen[-1]).mean(axis=(1, 2))) & (
+        doubts[-2] < 0.5 * last
+    )
+    return bool(((is_steady | is_dominant) & (last > floor)).any())
 
 
-def _drifts(fields: list[Array]) -> bool:
-    """Whether the block averages move as much at every doubling of n, or ever faster."""
-    moves = np.array([*map(_rms, np.diff([_block_means(field) for field in fields], axis=0))])
-    if moves[-3:].min() < _SAME:
-        return False
-    return bool((moves[1:] > 0.95 * moves[:-1]).all() or (moves[-2:] > 1.7 * moves[-3:-1]).all())
+def _moves(fields: list[Array]) -> Array:
+    """How far each doubling of n moves the block averages, and those along the diagonal."""
+    blocks = np.diff([_block_means(field) for field in fields], axis=0)
+    diagonals = [f.diagonal(axis1=1, axis2=2).reshape(len(f), BLOCKS, -1).mean(-1) for f in fields]
+    return np.array([[*map(_rms, blocks)], [*map(_rms, np.diff(diagonals, axis=0))]]).T
+
+
+def _keeps_moving(moves: Array) -> bool:
+    """Whether every move is as large as the one before, or the last ones double."""
+    steady, doubling = moves[1:] > 0.95 * moves[:-1], moves[-2:] > 1.7 * moves[-3:-1]
+    return bool(moves[-3:].min() > _SAME and (steady.all() or doubling.all()))
 
 
 @cache
 def _signs(size: int) -> Array:
     """Symmetric ±1 noise that sums to zero over each pair of neighbouring rows or columns."""
     signs = np.triu(np.random.default_rng(size).choice([-1.0, 1.0], (size // 2, size // 2)), 1)
-    return np.kron(signs + signs.T, [[1, -1], [-1, 1]])
+    return np.kron(signs + signs.T, [[1, -1], [-1, 1]]).astype(np.int8)
 
 
 def _block_means(kernels: Array) -> Array:

@@ -41,7 +41,9 @@ class UserFunction:
         if not is_real:
             kind = getattr(result, "dtype", type(result).__name__)
             raise TypeError(f"{self.name} must return one real torch tensor, got {kind}.")
-        return torch.as_tensor(result, dtype=arguments[-1].dtype, device=arguments[-1].device)
+        result = torch.as_tensor(result, dtype=arguments[-1].dtype, device=arguments[-1].device)
+        # The function may close over trainable parameters, which the engines must not record.
+        return result if any(x.requires_grad for x in arguments) else result.detach()
 
     def gradients(self, values: Callable[..., Tensor], at: Sequence[Tensor]) -> list[Tensor]:
         """The gradients of the sum of ``values(*at)``, whether autograd is on or off."""

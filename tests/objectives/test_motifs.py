@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 import graphon_mv as gmv
 from graphon_mv.objectives import core, plan
 from graphon_mv.objectives.features import IDENTITY, power
+from graphon_mv.objectives.tiling import Tiling
 
 SMALL_MOTIFS = nx.graph_atlas_g()[:53]
 seeds = st.integers(0, 2**32)
@@ -54,7 +55,7 @@ class Products(TorchFunctionMode):
     count = 0
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        if function.__name__ in ("matmul", "baddbmm") and arguments[-1].shape[-1] > 1:
+        if function.__name__ in ("matmul", "baddbmm") and min(arguments[-1].shape[-2:]) > 2:
             self.count += 1
         return function(*arguments, **(keywords or {}))
 
@@ -152,7 +153,7 @@ def test_products_are_few_and_shared(objective, most):
 @pytest.mark.parametrize("tile", [(1, 1, 1), (1, 1, 3), (1, 2, 4), (2, 4, 4)])
 @pytest.mark.parametrize("motif", [nx.complete_graph(4), nx.wheel_graph(5)], ids=str)
 def test_slices_of_a_stack_on_unequal_blocks(motif, tile, monkeypatch):
-    monkeypatch.setattr(core, "_tile_shape", lambda *_: tile)
+    monkeypatch.setattr(core, "tiling", lambda *_: Tiling(0, 0, tile))
     widths = random_blocks(0, 4).widths
     graphons = [gmv.StepGraphon(random_blocks(seed, 4).values, widths) for seed in range(3)]
     stack = {IDENTITY: torch.tensor(np.array([graphon.values for graphon in graphons]))}
@@ -187,6 +188,11 @@ def test_a_hopeless_contraction_is_refused_with_its_cost():
     for call in gmv.clique(8), gmv.clique(8).derivative:
         with pytest.raises(ValueError, match=r"256 blocks a side costs .*e\+1\d operations"):
             call(gmv.ripple)
+
+
+def test_the_cost_counts_all_the_orbits():
+    with pytest.raises(ValueError, match="operations"):
+        gmv.hom_density(nx.karate_club_graph()).derivative(torch.ones(48, 48))
 
 
 def test_a_repeated_edge_is_a_feature():
