@@ -1,0 +1,191 @@
+"""Does the finite system converge to the limit, and how fast?"""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from graphon_mv import checks
+from graphon_mv.checks import ROUNDING, Array, Seed
+from graphon_mv.graphons.step import StepGraphon, difference
+from graphon_mv.metrics.cut_norm import require_size
+from graphon_mv.problem import Problem, require_problem
+from graphon_mv.results.provenance import provenance
+from graphon_mv.studies import algorithm as finite
+from graphon_mv.studies.algorithm import Pnsgd, UserAlgorithm, kernels_at
+from graphon_mv.studies.checkpoint import Checkpoint, Folder
+from graphon_mv.studies.compare import gaps
+from graphon_mv.studies.default_limit import default_limit
+from graphon_mv.studies.estimates import CONFIDENCE, block_means
+from graphon_mv.studies.reference import l2_level, label_errors, solver_error
+from graphon_mv.studies.tasks import require_executor, run_tasks, task_rng
+from graphon_mv.studies.verdict import Evidence, judge
+
+_LIMIT_SETTINGS = (
+    "engine",
+    "objective",
+    "sigma",
+    "resolution",
+    "tolerance",
+    "particles",
+    "dt",
+    "seed",
+)
+
+
+def convergence_study(
+    problem: Problem,
+    times: Any,
+    *,
+    sizes: Any = (32, 64, 128, 256, 512),
+    step: float | Callable[[int], float] | None = None,
+    replicas: int = 4,
+    limit: Any = None,
+    simulate: Callable[[int, Array, np.random.Generator], Any] | None = None,
+    executor: Executor | None = None,
+    checkpoint: Folder = None,
+    rng: Seed = None,
+    **options: Any,
+) -> xr.Dataset:
+    """Measure maxₜ ‖W⁽ⁿ⁾(t) - Γ(t)‖□ as n grows, fit its rate, and judge whether it vanishes.
+
+    Parameters
+    ----------
+    problem : Problem
+    times : number or increasing sequence
+    sizes : sequence of int
+        The values of n.
+    step : float or callable, optional
+        τ, or ``step(n)``. By default 1/n, or T/n if the last time T is below 1.
+    replicas : int
+        Independent runs at each size. A verdict on a random algorithm takes at least 3.
+    limit : optional
+        The claimed limit: a result, or a trajectory in any form that `compare` takes. By default
+        the limit of ``problem``, as accurate as the largest size needs.
+    simulate : callable, optional
+        Your own algorithm in place of `pnsgd`. ``simulate(n, times, rng)`` gets a NumPy generator,
+        and gives one n×n matrix for each time, with the vertices in the order of their labels.
+    executor : concurrent.futures.Executor, optional
+        Runs the tasks, one for each size and replica.
+    checkpoint : path, optional
+        A folder that keeps each finished task, so that the same call resumes.
+    rng : int or numpy.random.Generator, optional
+    **options
+        ``batch``, ``gradient``, ``noise``, ``scheme``, ``labels``, ``dtype`` and ``device``, for
+        `pnsgd`.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``cut_lower``, ``cut_upper`` and ``l2`` over (n, replica, time). ``gap`` is the largest
+        ``cut_lower`` over time, and ``rate`` its slope in n on log axes, with the 95% interval
+        ``rate_ci_low`` to ``rate_ci_high``. ``l2_predicted`` is the level to which ``l2`` should
+        tend. ``attrs["verdict"]`` is ``"converges"``, ``"does not converge"`` or ``"unresolved"``.
+        It rests on ``bias``, ``floor_z`` and ``reference_error``, as ``attrs["reason"]`` says.
+    """
+    problem, times = require_problem(problem), finite.study_times(times)
+    sizes, replicas = finite.as_sizes("sizes", sizes), checks.count("replicas", replicas)
+    executor, n = require_executor(executor), sizes[-1]
+    require_size(n, f"A matrix of sizes={sizes}")
+    if executor is None:
+        request = f"sizes up to {n} at {len(times)} times"
+        checks.require_memory(8 * n**2 * (2 * len(times) + 12), request, "Lower either.")
+    algorithm = _algorithm(problem, times, sizes, step, simulate, options)
+    claimed = None if limit is None else tuple(kernels_at(limit, times, "limit", n))
+    settings = {"sizes": sizes, "replicas": replicas, "limit": claimed}
+    store = Checkpoint(
+        checkpoint, "convergence_study", rng, lambda: algorithm.settings() | settings
+    )
+
+    if limit is None:
+        solve = partial(default_limit, algorithm, sizes, store.seed)
+        [limit] = run_tasks("limit", {"limit": solve}, None, store)
+    reference = list(claimed or kernels_at(limit, times, "limit"))
+    errors = {
+        "reference_solver_error": solver_error(problem, limit),
+        "reference_label_error": float(label_errors(problem.initial, reference).max()),
+    }
+    runs = 1 if algorithm.deterministic else replicas
+    tasks = {
+        f"n{n}-replica{replica}": partial(_summary, algorithm, reference, n, replica, store.seed)
+        for n in sizes
+        for replica in range(runs)
+    }
+    summaries = run_tasks("convergence", tasks, executor, store)
+
+    order = np.arange(len(sizes))[:, None] * runs + np.arange(replicas) % runs
+    stacked = {name: np.array([s[name] for s in summaries])[order] for name in summaries[0]}
+    result = _judged(algorithm, sizes, stacked, errors)
+    result["l2_predicted"] = "time", l2_level(limit, times)
+    known = limit.attrs if isinstance(limit, xr.Dataset) else {}
+    return result.assign_attrs(
+        provenance(
+            "convergence_study",
+            problem,
+            seed=store.seed,
+            replicas=replicas,
+            simulate=simulate,
+            confidence=CONFIDENCE,
+            **options,
+            **{f"limit_{name}": known.get(name) for name in _LIMIT_SETTINGS},
+        )
+    )
+
+
+def _algorithm(
+    problem: Problem, times: Array, sizes: list[int], step: Any, simulate: Any, options: Any
+) -> Pnsgd | UserAlgorithm:
+    options = finite.checked_options(options, finite.OPTIONS, convergence_study)
+    if simulate is None:
+        return Pnsgd(problem, times, finite.steps_for(step, sizes, times), options)
+    if step is not None or options:
+        raise ValueError(
+            f"simulate takes the place of pnsgd, so {next(iter(options), 'step')} would do nothing. "
+            "Set it inside simulate."
+        )
+    return UserAlgorithm(problem, times, sizes, simulate)
+
+
+def _summary(
+    algorithm: Pnsgd | UserAlgorithm, reference: list[StepGraphon], n: int, replica: int, seed: int
+) -> xr.Dataset:
+    """One run, reduced to its gaps and to the block means of its difference from the reference."""
+    pairs = list(zip(algorithm.kernels(n, task_rng(seed, n, replica)), reference, strict=True))
+    rows = [gaps(*pair) for pair in pairs]
+    blocks = [block_means(*difference(*pair)) for pair in pairs]
+    return xr.Dataset(
+        {name: ("time", [row[name] for row in rows]) for name in rows[0]}
+        | {"block_difference": (("time", "block_x", "block_y"), blocks)},
+        {"time": algorithm.times},
+        provenance("convergence_study", algorithm.problem, seed=seed, n=n, replica=replica),
+    )
+
+
+def _judged(
+    algorithm: Pnsgd | UserAlgorithm,
+    sizes: list[int],
+    runs: dict[Any, Array],
+    errors: dict[str, float],
+) -> xr.Dataset:
+    gap, error = runs["cut_lower"].max(axis=-1), sum(errors.values())
+    rounding = ROUNDING * algorithm.problem.width
+    evidence = Evidence(np.array(sizes), gap, runs["block_difference"], error, rounding)
+    judgement = judge(evidence, algorithm.deterministic)
+    dims = "n", "replica", "time", "block_x", "block_y"
+    result = xr.Dataset(
+        {name: (dims[: values.ndim], values) for name, values in (runs | {"gap": gap}).items()},
+        {"n": sizes, "replica": np.arange(gap.shape[1]), "time": algorithm.times},
+        {"verdict": judgement.verdict, "reason": judgement.reason},
+    )
+    if isinstance(algorithm, Pnsgd):
+        result.coords["step"] = "n", list(algorithm.steps.values())
+    return result.assign(
+        **judgement.rate._asdict(),
+        bias=("n", judgement.bias),
+        floor_z=judgement.floor_z,
+        reference_error=error,
+        **errors,
+    )

@@ -1,0 +1,68 @@
+"""Statistics over independent replicas: slopes with intervals, and the size of a bias."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from graphon_mv.checks import Array
+from graphon_mv.graphons.convert import block_averages
+from graphon_mv.graphons.step import block_widths
+
+#: The level of every interval.
+CONFIDENCE = 0.95
+
+#: A bias is measured on this many blocks a side, where the entries' own noise has averaged out.
+BLOCKS = 8
+
+
+class Rate(NamedTuple):
+    """A slope, with its confidence interval."""
+
+    rate: float
+    rate_ci_low: float
+    rate_ci_high: float
+
+
+def fitted_rate(x: Array, means: Array, variances: Array, replicas: int) -> Rate:
+    """The least-squares slope of ``means`` on ``x``, with Welch's interval.
+
+    ``variances`` are those of the means, each estimated from ``replicas`` runs. The interval is
+    for the mean of this slope over seeds, so it holds even where the points are not on a line.
+    """
+    if len(x) < 2:
+        return Rate(np.nan, np.nan, np.nan)
+    weights = (x - x.mean()) / ((x - x.mean()) ** 2).sum()
+    slope, shares = float(weights @ means), weights**2 * variances
+    if shares.sum() == 0:
+        return Rate(slope, slope, slope)
+    freedom = (replicas - 1) / ((shares / shares.sum()) ** 2).sum()
+    margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2) * np.sqrt(shares.sum()))
+    return Rate(slope, slope - margin, slope + margin)
+
+
+def block_means(values: Array, widths: Array) -> Array:
+    """The averages of kernels of shape (..., m, m) over `BLOCKS` equal blocks a side."""
+    return block_averages(values, widths, block_widths(None, BLOCKS))
+
+
+def squared_bias(samples: Array) -> Array:
+    """An unbiased estimate of the mean square of E D, from the products of distinct replicas.
+
+    ``samples`` of D have shape (replica, ..., rows, columns), and the result has shape (...).
+    """
+    noise = samples.var(axis=0, ddof=1) / len(samples)
+    return (samples.mean(axis=0) ** 2 - noise).mean(axis=(-2, -1))
+
+
+def jackknife_variance(statistic: Callable[..., float], *samples: Array) -> float:
+    """The variance of a statistic of independent samples, leaving out one replica at a time."""
+    variance = 0.0
+    for k, sample in enumerate(samples):
+        without = np.array([
+            statistic(*samples[:k], np.delete(sample, replica, axis=0), *samples[k + 1 :])
+            for replica in range(len(sample))
+        ])  # fmt: skip
+        variance += (len(sample) - 1) * (without - without[0]).var()
+    return variance

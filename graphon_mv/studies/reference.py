@@ -1,0 +1,120 @@
+"""Solving the limit with the engine that suits it, and how far any reference may be from Γ."""
+
+import math
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from graphon_mv.checks import Array, Seed
+from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.convert import block_averages, coarsen
+from graphon_mv.graphons.laws import Law
+from graphon_mv.graphons.step import StepGraphon, block_widths, common_refinement, difference
+from graphon_mv.limit.flow import gradient_flow
+from graphon_mv.limit.fokker_planck import solve_fokker_planck
+from graphon_mv.limit.galerkin import TooLittleNoise
+from graphon_mv.limit.simulate import simulate_limit
+from graphon_mv.metrics.cut_norm import cut_bracket
+from graphon_mv.problem import Problem
+from graphon_mv.studies.algorithm import kernels_at
+
+#: The start is sampled on about this many cells a side, to see what a grid misses of it.
+_FINE = 1024
+#: Below this resolution a kernel says too little about its own smoothness.
+_COARSE = 8
+#: Engines that do not sample reach this share of the box's width at little cost.
+_CHEAP_TOLERANCE = 1e-4
+
+
+def solve_limit(
+    problem: Problem,
+    times: Array,
+    *,
+    resolution: int | None,
+    tolerance: float,
+    rng: Seed,
+    density: int = 0,
+) -> xr.Dataset:
+    """Γ by the gradient flow at σ = 0, by Fokker-Planck where it can, and else by particles."""
+    settings: dict[str, Any] = {"resolution": resolution, "density": density or False}
+    tight = min(tolerance / 4, _CHEAP_TOLERANCE * problem.width)
+    if problem.sigma == 0 and not density:
+        return gradient_flow(problem, times, resolution=resolution, tolerance=tight)
+    try:
+        return solve_fokker_planck(problem, times, tolerance=tight, **settings)
+    except TooLittleNoise:
+        return simulate_limit(problem, times, tolerance=tolerance, rng=rng, **settings)
+
+
+def cut_gap(first: StepGraphon, second: StepGraphon) -> float:
+    """The lower bound on ‖first - second‖□."""
+    return cut_bracket(*difference(first, second), tight=False).lower
+
+
+def label_errors(start: Law, kernels: list[StepGraphon]) -> Array:
+    """The cut norm by which each kernel may miss Γ, because it has finitely many cells.
+
+    That error is proportional to the cells' width, so it is half the distance to the kernel's own
+    coarsening. To this is added what the midpoints miss of the start, such as a jump's place.
+    """
+    widths = kernels[0].widths
+    if start.widths is not None:
+        own = _mean_start(start, start.widths)
+        if len(common_refinement(widths, start.widths)[0]) == len(widths):
+            return np.zeros(len(kernels))
+        missed = cut_gap(own, _mean_start(start, widths))
+    else:
+        missed = _missed_by_midpoints(start, widths)
+    halved = [cut_gap(kernel, coarsen(kernel, max(kernel.size // 2, 1))) for kernel in kernels]
+    return np.array(halved) / 2 + missed
+
+
+def solver_error(problem: Problem, limit: Any) -> float:
+    """The RMS error of a limit result from its particles and steps; 0 for kernels from elsewhere."""
+    attrs = limit.attrs if isinstance(limit, xr.Dataset) else {}
+    if "estimated_error" in attrs:
+        return float(attrs["estimated_error"])
+    if attrs.get("engine") != "simulate_limit":
+        return 0.0
+    sampling = attrs.get("sampling_error", math.nan)
+    if math.isnan(sampling):  # One replica has no error bars. Independent particles would do this.
+        sampling = math.sqrt(limit["variance"].mean(("x", "y")).max() / attrs["particles"])
+    return math.hypot(sampling, _step_error(problem, limit) if "dt" in attrs else 0)
+
+
+def l2_level(limit: Any, times: Array) -> Array:
+    """√∫∫Var X at each time, to which ‖W⁽ⁿ⁾ - Γ‖₂ tends; NaN if ``limit`` has no variance."""
+    if not isinstance(limit, xr.Dataset) or "variance" not in limit:
+        return np.full(len(times), np.nan)
+    variances = kernels_at(limit["variance"], times, "limit")
+    return np.sqrt([max(variance.mean(), 0) for variance in variances])
+
+
+def _step_error(problem: Problem, limit: xr.Dataset) -> float:
+    """A run with a given ``dt`` does not know its bias, so measure it on a small grid."""
+    times, scheme = np.atleast_1d(limit["time"]), limit.attrs["scheme"]
+    own = problem.initial.widths is not None and len(problem.initial.widths) <= _COARSE
+    settings: dict[str, Any] = {"resolution": None if own else _COARSE, "rng": 0}
+    exact = solve_limit(problem, times, tolerance=2e-4 * problem.width, **settings)
+    scheme = "mirror" if scheme == "torchsde" else scheme  # Folding is mirroring.
+    stepped = simulate_limit(
+        problem, times, dt=limit.attrs["dt"], scheme=scheme, particles=4096, replicas=4, **settings
+    )
+    squares, widths = ((stepped["gamma"] - exact["gamma"]) ** 2).to_numpy(), exact["width"].data
+    return math.sqrt((squares @ widths @ widths).max())
+
+
+def _missed_by_midpoints(start: Law, widths: Array) -> float:
+    if 2 * len(widths) > _FINE:
+        return 0.0
+    fine = _mean_start(start, block_widths(None, _FINE // len(widths) * len(widths)))
+    seen = widths if len(widths) >= _COARSE else block_widths(None, _COARSE * len(widths))
+    means = block_averages(fine.values, fine.widths, seen)
+    return cut_gap(StepGraphon((means + means.T) / 2, seen), _mean_start(start, widths))
+
+
+def _mean_start(start: Law, widths: Array) -> StepGraphon:
+    cells = Cells(widths)
+    values, weights = start.atoms(*cells.labels, 4)
+    return StepGraphon(cells.unpack((values * weights).sum(axis=1)), widths)
