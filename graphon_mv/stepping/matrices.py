@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,6 +45,10 @@ class Matrices(ABC):
         """
 
     @abstractmethod
+    def seek(self, step: int) -> None:
+        """Make the next step's noise a function of the seed and ``step`` alone."""
+
+    @abstractmethod
     def stayed_finite(self) -> bool:
         """Whether every increment so far was finite. Clipping would hide an infinite one."""
 
@@ -54,12 +59,13 @@ def matrices_at(w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> Ma
     return (_Compiled if fused else _OnTensors)(w, scheme, rng)
 
 
-def inner_walls(box: tuple[float, float], dtype: torch.dtype) -> tuple[float, float]:
-    """The walls rounded inwards to ``dtype``, so that no value leaves the true box."""
-    walls = torch.tensor(box, dtype=dtype)
-    inner = walls.nextafter(walls.flip(0)).tolist()
-    lo, hi = walls.tolist()
-    return lo if lo >= box[0] else inner[0], hi if hi <= box[1] else inner[1]
+def inner_walls(box: tuple[Any, Any], dtype: torch.dtype) -> tuple[Any, Any]:
+    """Walls, or arrays of them, rounded inwards to ``dtype``: no value leaves the true box."""
+    exact = torch.from_numpy(np.array(box, dtype=np.float64))
+    walls = exact.to(dtype)
+    outside = torch.stack([walls[0] < exact[0], walls[1] > exact[1]])
+    lo, hi = torch.where(outside, walls.nextafter(walls.flip(0)), walls).tolist()
+    return lo, hi
 
 
 class _Compiled(Matrices):
@@ -84,6 +90,9 @@ class _Compiled(Matrices):
         )
         self._steps += 1
 
+    def seek(self, step: int) -> None:
+        self._steps = step
+
     def stayed_finite(self) -> bool:
         return math.isfinite(self._total)
 
@@ -92,6 +101,7 @@ class _OnTensors(Matrices):
     def __init__(self, w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> None:
         super().__init__(w, scheme)
         self._generator = torch_generator(rng, w.device)
+        self._seed = self._generator.initial_seed()
         self._upper = torch.ones(w.shape[1:], dtype=torch.bool, device=w.device).triu()
         self._total = w.new_zeros((), dtype=torch.float64)
 
@@ -107,6 +117,9 @@ class _OnTensors(Matrices):
         end = scheme.rule.step(self.w, increment, spread, *self._walls)[0]
         torch.where(self._upper, end, end.mT, out=self.w)
         self._total += increment.triu().sum()
+
+    def seek(self, step: int) -> None:
+        self._generator.manual_seed(self._seed + step)
 
     def stayed_finite(self) -> bool:
         return bool(self._total.isfinite())

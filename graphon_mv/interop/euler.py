@@ -1,0 +1,93 @@
+"""Euler's method between walls, on tensors that autograd can follow."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from graphon_mv.interop.box import MOST_PIECES, Box
+from graphon_mv.interop.coefficients import Coefficients
+from graphon_mv.stepping.brownian import Increments
+from graphon_mv.stepping.noise import draw_uniforms, exponential, gaussian
+
+#: A small state gets its noise for many steps at once, about this many draws.
+_DRAWS_PER_BLOCK = 2**14
+
+
+class ReflectedEuler:
+    """The state ``y`` at time ``t``, and its ``local_times`` L⁻ and L⁺ in float64 if wanted."""
+
+    def __init__(
+        self,
+        coefficients: Coefficients,
+        box: Box,
+        y0: Tensor,
+        t0: float,
+        *,
+        increments: Increments | None,
+        generator: torch.Generator,
+        time_dtype: torch.dtype,
+        local_times: bool,
+    ) -> None:
+        self.y, self.t = box.admit(y0), t0
+        self.local_times = [torch.zeros_like(y0, dtype=torch.float64)] * (2 * local_times)
+        self._coefficients, self._box, self._increments = coefficients, box, increments
+        self._time_dtype = time_dtype
+        self._normals = _draws(gaussian, y0, generator)
+        self._exponentials = _draws(exponential, y0, generator)
+
+    def step_to(self, end: float) -> None:
+        """One step, in as many pieces as the wall rule needs."""
+        while self.t < end:
+            now = torch.scalar_tensor(self.t, dtype=self._time_dtype, device=self.y.device)
+            drift, diffusion = self._coefficients(now, self.y)
+            self._move(drift, diffusion, self._end_of_piece(drift, diffusion, end))
+
+    def _end_of_piece(self, drift: Tensor, diffusion: Tensor, end: float) -> float:
+        pieces = (end - self.t) / self._box.longest_step(drift, diffusion) * (1 - 1e-6)
+        if pieces <= 1:
+            return end
+        stop = self.t + (end - self.t) / math.ceil(pieces)
+        if pieces > MOST_PIECES or stop == self.t:
+            raise ValueError(
+                f"At t = {self.t:g} the sde crosses the box so fast that one step of dt needs "
+                f"{pieces:.2g} pieces. Widen the box, lower dt, or use scheme='mirror'."
+            )
+        return stop
+
+    def _move(self, drift: Tensor, diffusion: Tensor, end: float) -> None:
+        dt = end - self.t
+        if self._increments is None:
+            brownian = next(self._normals) * math.sqrt(dt)
+        else:
+            brownian = self._increments.between(self.t, end)
+        increment = spread = torch.add(diffusion * brownian, drift, alpha=dt)
+        if self._box.rule.uses_spread:
+            spread = diffusion.square() * (next(self._exponentials) * (2 * dt))
+        y, *pushes = self._box.step(self.y, increment, spread)
+        # Clipping would hide an infinite increment, so the new state alone does not tell.
+        if not math.isfinite((y + increment).detach().sum()):
+            _refuse_non_finite(self.t, drift=drift, diffusion=diffusion, state=y + increment)
+        if self.local_times:
+            self.local_times = [a + b for a, b in zip(self.local_times, pushes, strict=True)]
+        self.y, self.t = y, end
+
+
+def _draws(
+    law: Callable[[Tensor], Tensor], like: Tensor, generator: torch.Generator
+) -> Iterator[Tensor]:
+    steps = max(1, _DRAWS_PER_BLOCK // like.numel())
+    while True:
+        yield from law(draw_uniforms((steps, *like.shape), generator)).to(like.dtype)
+
+
+def _refuse_non_finite(t: float, **suspects: Tensor) -> None:
+    for name, values in suspects.items():
+        bad = (~values.isfinite()).nonzero()
+        if len(bad):
+            where = tuple(bad[0].tolist())
+            raise ValueError(
+                f"The {name} of sde turned {values[where].item():g} at t = {t:g}, in entry "
+                f"{where}. Lower dt, or choose a box on which f and g are finite."
+            )
