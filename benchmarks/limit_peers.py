@@ -1,7 +1,7 @@
 """The ripple workload as an expert would write it without us: Euler steps in float32.
 
-Each function returns a callable that runs ``steps`` steps and gives Γ, packed, at ``saves`` equal
-intervals. The solvers have no walls, so they integrate Y on the line and read X = fold(Y).
+Each function returns a callable that runs the model and gives Γ, packed. The solvers have no
+walls, so they integrate Y on the line and read X = fold(Y).
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any
 import diffrax
 import jax
 import jax.numpy as jnp
+import lineax
 import numpy as np
 import torch
 import torchsde
@@ -58,8 +59,6 @@ class _Antithetic(diffrax.UnsafeBrownianPath):
 def diffrax_euler(
     particles: int, dt: float, times: list[float], antithetic: bool = False, seed: int = 0
 ) -> Run:
-    import lineax
-
     def field(t: jax.Array, y: jax.Array, _: None) -> jax.Array:
         return jnp.sign(sawtooth(y)) * drift(abs(sawtooth(y)))
 

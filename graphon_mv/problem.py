@@ -75,13 +75,14 @@ class Problem:
         return Cells(block_widths(None, size))
 
     def inside_box(self, values: Array, x: Array, y: Array) -> Array:
-        """Values of the start, of shape (cells, k), refused if outside by more than rounding."""
+        """Values of the start, of shape (*x.shape, k), refused if outside by more than rounding."""
         lo, hi = self.box
         slack = min(ROUNDING * max(abs(lo), abs(hi)), 1e-3 * self.width)
         if values.min() < lo - slack or values.max() > hi + slack:
-            cell, k = np.unravel_index(np.abs(values - (lo + hi) / 2).argmax(), values.shape)
+            at = np.unravel_index(np.abs(values - (lo + hi) / 2).argmax(), values.shape)
+            cell = at[:-1]
             raise ValueError(
-                f"initial is {values[cell, k]:g} at (x, y) = ({x[cell]:g}, {y[cell]:g}), outside "
+                f"initial is {values[at]:g} at (x, y) = ({x[cell]:g}, {y[cell]:g}), outside "
                 f"box=({lo:g}, {hi:g}). Widen the box or rescale the start."
             )
         return values.clip(lo, hi)

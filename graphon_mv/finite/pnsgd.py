@@ -12,7 +12,7 @@ from graphon_mv import checks
 from graphon_mv.checks import Array, Seed
 from graphon_mv.finite.callbacks import Observer, checked_observers, observed, user_gradient
 from graphon_mv.finite.iteration import Iteration
-from graphon_mv.finite.start import start_matrices, vertex_count, vertex_labels
+from graphon_mv.finite.start import start_matrices, vertex_count, sorted_labels
 from graphon_mv.graphons.step import block_widths
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.datasets import grid_coordinates
@@ -112,7 +112,7 @@ def pnsgd(
     devices.require_memory(device, working, request, remedy)
 
     for_labels, for_start, for_gradient, for_noise = np.random.default_rng(seed).spawn(4)
-    places = vertex_labels(labels, n, runs, for_labels)
+    places = sorted_labels(labels, n, runs, for_labels)
     starts = problem.initial.for_replicas(runs)
     scalars = {name: np.empty(shape) for name in observers}
     weights = torch.empty((*shape, n, n), dtype=dtype, device="cpu") if keep_weights else None

@@ -35,7 +35,7 @@ def sample_matrix(
     rng : int or numpy.random.Generator, optional
     """
     generator = np.random.default_rng(checks.seed_from(rng))
-    places = _labels(labels, n, generator)
+    places = vertex_labels(labels, n, generator)
     size = len(places)
     checks.require_memory(9 * size**2, f"n={size}", "Lower it.")
     matrix = np.empty((size, size))
@@ -59,7 +59,7 @@ def sample_graph(
     import networkx as nx
 
     generator = np.random.default_rng(checks.seed_from(rng))
-    places = _labels(labels, n, generator)
+    places = vertex_labels(labels, n, generator)
     law = _law(graphon)
     if len(places) > 1024:
         _require_room(law, places)
@@ -101,7 +101,8 @@ def _require_room(law: Law, labels: Array) -> None:
     checks.require_memory(_BYTES_PER_EDGE * edges, request, "Lower it.")
 
 
-def _labels(labels: Any, n: int | None, generator: np.random.Generator) -> Array:
+def vertex_labels(labels: Any, n: int | None, generator: np.random.Generator) -> Array:
+    """The labels that ``labels=`` and ``n=`` ask for."""
     size = None if n is None else checks.count("n", n)
     if not isinstance(labels, str):
         given = checks.real_array("labels", labels, decimal=True)

@@ -19,7 +19,7 @@ class MeanField:
     """
 
     def __init__(self, problem: Problem, cells: Cells, device: torch.device | str = "cpu") -> None:
-        refuse_hidden_entrywise_terms(problem)
+        refuse_hidden_entrywise_terms(problem, cells, device)
         self.problem, self.cells = problem, cells
         #: The features through which the drift depends on X itself.
         self.entrywise: tuple[Feature, ...] = tuple(

@@ -71,7 +71,7 @@ def split_rows(coupling: Array, widths: Array, group: Array) -> Array:
 
 def optimal_transport(first: Array, second: Array, cost: Array) -> tuple[Array, Array]:
     """The cheapest coupling of two lists of widths, and the rows' dual prices."""
-    import ot  # type: ignore[import-untyped]  # It takes a second to load, so only when needed.
+    import ot  # It takes a second to load, so only when needed.
 
     # The solver's tolerances are absolute, so it gets costs between 0 and 1.
     scale = np.ptp(cost) or 1.0

@@ -82,6 +82,9 @@ def test_tensor_steps_never_read_a_value_back(monkeypatch):
         monkeypatch.setattr(
             f"{module}.draw_uniforms", lambda shape, _: torch.rand(shape, device=meta)
         )
+    monkeypatch.setattr(
+        "graphon_mv.limit.mean_field.refuse_hidden_entrywise_terms", lambda *_: None
+    )
     meta, rng, rule = torch.device("meta"), np.random.default_rng(0), WALL_RULES["bridge"]
     objective = gmv.entropy() + 50 * (gmv.triangle() - 0.1) ** 2
     problem = gmv.Problem(objective, 0.5, sigma=lambda t, gamma: gamma.mean(), box=(0.1, 0.9))
