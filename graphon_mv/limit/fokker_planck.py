@@ -11,7 +11,9 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.graphons.laws import Bernoulli, Dirac
-from graphon_mv.limit.galerkin import Galerkin, TooLittleNoise, peclet_limit, scales
+from graphon_mv.limit.galerkin import Galerkin
+from graphon_mv.limit.layers import TooLittleNoise, modes_to_leave_walls, refuse_thin_layers
+from graphon_mv.limit.legendre import gauss_rule, positive_rule
 from graphon_mv.limit.lumps import Lumps
 from graphon_mv.limit.marching import refine, relative_tolerance
 from graphon_mv.limit.mean_field import MeanField
@@ -64,7 +66,8 @@ def solve_fokker_planck(
     if problem.sigma == 0:
         raise TooLittleNoise("it is 0, so there is no density")
     lumps = Lumps(MeanField(problem, problem.cells(resolution)), share / 10)
-    _refuse_thin_layers(lumps, saved[-1])
+    refuse_thin_layers(lumps, saved[-1])
+    fewest = modes_to_leave_walls(lumps, saved, share)
     diagnostic_error = np.zeros(len(saved))
 
     def gap(coarse: Snapshots, fine: Snapshots) -> float:
@@ -74,7 +77,7 @@ def solve_fokker_planck(
 
     # Fitted so that the first two runs usually agree.
     accuracy = min(40 * share**1.15, 1e-3)
-    run, error = refine(lumps, partial(_run, lumps, saved, bins), gap, share, accuracy)
+    run, error = refine(lumps, partial(_run, lumps, saved, bins, fewest), gap, share, accuracy)
     attrs = provenance(
         "solve_fokker_planck",
         problem,
@@ -87,21 +90,12 @@ def solve_fokker_planck(
     return result
 
 
-def _refuse_thin_layers(lumps: Lumps, horizon: float) -> None:
-    """Refuse at once a drift that has the time to press the density into too thin a layer."""
-    speed, diffusion = scales(lumps, *lumps.atoms(16, 1e-3))
-    limit = peclet_limit(lumps)
-    if diffusion and speed * min(speed * horizon, 1) > limit * diffusion:
-        raise TooLittleNoise(
-            f"|drift|·(hi - lo)/σ² starts at {speed / diffusion:,.0f}, and the limit at "
-            f"resolution={lumps.cells.size} is {limit:,.0f}"
-        )
-
-
-def _run(lumps: Lumps, times: Array, bins: int, accuracy: float, level: int) -> Snapshots:
+def _run(
+    lumps: Lumps, times: Array, bins: int, fewest: float, accuracy: float, level: int
+) -> Snapshots:
     run = Snapshots(lumps, times, bins)
     first_time = times[times > 0].min(initial=math.inf)
-    solver = Galerkin(lumps, accuracy, level, first_time, sharp=bins > 0)
+    solver = Galerkin(lumps, accuracy, level, first_time, fewest=fewest, sharp=bins > 0)
     for t in solver.visit(times, "Fokker-Planck"):
         run.add(*(_density_fields(solver, bins) if t else _start_fields(solver, bins)))
     for name in "local_time_lo", "local_time_hi":
@@ -153,10 +147,16 @@ def _last_law(solver: Galerkin) -> tuple[Tensor, Tensor]:
     if not solver.time:
         values, order = solver.values.sort(dim=1)
         return values, solver.weights.gather(1, order)
-    nodes, weights = solver.basis.rule
-    return solver.centre + solver.radius * nodes, solver.density @ (
-        solver.basis.at(nodes) * weights
-    )
+    fewest = 128 if solver.lumps.cells.size < 200 else 64
+    nodes, weights = gauss_rule(max(2 * solver.basis.modes, fewest))
+    masses = solver.density @ (solver.basis.at(nodes) * weights)
+    # A density too sharp for the modes has true moments, but is far from positive.
+    sharp = masses.clamp(max=0).sum(dim=1) < -3e-4
+    if sharp.any():
+        atoms = nodes.repeat(len(masses), 1)
+        atoms[sharp], masses[sharp] = positive_rule(nodes, masses[sharp])
+        nodes = atoms
+    return solver.centre + solver.radius * nodes, masses
 
 
 def _diagnostic_gaps(coarse: Snapshots, fine: Snapshots) -> Array:

@@ -14,23 +14,14 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.limit.exponential import exponential_step
+from graphon_mv.limit.layers import TooLittleNoise, scales
 from graphon_mv.limit.legendre import Transport, basis_of, project
 from graphon_mv.limit.lumps import Lumps
-from graphon_mv.limit.marching import Stepper, non_finite
+from graphon_mv.limit.marching import Stepper
 
 _LADDER = (8, 12, 16, 20, 26, 32, 40, 50, 64, 80, 100, 128, 160, 200, 256, 320, 400, 512, 640)
 #: Past this many modes, only Γ or a density that was asked for can call for more.
 _AMPLE = 160
-
-
-class TooLittleNoise(ValueError):
-    """The refusal of a density that is too sharp for polynomials."""
-
-    def __str__(self) -> str:
-        return (
-            f"sigma is too small beside the drift for solve_fokker_planck: {self.args[0]}. "
-            "Use simulate_limit, or gradient_flow for sigma=0."
-        )
 
 
 class Galerkin(Stepper):
@@ -43,6 +34,8 @@ class Galerkin(Stepper):
     ----------
     first_time
         The earliest time at which the density is read.
+    fewest
+        A floor on the first modes.
     sharp
         Whether the density itself must be resolved, at any cost.
     start
@@ -50,6 +43,10 @@ class Galerkin(Stepper):
     """
 
     order = 4
+    state: Tensor
+    #: D: a column, or one number for all lumps.
+    diffusion: Tensor
+    _rate: Tensor
 
     def __init__(
         self,
@@ -58,6 +55,7 @@ class Galerkin(Stepper):
         level: int,
         first_time: float,
         *,
+        fewest: float = 0,
         sharp: bool = False,
         start: tuple[Tensor, Tensor] | None = None,
     ) -> None:
@@ -73,13 +71,7 @@ class Galerkin(Stepper):
         self.pace = speed + diffusion
         self.step = min(first_time, accuracy**0.4 / self.pace) if self.pace else first_time
         spread = diffusion * min(first_time, 0.5 / speed if speed else math.inf)
-        # What the first modes miss is lost for good, and no tail shows it, so they are generous.
-        wanted = math.sqrt(-math.log(accuracy) / (spread if spread > 1e-12 else 1e-12))
-        wanted = max(wanted, -math.log(accuracy) * min(len(lumps.field.features), 2))
-        wanted *= 1 + level / 4
-        most = _LADDER[-1] if sharp else (_AMPLE if lumps.count < 10_000 else 32)
-        most = min(most * (1 + level / 4), _LADDER[-1])
-        self._use(sum(modes < min(wanted, most) for modes in _LADDER))
+        self._use(self._first_rung(spread, fewest))
 
         self.values, self.weights = start or lumps.atoms(2 * self.basis.modes, accuracy)
         legendre = project(
@@ -124,7 +116,7 @@ class Galerkin(Stepper):
             self.state, self._rate, rate, (frozen * self._decay).numpy(), step
         )
         # Ripples too fine to matter must still not pass for a lack of modes.
-        ripples = 4 * self._tails_of(gap)[0] / self._allowed_tail() * self.accuracy
+        ripples = 4 * self._tails_of(gap)[0] / max(self._allowed_tail(), 2e-5) * self.accuracy
         error = max(math.sqrt(self.lumps.care @ gap.square_() @ self._norm), ripples)
         if seen:
             # The gap is blind to a σ that jumps in t, which shows as a bend as large as the change.
@@ -147,6 +139,15 @@ class Galerkin(Stepper):
     def outline(self) -> Tensor:
         return self.density @ self.basis.powers
 
+    def _first_rung(self, spread: float, fewest: float) -> int:
+        """Modes for an atom after D·t = ``spread``. What they miss is lost, and never shows."""
+        digits = -math.log(self.accuracy)
+        wanted = math.sqrt(digits / spread) if spread > 0 else math.inf
+        wanted = max(wanted, digits * min(len(self.lumps.field.features), 2)) * (1 + self.level / 4)
+        affordable = math.inf if self._sharp else _AMPLE if self.lumps.count < 10_000 else 32
+        modes = max(min(wanted, affordable * 1.6**self.level), fewest * 1.6**self.level)
+        return sum(rung < modes for rung in _LADDER[:-1])
+
     def _tails_of(self, state: Tensor) -> list[float]:
         """The size of the last two Legendre coefficients, on this rung and on the one below."""
         squares = self.lumps.care @ (state[:, :-2] @ self._tails).square_()
@@ -157,10 +158,10 @@ class Galerkin(Stepper):
         if modes >= _AMPLE and not self._sharp:
             limit = math.sqrt(limit) / 10
         # While the start's atoms fade, the tail is large for a reason that more modes cannot cure.
-        return limit + 10 * math.exp(-0.5 * modes**2 * self._smoothing)
+        return limit + 3 * math.sqrt(modes) * math.exp(-0.5 * modes**2 * self._smoothing)
 
     def _rates(self, t: float, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The rate of ``state`` but for its decay, and D: a column, or one number for all."""
+        """The rate of ``state`` but for its decay, and D."""
         density = state[:, :-2]
         moments = (density @ self._transport.moments).T
         partials = self.lumps.partials(moments)[..., None]
@@ -178,8 +179,12 @@ class Galerkin(Stepper):
     def _use(self, rung: int) -> None:
         """Take the modes of one rung of the ladder. A finer run has a few more on each."""
         if rung == len(_LADDER):
-            raise TooLittleNoise(f"more than {_LADDER[-1]} modes are needed at t = {self.time:.3g}")
-        modes, lower = (_LADDER[k] + 2 * self.level for k in (rung, max(rung - 1, 0)))
+            kink = " (a kink in an entrywise term also does this)" * bool(
+                self.lumps.field.entrywise
+            )
+            raise TooLittleNoise(f"{_LADDER[-1]} modes are too few at t = {self.time:.3g}{kink}")
+        rungs = _LADDER[rung], _LADDER[max(rung - 1, 0)]
+        modes, lower = (size + self.level * max(2, size // 10) for size in rungs)
         checks.require_memory(
             8 * 12 * self.lumps.count * modes,
             f"resolution={self.lumps.cells.size}, with {modes} modes in each cell,",
@@ -202,18 +207,3 @@ class Galerkin(Stepper):
     def _load(self, legendre: Tensor, integrals: Tensor) -> None:
         self.state = torch.column_stack([legendre @ self.basis.to_legendre.T, integrals])
         self._rate, self.diffusion = self._rates(self.time, self.state)
-
-
-def scales(lumps: Lumps, values: Tensor, weights: Tensor) -> tuple[float, float]:
-    """The largest mean |b| and the smallest D, for weighted atoms at t = 0."""
-    moments, radius = lumps.moments(values, weights), lumps.problem.width / 2
-    drift = lumps.field.drift(lumps.partials(moments), values)
-    speed = float((drift.abs() * weights).sum(dim=1).max())
-    if not math.isfinite(speed):
-        raise non_finite(0)
-    return speed / radius, float(lumps.sigma(0, moments[0]).min() / radius) ** 2 / 2
-
-
-def peclet_limit(lumps: Lumps) -> float:
-    """The largest |b|/D to attempt. The work grows like its square times the number of lumps."""
-    return min(max(60_000 / math.sqrt(lumps.count), 1000), 12_000)

@@ -35,7 +35,7 @@ class Gibbs:
 
 
 class GibbsFamily:
-    """The laws of that form, on a quadrature rule that resolves drifts like those at ``moments``."""
+    """The laws of that form, on a quadrature rule that resolves the drifts at ``moments``."""
 
     def __init__(self, lumps: Lumps, diffusion: float, moments: Tensor, level: int) -> None:
         self.lumps, self.diffusion = lumps, diffusion

@@ -25,10 +25,40 @@ def project(z: Tensor, weights: Tensor, modes: int) -> Tensor:
     return torch.cat([(polynomials(v, modes) * w[..., None]).sum(dim=1) for v, w in pieces])
 
 
+@lru_cache(maxsize=64)
 def gauss_rule(nodes: int) -> tuple[Tensor, Tensor]:
     """Gauss-Legendre nodes and weights."""
     z, weights = roots_legendre(nodes)
     return torch.from_numpy(z), torch.from_numpy(weights)
+
+
+def positive_rule(z: Tensor, masses: Tensor, most: int = 16) -> tuple[Tensor, Tensor]:
+    """Sorted atoms in [-1, 1] that share as many moments as they can with signed ``masses``.
+
+    They are the longest Gauss rule of each row that stays inside, by Stieltjes' recurrence,
+    padded with weight 0 to the shape of ``masses``.
+    """
+    points = torch.cat([z, z.new_tensor([-1, 1])])
+    masses = torch.nn.functional.pad(masses, (0, 2))
+    jacobi, valid = z.new_zeros(len(masses), most, most), torch.ones(len(masses), dtype=torch.bool)
+    previous, current, link = masses * 0, masses * 0 + 1, z.new_zeros(len(masses))
+    for k in range(most):
+        centre = (masses * current**2) @ points
+        # Either bound puts an atom on a wall (Radau's rule), which ends the recurrence.
+        low, high = (points[-2:] - link[:, None] * previous[:, -2:] / current[:, -2:]).T
+        valid &= low <= high
+        jacobi[:, k, k - 1] = torch.where(valid, link, 0)
+        jacobi[:, k, k] = torch.where(valid, centre.clamp(low, high), 1)
+        valid &= (low < centre) & (centre < high)
+        following = (points - centre[:, None]) * current - link[:, None] * previous
+        link = (masses * following**2).sum(dim=1).sqrt()
+        previous, current = current, following / link[:, None]
+    nodes, vectors = torch.linalg.eigh(jacobi)
+    padding = 0, len(z) - most
+    return (
+        torch.nn.functional.pad(nodes.clamp(-1, 1), padding, value=1),
+        torch.nn.functional.pad(vectors[:, 0] ** 2, padding),
+    )
 
 
 class Basis:

@@ -67,9 +67,9 @@ class Stepper(ABC):
         with progress(description, float(times[-1]), unit="time") as bar:
             for end in times.tolist():
                 # A finer run takes finer steps even where the saved times are what limits them.
-                longest = (end - self.time) / (self.level + 1)
-                if not self.autonomous:
-                    longest = min(longest, times[-1] / (32 * (self.level + 1)))
+                # Enough of them also let a growing mode be seen while it is below the accuracy.
+                longest = min(end - self.time, times[-1] / (8 if self.autonomous else 32))
+                longest /= self.level + 1
                 while self.time < end:
                     self._advance(end, longest, _MOST_STEPS + _MOST_RUNS * len(times))
                     bar.update(self.time - bar.n)
@@ -83,6 +83,9 @@ class Stepper(ABC):
         limit = min(self.step, longest, self._longest)
         pieces = max(math.ceil((end - self.time) / limit - 1e-9), 1)
         step = (end - self.time) / pieces
+        if pieces == 1 and self.level and step > self.step / 3:
+            # The density at a wall remembers only the last step, so a short one makes it accurate.
+            pieces, step = 2, 0.8 * step
         error = self.attempt(step) / self.accuracy
         factor = 0.85 * max(error, 1e-12) ** (-1 / self.order) if math.isfinite(error) else 0
         if error <= 1:

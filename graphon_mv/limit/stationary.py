@@ -10,8 +10,9 @@ import xarray as xr
 from torch import Tensor
 
 from graphon_mv.limit.flow import Flow
-from graphon_mv.limit.galerkin import Galerkin, TooLittleNoise, peclet_limit
+from graphon_mv.limit.galerkin import Galerkin
 from graphon_mv.limit.gibbs import Gibbs, GibbsFamily, peclet
+from graphon_mv.limit.layers import TooLittleNoise, peclet_limit
 from graphon_mv.limit.lumps import Lumps
 from graphon_mv.limit.marching import DEFAULT_TOLERANCE, Stepper, refine
 from graphon_mv.limit.mean_field import MeanField
@@ -71,17 +72,22 @@ def constant_diffusion(problem: Problem, user: str) -> float:
 
 
 def _run(lumps: Lumps, diffusion: float, accuracy: float, level: int) -> Snapshots:
-    moments = _approach(lumps, diffusion, accuracy, level)
-    for _ in range(2):  # The second time, the quadrature suits the drift at rest.
-        family = GibbsFamily(lumps, diffusion, moments, level)
-        law = family.descend(family.nearest(moments), cautious=False)
-        if law is None:
-            raise ValueError(
-                "initial leads to no stable state at rest: it stays at an unstable one, or the "
-                "objective is not smooth there. Perturb initial, or follow it by simulate_limit."
-            )
-        moments = law.moments.T
-    return _record(family, law)
+    _, law = _descend(lumps, diffusion, _approach(lumps, diffusion, accuracy, level), level)
+    # The second time, the quadrature suits the drift at rest.
+    return _record(*_descend(lumps, diffusion, law.moments.T, level))
+
+
+def _descend(
+    lumps: Lumps, diffusion: float, moments: Tensor, level: int
+) -> tuple[GibbsFamily, Gibbs]:
+    family = GibbsFamily(lumps, diffusion, moments, level)
+    law = family.descend(family.nearest(moments), cautious=False)
+    if law is None:
+        raise ValueError(
+            "initial leads to no stable state at rest: it stays at an unstable one, or the "
+            "objective is not smooth there. Perturb initial, or follow it by simulate_limit."
+        )
+    return family, law
 
 
 def _approach(lumps: Lumps, diffusion: float, accuracy: float, level: int) -> Tensor:
