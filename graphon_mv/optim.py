@@ -1,6 +1,7 @@
 """Projected noisy SGD as a torch optimizer."""
 
 import difflib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from graphon_mv import checks
 from graphon_mv.checks import Seed
 from graphon_mv.interop.box import read_box
-from graphon_mv.interop.parameter import Mover, doubled_gradient, require_matrices
+from graphon_mv.interop.parameter import Mover, require_matrices
 from graphon_mv.stepping.matrices import MatrixScheme
 from graphon_mv.stepping.noise import NOISE_LAWS
 from graphon_mv.stepping.walls import WALL_RULES
@@ -80,23 +81,17 @@ class PNSGD(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        # Everything is checked before any parameter moves.
-        moves = [
-            (
-                parameter,
-                doubled_gradient(_name(number, place), parameter.grad),
-                _not_negative("lr", group["lr"]),
-                _not_negative("sigma", group["sigma"]),
-                self._mover(number, place),
-            )
-            for number, group in enumerate(self.param_groups)
-            for place, parameter in enumerate(group["params"])
-            if parameter.grad is not None
-        ]
-        for parameter, doubled, tau, sigma, mover in moves:
-            state = self.state[parameter]
+        ready = []  # Everything is checked before any parameter moves.
+        for number, group in enumerate(self.param_groups):
+            tau, sigma = _not_negative("lr", group["lr"]), _not_negative("sigma", group["sigma"])
+            for place, parameter in enumerate(group["params"]):
+                if parameter.grad is not None:
+                    mover = self._mover(number, place)
+                    mover.prepare(_name(number, place), parameter.grad, tau, sigma)
+                    ready.append((mover, self.state[parameter]))
+        for mover, state in ready:
             done = state.get("step", 0)
-            state["step"] = done + mover.move(doubled, tau, sigma, done)
+            state["step"] = done + mover.move(done)
         return loss
 
     def _mover(self, number: int, place: int) -> Mover:
@@ -121,7 +116,8 @@ def _name(number: int, place: int) -> str:
 
 
 def _not_negative(name: str, value: Any) -> float:
-    level = value if type(value) is float and value < np.inf else checks.number(name, value)
+    plain = isinstance(value, float) and math.isfinite(value)  # The full check outlasts a step.
+    level = float(value) if plain else checks.number(name, value)
     if level < 0:
         raise ValueError(f"{name} must be at least 0, got {value}.")
     return level

@@ -78,48 +78,65 @@ class Box:
             )
         require_inside("y0", y0, lo, hi)
         self.rule = rule
-        self._lo, self._hi = _rounded_inwards(lo, hi, y0)
-        self._splits = math.isfinite(rule.most_noise) and bool(np.isfinite(hi - lo).any())
-        self._inverse_width = 1 / (self._hi - self._lo)
+        lower, upper = _rounded_inwards(lo, hi, y0)
+        self._lo, self._hi = lower.expand_as(y0), upper.expand_as(y0)
+        self._inverse_width, self._narrowest = 1 / (upper - lower), float((hi - lo).min())
 
     def admit(self, y0: Tensor) -> Tensor:
         """``y0`` with its rounding errors moved inside, and its gradient left whole."""
         return y0.detach().clamp(self._lo, self._hi) + (y0 - y0.detach())
 
-    def longest_step(self, drift: Tensor, diffusion: Tensor) -> float:
-        """The dt past which noise, or drift with noise, could carry a step from wall to wall."""
-        if not self._splits:
-            return math.inf
-        noise = diffusion.detach().abs() * self._inverse_width
-        speed = drift.detach().abs() * self._inverse_width * noise.sign()
-        fastest, loudest = float(speed.max()), float(noise.max())
-        if not math.isfinite(fastest + loudest):  # The step itself reports this.
-            return math.inf
-        by_drift = self.rule.most_noise / fastest if fastest else math.inf
-        return min(by_drift, self.rule.longest_step(max(loudest, 1e-100), 1))
+    def pieces(self, drift: Tensor, diffusion: Tensor, dt: float) -> float:
+        """How many parts of ``dt`` it takes for no noisy coordinate to feel both walls in one."""
+        if math.isinf(self.rule.most_noise * self._narrowest):
+            return 0
+        drift, diffusion = drift.detach(), diffusion.detach()
+        pieces = self._pieces(drift, diffusion, self._narrowest, dt)
+        if pieces > 1:  # The largest values need not belong to the narrowest coordinate.
+            noise = diffusion * self._inverse_width
+            pieces = self._pieces(drift * self._inverse_width * (noise != 0), noise, 1, dt)
+        return pieces
 
-    def step(self, x: Tensor, increment: Tensor, spread: Tensor) -> Step:
-        """The new position, ΔL⁻ and ΔL⁺."""
+    def _pieces(self, drift: Tensor, diffusion: Tensor, width: float, dt: float) -> float:
+        speed, sigma = (max(map(abs, map(float, v.aminmax()))) for v in (drift, diffusion))
+        if not math.isfinite(speed + sigma):  # The step itself reports this.
+            return 0
+        most = self.rule.most_noise * width
+        return dt * max(speed / most, (sigma / most) * (sigma / most))
+
+    def near_walls(self, x: Tensor, increment: Tensor, spread: Tensor) -> tuple[Tensor, ...]:
+        """The indices of the entries that may touch a wall. All others move freely."""
+        x, increment = x.detach(), increment.detach()
+        if self.rule.uses_spread:
+            reach = increment.abs().add_(spread.detach().sqrt(), alpha=0.5)  # At least (r + |D|)/2.
+            lowest, highest = x - reach, reach.add_(x)
+        else:
+            lowest = highest = x + increment
+        return (lowest < self._lo).logical_or_(highest > self._hi).nonzero(as_tuple=True)
+
+    def step(self, near: tuple[Tensor, ...], x: Tensor, increment: Tensor, spread: Tensor) -> Step:
+        """The new position, ΔL⁻ and ΔL⁺ of the entries at the indices ``near``."""
+        x, increment, lo, hi = x[near], increment[near], self._lo[near], self._hi[near]
         if self.rule.step is walls.mirror:
-            return self._mirror(x, increment)
-        if not self.rule.uses_spread or spread.min() > 0:
-            return self.rule.step(x, increment, spread, self._lo, self._hi)
+            return _mirror(x, increment, lo, hi)
+        spread = spread[near]
+        if not self.rule.uses_spread or spread.all():
+            return self.rule.step(x, increment, spread, lo, hi)
         # Without noise the bridge is the projection, which has no square root of 0 to derive.
         quiet = spread == 0
-        clipped = walls.projection(x, increment, spread, self._lo, self._hi)
-        bridged = self.rule.step(x, increment, spread + quiet, self._lo, self._hi)
+        clipped = walls.projection(x, increment, spread, lo, hi)
+        bridged = self.rule.step(x, increment, spread + quiet, lo, hi)
         end, up, down = (torch.where(quiet, *pair) for pair in zip(clipped, bridged, strict=True))
         return end, up, down
 
-    def _mirror(self, x: Tensor, increment: Tensor) -> Step:
-        """Folding measures from the walls, so far ones give way to near ones just out of reach."""
-        here = x.detach()
-        reach = 2 * increment.detach().abs() + here.abs() + torch.finfo(x.dtype).tiny
-        lo, hi = torch.maximum(self._lo, here - reach), torch.minimum(self._hi, here + reach)
-        folded, up, down = walls.mirror(x, increment, increment, lo, hi)
-        free = x + increment
-        crossed = (free < lo) | (free > hi)
-        return torch.where(crossed, folded, free), up * (crossed & (lo == self._lo)), down * crossed
+
+def _mirror(x: Tensor, increment: Tensor, lo: Tensor, hi: Tensor) -> Step:
+    """Folding measures from the walls, so far ones give way to near ones just out of reach."""
+    here = x.detach()
+    reach = 2 * increment.detach().abs() + here.abs()
+    low, high = torch.maximum(lo, here - reach), torch.minimum(hi, here + reach)
+    end, up, down = walls.mirror(x, increment, increment, low, high)
+    return end, up * (low == lo), down
 
 
 def _rounded_inwards(lo: Array, hi: Array, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,6 @@ from torch import Tensor
 from graphon_mv.interop.box import MOST_PIECES, Box
 from graphon_mv.interop.coefficients import Coefficients
 from graphon_mv.stepping.brownian import Increments
-from graphon_mv.stepping.noise import draw_uniforms, exponential, gaussian
 
 #: A small state gets its noise for many steps at once, about this many draws.
 _DRAWS_PER_BLOCK = 2**14
@@ -31,11 +31,13 @@ class ReflectedEuler:
         local_times: bool,
     ) -> None:
         self.y, self.t = box.admit(y0), t0
-        self.local_times = [torch.zeros_like(y0, dtype=torch.float64)] * (2 * local_times)
+        self.local_times = [
+            torch.zeros_like(y0, dtype=torch.float64) for _ in range(2 * local_times)
+        ]
         self._coefficients, self._box, self._increments = coefficients, box, increments
         self._time_dtype = time_dtype
-        self._normals = _draws(gaussian, y0, generator)
-        self._exponentials = _draws(exponential, y0, generator)
+        self._normals = _draws(torch.randn, y0, generator)
+        self._exponentials = _draws(_exponentials, y0, generator)
 
     def step_to(self, end: float) -> None:
         """One step, in as many pieces as the wall rule needs."""
@@ -44,11 +46,15 @@ class ReflectedEuler:
             drift, diffusion = self._coefficients(now, self.y)
             self._move(drift, diffusion, self._end_of_piece(drift, diffusion, end))
 
+    def snapshot(self) -> list[Tensor]:
+        """Copies of ``y`` and of the local times, in the dtype of ``y``."""
+        return [values.to(self.y.dtype, copy=True) for values in (self.y, *self.local_times)]
+
     def _end_of_piece(self, drift: Tensor, diffusion: Tensor, end: float) -> float:
-        pieces = (end - self.t) / self._box.longest_step(drift, diffusion) * (1 - 1e-6)
+        pieces = self._box.pieces(drift, diffusion, end - self.t) * (1 - 1e-6)
         if pieces <= 1:
             return end
-        stop = self.t + (end - self.t) / math.ceil(pieces)
+        stop = self.t + (end - self.t) / math.ceil(min(pieces, MOST_PIECES))
         if pieces > MOST_PIECES or stop == self.t:
             raise ValueError(
                 f"At t = {self.t:g} the sde crosses the box so fast that one step of dt needs "
@@ -65,21 +71,29 @@ class ReflectedEuler:
         increment = spread = torch.add(diffusion * brownian, drift, alpha=dt)
         if self._box.rule.uses_spread:
             spread = diffusion.square() * (next(self._exponentials) * (2 * dt))
-        y, *pushes = self._box.step(self.y, increment, spread)
-        # Clipping would hide an infinite increment, so the new state alone does not tell.
-        if not math.isfinite((y + increment).detach().sum()):
-            _refuse_non_finite(self.t, drift=drift, diffusion=diffusion, state=y + increment)
-        if self.local_times:
-            self.local_times = [a + b for a, b in zip(self.local_times, pushes, strict=True)]
+        y = self.y + increment
+        if not math.isfinite(y.detach().sum()):  # Checked before a wall can hide it.
+            _refuse_non_finite(self.t, drift=drift, diffusion=diffusion, state=y)
+        near = self._box.near_walls(self.y, increment, spread)
+        if len(near[0]):
+            y[near], *pushes = self._box.step(near, self.y, increment, spread)
+            for total, push in zip(self.local_times, pushes, strict=False):
+                total.index_put_(near, push.double(), accumulate=True)
         self.y, self.t = y, end
 
 
 def _draws(
-    law: Callable[[Tensor], Tensor], like: Tensor, generator: torch.Generator
+    draw: Callable[..., Tensor], like: Tensor, generator: torch.Generator
 ) -> Iterator[Tensor]:
-    steps = max(1, _DRAWS_PER_BLOCK // like.numel())
+    """Noise for one step after another, drawn in float32, where torch is several times faster."""
+    shape = max(1, _DRAWS_PER_BLOCK // like.numel()), *like.shape
     while True:
-        yield from law(draw_uniforms((steps, *like.shape), generator)).to(like.dtype)
+        block = draw(shape, generator=generator, dtype=torch.float32, device=like.device)
+        yield from block.to(like.dtype)
+
+
+def _exponentials(*shape: Any, **options: Any) -> Tensor:
+    return torch.rand(*shape, **options).neg_().log1p_().neg_()
 
 
 def _refuse_non_finite(t: float, **suspects: Tensor) -> None:

@@ -7,9 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv.checks import ROUNDING
+from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.compiling import compiled
 from graphon_mv.interop.box import MOST_PIECES, require_inside
+from graphon_mv.stepping import devices
 from graphon_mv.stepping.matrices import MatrixScheme, matrices_at
+
+_TILE = 64
 
 
 def require_matrices(name: str, parameter: Tensor, box: tuple[float, float]) -> None:
@@ -35,17 +39,21 @@ def require_matrices(name: str, parameter: Tensor, box: tuple[float, float]) -> 
         )
 
 
-def doubled_gradient(name: str, gradient: Tensor) -> Tensor:
-    """G + Gᵀ as contiguous matrices of shape (batch, n, n), refused unless finite."""
-    n = gradient.shape[-1]
-    matrices = gradient.detach().to_dense().reshape(-1, n, n)
-    doubled = (matrices + matrices.mT).contiguous()
-    if not math.isfinite(doubled.sum()):
-        raise ValueError(
-            f"The gradient of {name} is NaN or infinite, so no parameter was changed. "
-            "Choose a box on which the loss is differentiable."
-        )
-    return doubled
+@compiled
+def _fold(gradient: Array, doubled: Array) -> float:
+    """Write the upper triangle of G + Gᵀ, in tiles that stay in the cache, and give its sum."""
+    n, total = gradient.shape[-1], 0.0
+    for k in range(len(gradient)):
+        for top in range(0, n, _TILE):
+            for left in range(top, n, _TILE):
+                for i in range(top, min(top + _TILE, n)):
+                    columns = slice(max(i, left), left + _TILE)
+                    row, across = doubled[k, i, columns], gradient[k, i, columns]
+                    down = gradient[k, columns, i]
+                    for j in range(len(row)):
+                        row[j] = across[j] + down[j]
+                        total += row[j]
+    return total
 
 
 class Mover:
@@ -57,30 +65,49 @@ class Mover:
         self._w = self._parameter.contiguous().view(-1, n, n)
         self._matrices = matrices_at(self._w, scheme, np.random.default_rng(stream))
         self._scale, self._level = self._w.new_zeros(len(self._w), 1, 1), 0.0
+        self._doubled = torch.zeros_like(self._w)
+        self._buffer = self._doubled.numpy() if devices.has_kernels(parameter.device) else None
         #: The parameter's version when it was last seen to be symmetric and in the box.
         self.version = parameter._version
 
-    def move(self, doubled: Tensor, tau: float, sigma: float, done: int) -> int:
-        """Take the step that follows ``done`` others, and count the pieces that it needed."""
-        parameter, w, (lo, hi) = self._parameter, self._w, self._scheme.box
+    def prepare(self, name: str, gradient: Tensor, tau: float, sigma: float) -> None:
+        """Take in the next step, and refuse it if it cannot be made."""
+        if not math.isfinite(self._double(gradient.to_dense())):
+            raise ValueError(
+                f"The gradient of {name} is NaN or infinite, so no parameter was changed. "
+                "Choose a box on which the loss is differentiable."
+            )
+        lo, hi = self._scheme.box
         pieces = max(1, math.ceil(tau / self._scheme.rule.longest_step(sigma, hi - lo)))
         if pieces > MOST_PIECES:
             raise ValueError(
                 f"lr={tau:g} with sigma={sigma:g} crosses box={lo, hi} so often that a step needs "
                 f"{pieces:.2g} pieces. Lower one of them."
             )
+        # The factor that turns G + Gᵀ into DR rides on τ.
+        self._pieces, self._rate = pieces, tau / pieces * gradient.shape[-1] ** 2 / 2
         level = sigma * math.sqrt(tau / pieces)
         if level != self._level:
             self._scale, self._level = self._scale.fill_(level), level
+
+    def move(self, done: int) -> int:
+        """Make the prepared step after ``done`` others, and count the pieces that it needed."""
+        parameter = self._parameter
         in_place = parameter.is_contiguous()
         if not in_place:
-            w.view(parameter.shape).copy_(parameter)
-        for piece in range(pieces):
+            self._w.view(parameter.shape).copy_(parameter)
+        for piece in range(self._pieces):
             self._matrices.seek(done + piece)
-            # The factor that turns G + Gᵀ into DR rides on τ, which saves a pass over the matrix.
-            self._matrices.advance(doubled, self._scale, 0, tau / pieces * w.shape[-1] ** 2 / 2)
+            self._matrices.advance(self._doubled, self._scale, 0, self._rate)
         if not in_place:
-            parameter.copy_(w.view(parameter.shape))
+            parameter.copy_(self._w.view(parameter.shape))
         torch.autograd.graph.increment_version(parameter)  # The kernel writes behind torch's back.
         self.version = parameter._version
-        return pieces
+        return self._pieces
+
+    def _double(self, gradient: Tensor) -> float:
+        if self._buffer is not None:
+            values = np.ascontiguousarray(gradient.numpy(force=True))
+            return _fold(values.reshape(self._buffer.shape), self._buffer)
+        matrices = gradient.detach().reshape(self._w.shape)
+        return float(torch.add(matrices, matrices.mT, out=self._doubled).sum())

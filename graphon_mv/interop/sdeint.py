@@ -91,14 +91,14 @@ def sdeint(
         else start.dtype,
         local_times=bool(local_times),
     )
-    saved = [(state.y.clone(), *state.local_times)]
+    saved = [state.snapshot()]
     with progress("sdeint", sum(steps)) as bar:
         for (a, b), count in zip(pairwise(times), steps, strict=True):
             for k in range(1, count + 1):
                 state.step_to(b if k == count else a + (b - a) * k / count)
                 bar.update()
-            saved.append((state.y, *(total.to(start.dtype) for total in state.local_times)))
-    paths = tuple(torch.stack(path).to(start.dtype) for path in zip(*saved, strict=True))
+            saved.append(state.snapshot())
+    paths = tuple(torch.stack(path) for path in zip(*saved, strict=True))
     return paths if local_times else paths[0]
 
 
