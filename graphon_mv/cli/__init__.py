@@ -1,0 +1,1 @@
+"""The ``graphon-mv`` command."""

@@ -1,0 +1,87 @@
+"""``graphon-mv verify``: does PNSGD converge to the limit of this problem?"""
+
+import math
+from argparse import Namespace
+
+import matplotlib as mpl
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from graphon_mv import plot
+from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.cli.arguments import Step
+from graphon_mv.cli.cross_check import cross_check
+from graphon_mv.cli.output import PAPER, Outcome, Status
+from graphon_mv.cli.pace import measure_pace
+from graphon_mv.cli.problems import load_problem, turan
+from graphon_mv.cli.report import verify_report
+from graphon_mv.graphons.convert import coarsen
+from graphon_mv.metrics.cut_norm import require_size
+from graphon_mv.studies.algorithm import Pnsgd
+from graphon_mv.studies.arguments import steps_for, study_times
+from graphon_mv.studies.convergence import convergence_study
+from graphon_mv.studies.default_limit import default_limit
+from graphon_mv.studies.tasks import task_rng
+
+#: The third panel averages W⁽ⁿ⁾ over this many blocks a side.
+_BLOCKS = 32
+
+
+def verify(options: Namespace) -> Outcome:
+    """Solve the limit, cross-check it, and run the convergence study against it."""
+    problem = turan(0.25) if options.problem is None else load_problem(options.problem)
+    times, sizes, seed = study_times(options.times), options.sizes, options.seed
+    require_size(sizes[-1], f"--sizes {sizes[-1]}")
+    pace = measure_pace(problem, times, seed)
+    step = options.step or default_step(times, sizes[0], pace.stiffness)
+    algorithm = Pnsgd(problem, times, steps_for(step, sizes, times), {})
+    limit = default_limit(algorithm, sizes, seed)
+    study = convergence_study(
+        problem, times, sizes=sizes, step=step, replicas=options.replicas, limit=limit, rng=seed
+    )
+    # A study keeps no matrices, so its first replica at the largest size is replayed.
+    run = algorithm.run(sizes[-1], task_rng(seed, sizes[-1], 0))
+    check = cross_check(problem, times, pace, seed)
+    return Outcome(
+        verify_report(problem, step, limit, check, study),
+        {"study": study, "limit": limit, "run": run, "check": check},
+        {"verify": verify_figure(limit, run, study)},
+        status_of(study.attrs["verdict"], check.attrs["verdict"]),
+    )
+
+
+def default_step(times: Array, smallest: int, stiffness: float) -> Step:
+    """A study's own τ = c/n, with c lowered until the smallest size takes stable steps."""
+    scale = smallest * steps_for(None, [smallest], times)[smallest]
+    stable = 0.5 * smallest / max(stiffness, 1e-300)
+    # A power of two keeps round times on the grid of steps.
+    return Step(scale / 2 ** max(0, math.ceil(math.log2(scale / stable))), over_n=True)
+
+
+def status_of(study: str, check: str) -> Status:
+    """The exit status for the verdicts of the study and of the cross-check."""
+    if study == "does not converge" or check == "disagrees":
+        return Status.FAILED
+    return Status.UNRESOLVED if "unresolved" in (study, check) else Status.PASSED
+
+
+def verify_figure(limit: xr.Dataset, run: xr.Dataset, study: xr.Dataset) -> Figure:
+    """Γ, W⁽ⁿ⁾ and its block means when Γ has most contrast, beside the gaps against n."""
+    later = limit["gamma"].where(limit["time"] > 0, drop=True)
+    contrast = later.std(("x", "y")).to_numpy()
+    time = float(later["time"][contrast >= contrast.max() - ROUNDING][-1])
+    (lo, hi), blocks = run.attrs["box"], int(np.clip(run.sizes["x"] // 8, 1, _BLOCKS))
+    with mpl.rc_context(PAPER):
+        figure = Figure(figsize=(7.6, 2.05), layout="constrained")
+        *squares, rates = figure.subplots(1, 4, width_ratios=[1, 1, 1, 1.3])
+        plot.kernel(limit, time=time, colorbar=False, ax=squares[0])
+        plot.kernel(run, time=time, colorbar=False, ax=squares[1])
+        plot.kernel(coarsen(run["weights"].sel(time=time), blocks), vmin=lo, vmax=hi, ax=squares[2])
+        squares[2].set_title(f"its {blocks}×{blocks} block means")
+        squares[1].images[0].set_interpolation("nearest")  # Smoothing would hide the noise.
+        for square in squares[1:]:
+            square.set(ylabel="", yticklabels=[])
+        plot.gaps(study, ax=rates).set_title(study.attrs["verdict"])
+        rates.set_box_aspect(1 / 1.3)
+    return figure
