@@ -13,7 +13,7 @@ from graphon_mv.interop.box import MOST_PIECES, require_inside
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.matrices import MatrixScheme, matrices_at
 
-_TILE = 64
+_TILE = 16
 
 
 def require_matrices(name: str, parameter: Tensor, box: tuple[float, float]) -> None:

@@ -55,6 +55,18 @@ def test_without_walls_or_interaction_the_three_paths_are_one():
     assert np.isnan([study.step_rate, study.size_rate]).all()
 
 
+def test_the_step_gap_against_spitzers_formula():
+    # From a wall, S - W is how far the path's minimum lies below its minimum on the grid. The
+    # variance of that tends to τ/12, and would be far larger if the two did not share the path.
+    problem, steps = gmv.Problem(0 * gmv.edge(), 0.0, sigma=1, box=(0, 7)), 64
+    paths = coupled_paths(problem, 1, n=80, step=1 / steps, rng=0)
+    gaps = upper((paths.reflected - paths.weights)[0])
+    on_grid = sum(1 / math.sqrt(2 * math.pi * k * steps) for k in range(1, steps + 1))
+    assert errors_off(gaps, math.sqrt(2 / math.pi) - on_grid) < 4.5 < errors_off(gaps, 0)
+    assert gaps.min() > -1e-5
+    assert gaps.var() * steps == pytest.approx(1 / 12, rel=0.2)
+
+
 def test_the_size_gap_against_a_formula():
     # For R = edge²/2 the particles' drift is 0, and S - X is ∫ -mean(S) dt in every entry, so it
     # is the gap between an Ornstein-Uhlenbeck process and its own driving noise.
