@@ -1,5 +1,6 @@
 """Does the finite system converge to the limit, and how fast?"""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
@@ -14,8 +15,14 @@ from graphon_mv.graphons.step import StepGraphon, difference
 from graphon_mv.metrics.cut_norm import require_size
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
-from graphon_mv.studies import algorithm as finite
-from graphon_mv.studies.algorithm import Pnsgd, UserAlgorithm, kernels_at
+from graphon_mv.studies.algorithm import Pnsgd, UserAlgorithm
+from graphon_mv.studies.arguments import (
+    as_sizes,
+    checked_options,
+    kernels_at,
+    steps_for,
+    study_times,
+)
 from graphon_mv.studies.checkpoint import Checkpoint, Folder
 from graphon_mv.studies.compare import gaps
 from graphon_mv.studies.default_limit import default_limit
@@ -24,6 +31,7 @@ from graphon_mv.studies.reference import l2_level, label_errors, solver_error
 from graphon_mv.studies.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.studies.verdict import Evidence, judge
 
+_OPTIONS = "batch", "gradient", "noise", "scheme", "labels", "dtype", "device"
 _LIMIT_SETTINGS = (
     "engine",
     "objective",
@@ -86,8 +94,8 @@ def convergence_study(
         tend. ``attrs["verdict"]`` is ``"converges"``, ``"does not converge"`` or ``"unresolved"``.
         It rests on ``bias``, ``floor_z`` and ``reference_error``, as ``attrs["reason"]`` says.
     """
-    problem, times = require_problem(problem), finite.study_times(times)
-    sizes, replicas = finite.as_sizes("sizes", sizes), checks.count("replicas", replicas)
+    problem, times = require_problem(problem), study_times(times)
+    sizes, replicas = as_sizes("sizes", sizes), checks.count("replicas", replicas)
     executor, n = require_executor(executor), sizes[-1]
     require_size(n, f"A matrix of sizes={sizes}")
     if executor is None:
@@ -138,12 +146,12 @@ def convergence_study(
 def _algorithm(
     problem: Problem, times: Array, sizes: list[int], step: Any, simulate: Any, options: Any
 ) -> Pnsgd | UserAlgorithm:
-    options = finite.checked_options(options, finite.OPTIONS, convergence_study)
+    options = checked_options(options, _OPTIONS, convergence_study)
     if simulate is None:
-        return Pnsgd(problem, times, finite.steps_for(step, sizes, times), options)
+        return Pnsgd(problem, times, steps_for(step, sizes, times), options)
     if step is not None or options:
         raise ValueError(
-            f"simulate takes the place of pnsgd, so {next(iter(options), 'step')} would do nothing. "
+            f"simulate replaces pnsgd, so {next(iter(options), 'step')} would do nothing. "
             "Set it inside simulate."
         )
     return UserAlgorithm(problem, times, sizes, simulate)
@@ -155,6 +163,8 @@ def _summary(
     """One run, reduced to its gaps and to the block means of its difference from the reference."""
     pairs = list(zip(algorithm.kernels(n, task_rng(seed, n, replica)), reference, strict=True))
     rows = [gaps(*pair) for pair in pairs]
+    for row in rows:
+        row["cut_upper"] = _rounded_up(row["cut_upper"], row["cut_lower"])
     blocks = [block_means(*difference(*pair)) for pair in pairs]
     return xr.Dataset(
         {name: ("time", [row[name] for row in rows]) for name in rows[0]}
@@ -162,6 +172,12 @@ def _summary(
         {"time": algorithm.times},
         provenance("convergence_study", algorithm.problem, seed=seed, n=n, replica=replica),
     )
+
+
+def _rounded_up(upper: float, lower: float) -> float:
+    """The last bits of an eigenvalue depend on the worker's threads, so a bound keeps only 28."""
+    fraction, exponent = math.frexp(upper)
+    return upper if upper == lower else math.ldexp(math.ceil(fraction * 2**28), exponent - 28)
 
 
 def _judged(
@@ -172,8 +188,10 @@ def _judged(
 ) -> xr.Dataset:
     gap, error = runs["cut_lower"].max(axis=-1), sum(errors.values())
     rounding = ROUNDING * algorithm.problem.width
-    evidence = Evidence(np.array(sizes), gap, runs["block_difference"], error, rounding)
-    judgement = judge(evidence, algorithm.deterministic)
+    known = algorithm.deterministic, algorithm.lasting_widening
+    judgement = judge(
+        Evidence(np.array(sizes), gap, runs["block_difference"], error, rounding, *known)
+    )
     dims = "n", "replica", "time", "block_x", "block_y"
     result = xr.Dataset(
         {name: (dims[: values.ndim], values) for name, values in (runs | {"gap": gap}).items()},
@@ -182,10 +200,6 @@ def _judged(
     )
     if isinstance(algorithm, Pnsgd):
         result.coords["step"] = "n", list(algorithm.steps.values())
-    return result.assign(
-        **judgement.rate._asdict(),
-        bias=("n", judgement.bias),
-        floor_z=judgement.floor_z,
-        reference_error=error,
-        **errors,
-    )
+    result["bias"] = "n", judgement.bias
+    scores = {"floor_z": judgement.floor_z, "slowness_z": judgement.slowness_z}
+    return result.assign(judgement.rate._asdict() | scores | {"reference_error": error} | errors)

@@ -6,7 +6,8 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv.graphons.convert import coarsen
-from graphon_mv.studies.algorithm import Pnsgd, UserAlgorithm, kernels_at
+from graphon_mv.studies.algorithm import Pnsgd, UserAlgorithm
+from graphon_mv.studies.arguments import kernels_at
 from graphon_mv.studies.reference import cut_gap, l2_level, label_errors, solve_limit
 from graphon_mv.studies.tasks import task_rng
 

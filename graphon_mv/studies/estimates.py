@@ -1,7 +1,7 @@
 """Statistics over independent replicas: slopes with intervals, and the size of a bias."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -56,7 +56,7 @@ def squared_bias(samples: Array) -> Array:
     return (samples.mean(axis=0) ** 2 - noise).mean(axis=(-2, -1))
 
 
-def jackknife_variance(statistic: Callable[..., float], *samples: Array) -> float:
+def jackknife_variance(statistic: Callable[..., Any], *samples: Array) -> Any:
     """The variance of a statistic of independent samples, leaving out one replica at a time."""
     variance = 0.0
     for k, sample in enumerate(samples):
@@ -64,5 +64,5 @@ def jackknife_variance(statistic: Callable[..., float], *samples: Array) -> floa
             statistic(*samples[:k], np.delete(sample, replica, axis=0), *samples[k + 1 :])
             for replica in range(len(sample))
         ])  # fmt: skip
-        variance += (len(sample) - 1) * (without - without[0]).var()
+        variance += (len(sample) - 1) * (without - without[0]).var(axis=0)
     return variance

@@ -6,11 +6,12 @@ values may differ by rounding between machines, so arrays are sketched rather th
 
 import dataclasses
 import hashlib
+import itertools
 import types
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from numbers import Number
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from graphon_mv.objectives.base import Objective
 from graphon_mv.problem import Problem
 from graphon_mv.studies.captured import captured_by, code_text, is_installed
 
-#: Text, which must be equal, and sketches of arrays, which must be close.
+#: Digests, which must be equal, and sketches of arrays, which must be close.
 Marks: TypeAlias = list[str | list[float]]
 
 _SAME = 1e-11
@@ -32,9 +33,20 @@ _PROBE_SIZE = 12
 _PROBE_TIMES = [0, *np.geomspace(1e-3, 1e4, 43)]
 
 
-def fingerprint(value: Any, *, contents: bool = True) -> Marks:
-    """The marks of any value. Without ``contents``, lists, dicts and sets are left unopened."""
-    return list(_Walk(contents).marks(value))
+class Unopened(NamedTuple):
+    """A value whose lists, dicts, sets and counters are left out of its fingerprint."""
+
+    value: Any
+
+
+def fingerprint(value: Any) -> Marks:
+    """The marks of any value."""
+    contents = not isinstance(value, Unopened)
+    marks: Marks = []
+    for kind, group in itertools.groupby(_Walk(contents).marks(value), type):
+        items = list(group)
+        marks += [_digest(repr(items))] if kind is str else items
+    return marks
 
 
 def same_marks(first: Marks | None, second: Marks | None) -> bool:
@@ -72,7 +84,7 @@ class _Walk:
         if isinstance(value, np.generic):
             value = value.item()
         if value is None or isinstance(value, Number | str | bytes | range | torch.dtype):
-            yield repr(value) if len(repr(value)) < 200 else _digest(repr(value))
+            yield repr(value)
         elif isinstance(value, np.ndarray | torch.Tensor) or hasattr(value, "toarray"):
             yield from _sketch(value)
         elif id(value) not in self._open:
@@ -121,7 +133,7 @@ def _object_parts(value: Any) -> list[Any]:
     if isinstance(value, types.SimpleNamespace):
         return list(vars(value).items())
     if hasattr(value, "__name__"):
-        return [value.__name__]
+        return [value.__name__, getattr(value, "__wrapped__", None)]
     if dataclasses.is_dataclass(value):
         fields = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     else:
@@ -169,7 +181,7 @@ def _sketch(value: Any) -> Iterator[str | list[float]]:
         return
     array: Array = checks.real_array("A setting", value)
     flat, finite = array.ravel(), np.isfinite(array.ravel())
-    yield f"{array.shape} {_digest(repr((np.flatnonzero(~finite).tolist(), flat[~finite].tolist())))}"
+    yield _digest(repr((array.shape, np.flatnonzero(~finite).tolist(), flat[~finite].tolist())))
     flat, rng = np.where(finite, flat, 0), np.random.default_rng(0)
     yield [float(np.linalg.norm(flat)), *(float(rng.normal(size=len(flat)) @ flat) for _ in "abc")]
 

@@ -17,7 +17,7 @@ from graphon_mv.limit.galerkin import TooLittleNoise
 from graphon_mv.limit.simulate import simulate_limit
 from graphon_mv.metrics.cut_norm import cut_bracket
 from graphon_mv.problem import Problem
-from graphon_mv.studies.algorithm import kernels_at
+from graphon_mv.studies.arguments import kernels_at
 
 #: The start is sampled on about this many cells a side, to see what a grid misses of it.
 _FINE = 1024
@@ -71,7 +71,7 @@ def label_errors(start: Law, kernels: list[StepGraphon]) -> Array:
 
 
 def solver_error(problem: Problem, limit: Any) -> float:
-    """The RMS error of a limit result from its particles and steps; 0 for kernels from elsewhere."""
+    """The RMS error of a limit result from particles and steps; 0 for kernels from elsewhere."""
     attrs = limit.attrs if isinstance(limit, xr.Dataset) else {}
     if "estimated_error" in attrs:
         return float(attrs["estimated_error"])
