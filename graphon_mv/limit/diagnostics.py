@@ -82,7 +82,8 @@ def _require(problem: Problem, result: Any, user: str, variables: tuple[str, ...
         )
     _require_same_problem(problem, result)
     if "density_error" in result:
-        _require_resolved(result, user, _SLACK * result.attrs["tolerance"] / problem.width)
+        share = result.attrs["tolerance"] / problem.width
+        _require_resolved(result, user, min(_SLACK * share, 0.03))
 
 
 def _require_same_problem(problem: Problem, result: xr.Dataset) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.graphons.laws import Bernoulli, Dirac
 from graphon_mv.limit.galerkin import Galerkin
-from graphon_mv.limit.layers import TooLittleNoise, modes_to_leave_walls, refuse_thin_layers
+from graphon_mv.limit.layers import TooLittleNoise, modes_to_leave_walls, refuse_thin_layers, scales
 from graphon_mv.limit.legendre import gauss_rule, positive_rule
 from graphon_mv.limit.lumps import Lumps
 from graphon_mv.limit.marching import refine, relative_tolerance
@@ -66,7 +66,9 @@ def solve_fokker_planck(
     if problem.sigma == 0:
         raise TooLittleNoise("it is 0, so there is no density")
     lumps = Lumps(MeanField(problem, problem.cells(resolution)), share / 10)
-    refuse_thin_layers(lumps, saved[-1])
+    speed, diffusion = scales(lumps, *lumps.atoms(16, 1e-3))
+    if diffusion:  # A σ that rises from 0 is judged on the way.
+        refuse_thin_layers(lumps, speed, diffusion, 0, saved[-1])
     fewest = modes_to_leave_walls(lumps, saved, share)
     diagnostic_error = np.zeros(len(saved))
 

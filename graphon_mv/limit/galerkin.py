@@ -14,7 +14,7 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.limit.exponential import exponential_step
-from graphon_mv.limit.layers import TooLittleNoise, scales
+from graphon_mv.limit.layers import TooLittleNoise, refuse_thin_layers, scales
 from graphon_mv.limit.legendre import Transport, basis_of, project
 from graphon_mv.limit.lumps import Lumps
 from graphon_mv.limit.marching import Stepper
@@ -127,6 +127,8 @@ class Galerkin(Stepper):
     def accept(self, step: float) -> None:
         self._smoothing += step * float(self.diffusion.min())
         self.state, self._rate, self.diffusion = self._next
+        if self.steps % 200 == 0 and self.time > self.horizon / 100:
+            self._look_ahead()
         tail, lower_tail = self._tails_of(self.state)
         if tail > self._allowed_tail():
             self._move_to(self._rung + 1)
@@ -138,6 +140,13 @@ class Galerkin(Stepper):
 
     def outline(self) -> Tensor:
         return self.density @ self.basis.powers
+
+    def _look_ahead(self) -> None:
+        """Give up early if half the present drift would be too much for the noise to come."""
+        speed, gamma = float(self._rate[:, -2].abs().max()) / 2, self.moments[0]
+        for t in torch.linspace(self.time, self.horizon, 9, dtype=torch.float64).tolist():
+            diffusion = float(self.lumps.sigma(t, gamma).min() / self.radius) ** 2 / 2
+            refuse_thin_layers(self.lumps, speed, diffusion, t, self.horizon)
 
     def _first_rung(self, spread: float, fewest: float) -> int:
         """Modes for an atom after D·t = ``spread``. What they miss is lost, and never shows."""

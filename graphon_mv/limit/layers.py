@@ -38,14 +38,14 @@ def peclet_limit(lumps: Lumps) -> float:
     return min(max(60_000 / math.sqrt(lumps.count), 1000), 12_000)
 
 
-def refuse_thin_layers(lumps: Lumps, horizon: float) -> None:
-    """Refuse at once a drift that has the time to press the density into too thin a layer."""
-    speed, diffusion = scales(lumps, *lumps.atoms(16, 1e-3))
+def refuse_thin_layers(lumps: Lumps, speed: float, diffusion: float, t: float, end: float) -> None:
+    """Refuse a drift that has the time, from t on, to press the density into too thin a layer."""
     limit = peclet_limit(lumps)
-    if diffusion and speed * min(speed * horizon, 1) > limit * diffusion:
+    if speed * min(speed * (end - t), 1) > limit * diffusion:
+        peclet = speed / diffusion if diffusion else math.inf
         raise TooLittleNoise(
-            f"|drift|·(hi - lo)/σ² starts at {speed / diffusion:,.0f}, and the limit at "
-            f"resolution={lumps.cells.size} is {limit:,.0f}"
+            f"|drift|·(hi - lo)/σ² is about {peclet:.3g} at t = {t:.3g}, and the limit at "
+            f"resolution={lumps.cells.size} is {limit:.0f}"
         )
 
 

@@ -42,7 +42,7 @@ class Stepper(ABC):
 
     def __init__(self, lumps: Lumps, accuracy: float, level: int) -> None:
         self.lumps, self.accuracy, self.level = lumps, accuracy, level
-        self.time, self.steps = 0.0, 0
+        self.time, self.horizon, self.steps = 0.0, 0.0, 0
         self.resting, self._longest = False, math.inf
         self._window: tuple[float, int, Tensor] | None = None
 
@@ -64,11 +64,12 @@ class Stepper(ABC):
 
     def visit(self, times: Array, description: str) -> Iterator[float]:
         """Stop at each of ``times``."""
-        with progress(description, float(times[-1]), unit="time") as bar:
+        self.horizon = float(times[-1])
+        with progress(description, self.horizon, unit="time") as bar:
             for end in times.tolist():
                 # A finer run takes finer steps even where the saved times are what limits them.
                 # Enough of them also let a growing mode be seen while it is below the accuracy.
-                longest = min(end - self.time, times[-1] / (8 if self.autonomous else 32))
+                longest = min(end - self.time, self.horizon / (8 if self.autonomous else 32))
                 longest /= self.level + 1
                 while self.time < end:
                     self._advance(end, longest, _MOST_STEPS + _MOST_RUNS * len(times))

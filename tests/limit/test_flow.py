@@ -39,7 +39,8 @@ def test_entrywise_terms_move_each_atom():
 @pytest.mark.parametrize("tolerance", [1e-4, 1e-6])
 def test_cells_that_reach_and_leave_walls(tolerance):
     labels = (np.arange(6) + 0.5) / 6
-    start, times = np.exp(-4 * (labels[:, None] ** 2 + labels**2)), [0.5, 2, 6]
+    start, times = np.exp(-12 * (labels[:, None] ** 2 + labels**2)), [0.5, 2, 6]
+    start[0, 0] = 1
 
     def field(t, flat):
         gamma = flat.reshape(6, 6).clip(0, 1)

@@ -189,7 +189,7 @@ def test_a_sigma_that_jumps(before, after, when):
 
 
 def test_annealing_without_drift_is_a_change_of_time():
-    annealed = solve(drifting(0, 0.1, lambda t, gamma: t * torch.exp(-t), (0, 1)), 30)
+    annealed = solve(drifting(0, 0.1, lambda t, gamma: t * torch.exp(-t), (0, 1)), 12)
     plain = solve(drifting(0, 0.1, 1, (0, 1)), 0.25)  # ∫t²·exp(-2t) dt
     assert annealed.gamma.item() == pytest.approx(plain.gamma.item(), abs=1e-6)
 
@@ -219,10 +219,10 @@ def test_an_unstable_state_is_followed_only_while_rounding_is_small():
         solve(problem, 15, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("sigma", [0, 0.01, 1e-6])
+@pytest.mark.parametrize("sigma", [0, 0.005, 1e-6, lambda t, gamma: 0.2 * torch.exp(-2 * t)])
 def test_too_little_noise_is_refused(sigma):
     with pytest.raises(ValueError, match=r"sigma is too small.*simulate_limit"):
-        solve(turan(sigma=sigma), RIPPLE_TIMES)
+        solve(turan(sigma=sigma), RIPPLE_TIMES, resolution=8)
 
 
 def test_a_singular_drift_says_when():
