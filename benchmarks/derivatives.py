@@ -1,11 +1,11 @@
 """DR of four motifs, beside torch autograd through ``einsum``. Both work in float64."""
 
-import sys
 import timeit
 from collections.abc import Callable
 from functools import partial
 
 import torch
+from timing import Row
 from torch import Tensor
 
 import graphon_mv as gmv
@@ -33,7 +33,7 @@ def seconds(job: Callable[[], Tensor], quick: bool) -> float:
     return min(timeit.repeat(job, number=calls, repeat=3 if quick else 5)) / calls
 
 
-def run(quick: bool) -> list[tuple[str, float, str, float]]:
+def run(quick: bool) -> list[Row]:
     """(job, our seconds, peer's name, peer's seconds) for each motif and size."""
     rows = []
     generator = torch.Generator().manual_seed(0)
@@ -49,8 +49,3 @@ def run(quick: bool) -> list[tuple[str, float, str, float]]:
             times = seconds(ours, quick), seconds(peer, quick)
             rows.append((f"DR of {name}, n = {n}", times[0], "torch autograd", times[1]))
     return rows
-
-
-if __name__ == "__main__":
-    for job, ours, peer, theirs in run(quick="--quick" in sys.argv):
-        print(f"{job:28}{ours:10.2e} s   {peer} {theirs:9.2e} s   {theirs / ours:5.1f}×")

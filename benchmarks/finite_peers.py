@@ -1,6 +1,6 @@
 """PNSGD for triangle - edge as an expert would write it without us, in float32.
 
-Each function returns a callable that takes ``steps`` steps from ``start``, of shape (replicas, n, n).
+Each function returns a callable that takes some steps from ``start``, of shape (replicas, n, n).
 Noise is drawn for the upper triangle only, and spread over the matrix by one gather.
 """
 

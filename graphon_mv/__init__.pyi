@@ -46,6 +46,7 @@ from .results.files import save as save
 from .studies.chaos import chaos_study as chaos_study
 from .studies.compare import compare as compare
 from .studies.convergence import convergence_study as convergence_study
+from .studies.coupling import coupled_paths as coupled_paths
 from .studies.coupling import coupling_study as coupling_study
 from .studies.resolution import resolution_study as resolution_study
 from .studies.step import step_study as step_study

@@ -12,7 +12,7 @@ from graphon_mv import checks
 from graphon_mv.checks import Array, Seed
 from graphon_mv.finite.callbacks import Observer, checked_observers, observed, user_gradient
 from graphon_mv.finite.iteration import Iteration
-from graphon_mv.finite.start import start_matrices, vertex_count, sorted_labels
+from graphon_mv.finite.start import sorted_labels, start_matrices, vertex_count
 from graphon_mv.graphons.step import block_widths
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.datasets import grid_coordinates

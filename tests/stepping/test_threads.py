@@ -78,7 +78,7 @@ print(gmv.pnsgd(problem, 0.25, n=2, step=0.125).weights.max().item(), state() ==
 def test_tensor_steps_never_read_a_value_back(monkeypatch):
     """Tensors on the meta device have no values, so any sync with the host would raise."""
     for module in "graphon_mv.stepping.particles", "graphon_mv.stepping.matrices":
-        monkeypatch.setattr(f"{module}.torch_generator", lambda rng, device: None)
+        monkeypatch.setattr(f"{module}.torch_generator", lambda rng, device: torch.Generator())
         monkeypatch.setattr(
             f"{module}.draw_uniforms", lambda shape, _: torch.rand(shape, device=meta)
         )

@@ -1,0 +1,55 @@
+"""Print the tables of docs/performance.md. Run it while the machine does nothing else."""
+
+import argparse
+from collections.abc import Iterable
+
+import derivatives
+import finite
+import limit
+import survey
+import torch
+
+PEERS = {
+    "particles": limit.particle_steps,
+    "accuracy": limit.to_an_error,
+    "pnsgd": finite.steps,
+    "descent": finite.descent,
+    "derivatives": derivatives.run,
+}
+ALONE = {"survey": survey.entry_points, "processes": survey.new_processes}
+
+
+def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
+    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def ratio(value: float) -> str:
+    return f"{value:,.0f}×" if value >= 100 else f"{value:.1f}×" if value >= 1 else f"{value:.2f}×"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="shorter runs and smaller sizes")
+    parser.add_argument("--only", nargs="+", choices=[*PEERS, *ALONE], default=[*PEERS, *ALONE])
+    options = parser.parse_args()
+    print(f"torch {torch.__version__} on {torch.get_num_threads()} threads")
+    for name in options.only:
+        if name in ALONE:
+            print_table(["Job", "Sizes", "Seconds"], ALONE[name](options.quick))
+            continue
+        rows = [
+            [job, duration(ours), peer, duration(theirs), ratio(theirs / ours)]
+            for job, ours, peer, theirs in PEERS[name](options.quick)
+        ]
+        print_table(["Job", "Ours", "Peer", "Its time", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,261 @@
+"""Every entry point, on a small input and a large one, away from the tuned workload."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import networkx as nx
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from timing import once
+
+import graphon_mv as gmv
+
+Job = Callable[[], object]
+#: A name, what its size counts, the job at a size, and a small and a large size.
+Entry = tuple[str, str, Callable[[int], Job], tuple[int, int]]
+
+TURAN = gmv.triangle() - gmv.edge()
+PENALISED = gmv.entropy() + 50 * (gmv.edge() - 0.5) ** 2 + 50 * (gmv.triangle() - 0.1) ** 2
+MOTIFS = gmv.cycle(4) + gmv.star(3) + gmv.cycle(5) - gmv.edge()
+OWN = gmv.functional(lambda w: (w @ w * w).mean() / len(w) - w.mean())
+
+
+def problem(objective: object, initial: object, sigma: object = 0.3) -> gmv.Problem:
+    return gmv.Problem(objective, initial, sigma=sigma, box=(0.01, 0.99))
+
+
+def inside(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return 0.1 + 0.8 * gmv.ripple(x, y)
+
+
+@cache
+def noise(n: int, seed: int = 0) -> np.ndarray:
+    return gmv.sample_matrix(gmv.Quantile(lambda u, x, y: 2 * u - 1), n, rng=seed)
+
+
+def unequal(size: int) -> gmv.StepGraphon:
+    return gmv.block_model(0.5 + 0.4 * noise(size), sizes=np.arange(1, size + 1))
+
+
+def limit_jobs() -> Iterator[Entry]:
+    variants = {
+        "triangle − edge": problem(TURAN, inside),
+        "C₄ + S₃ + C₅ − edge": problem(MOTIFS, inside),
+        "entropy − edge": problem(gmv.entropy() - gmv.edge(), inside),
+        "entropy + stiff penalties": problem(PENALISED, inside),
+        "a functional": problem(OWN, inside),
+        "sigma(t, gamma)": problem(TURAN, inside, lambda t, gamma: gamma.mean() / (1 + t)),
+    }
+    for engine in gmv.simulate_limit, gmv.solve_fokker_planck:
+        for name, model in variants.items():
+            yield (
+                f"`{engine.__name__}`, {name}",
+                "resolution",
+                lambda m, e=engine, p=model: partial(e, p, [0.5, 1], resolution=m),
+                (3, 21 if "entropy" in name else 45),
+            )
+        yield (
+            f"`{engine.__name__}`, unequal blocks",
+            "blocks",
+            lambda m, e=engine: partial(e, problem(TURAN, unequal(m)), [0.5, 1]),
+            (3, 45),
+        )
+    plain = variants["triangle − edge"]
+    particles = partial(gmv.simulate_limit, plain, 1, dt=0.05)
+    yield (
+        "20 steps, one cell",
+        "particles",
+        lambda p: partial(particles, resolution=1, particles=p, replicas=4),
+        (10**5, 10**6),
+    )
+    yield (
+        "20 steps, 16 particles",
+        "resolution",
+        lambda m: partial(particles, resolution=m, particles=16),
+        (160, 512),
+    )
+    yield (
+        "`solve_fokker_planck`, tolerance 10⁻⁵",
+        "resolution",
+        lambda m: partial(gmv.solve_fokker_planck, plain, [0.5, 1], resolution=m, tolerance=1e-5),
+        (160, 512),
+    )
+    yield (
+        "`gradient_flow`",
+        "resolution",
+        lambda m: partial(gmv.gradient_flow, plain, [1, 4], resolution=m),
+        (8, 128),
+    )
+    yield (
+        "`stationary`",
+        "resolution",
+        lambda m: partial(gmv.stationary, plain, resolution=m),
+        (8, 64),
+    )
+    for tool in gmv.free_energy, gmv.velocity:
+        yield (
+            f"`{tool.__name__}`",
+            "resolution",
+            lambda m, f=tool: partial(f, plain, gmv.solve_fokker_planck(plain, 1, resolution=m)),
+            (8, 64),
+        )
+
+
+def finite_jobs() -> Iterator[Entry]:
+    plain = problem(TURAN, inside)
+    variants = {
+        "float64": (plain, {}),
+        "bridge": (plain, {"scheme": "bridge"}),
+        "batch=4, C₄ + S₃ + C₅ − edge": (problem(MOTIFS, inside), {"batch": 4}),
+        "entropy + stiff penalties": (problem(PENALISED, inside), {}),
+        "a functional": (problem(OWN, inside), {}),
+        "sigma(t, gamma)": (problem(TURAN, inside, lambda t, w: w.mean() / (1 + t)), {}),
+    }
+    for name, (model, options) in variants.items():
+        yield (
+            f"`pnsgd`, 100 steps, {name}",
+            "n",
+            lambda n, p=model, o=options: partial(gmv.pnsgd, p, 0.1, n=n, step=1e-3, **o),
+            (37, 601),
+        )
+    yield "`pnsgd`, no steps", "n", lambda n: partial(gmv.pnsgd, plain, 0, n=n, step=1), (37, 2048)
+    yield (
+        "`pnsgd`, 100 steps, n = 16",
+        "replicas",
+        lambda r: partial(gmv.pnsgd, plain, 0.1, n=16, step=1e-3, replicas=r, keep_weights=False),
+        (1000, 10_000),
+    )
+    yield "`optim.PNSGD`, 100 steps", "n", optimiser_steps, (37, 601)
+    sde = SimpleNamespace(
+        noise_type="diagonal", sde_type="ito", f=lambda t, y: -y, g=lambda t, y: torch.ones_like(y)
+    )
+    yield (
+        "`sdeint`, 100 steps",
+        "paths",
+        lambda k: partial(gmv.sdeint, sde, torch.zeros(k, 1), [0, 1], box=(-1, 1), dt=0.01),
+        (100, 10**6),
+    )
+    yield (
+        "`convergence_study`",
+        "largest n",
+        lambda n: partial(gmv.convergence_study, plain, [0.5, 1], sizes=[n // 4, n // 2, n]),
+        (64, 512),
+    )
+    yield "`step_study`", "n", lambda n: partial(gmv.step_study, plain, 1, n=n), (8, 64)
+    yield (
+        "`chaos_study`",
+        "largest n",
+        lambda n: partial(gmv.chaos_study, plain, 1, sizes=[n // 2, n]),
+        (8, 64),
+    )
+    yield (
+        "`coupling_study`",
+        "largest n",
+        lambda n: partial(gmv.coupling_study, plain, 1, sizes=[n // 2, n], steps=[1 / 16, 1 / 64]),
+        (8, 64),
+    )
+    yield (
+        "`resolution_study`",
+        "finest",
+        lambda m: partial(gmv.resolution_study, plain, 1, resolutions=[m // 4, m // 2, m]),
+        (16, 128),
+    )
+    yield (
+        "`sweep` of a trivial function",
+        "points",
+        lambda k: partial(gmv.sweep, lambda a: a, {"a": range(k)}),
+        (10, 1000),
+    )
+
+
+def optimiser_steps(n: int) -> Job:
+    w = torch.zeros(n, n, requires_grad=True)
+    w.grad = torch.zeros(n, n)
+    optimiser = gmv.optim.PNSGD([w], 1e-3, sigma=1, box=(-1, 1))
+    return lambda: [optimiser.step() for _ in range(100)]
+
+
+def toolkit_jobs(folder: Path) -> Iterator[Entry]:
+    @cache
+    def run(n: int) -> object:
+        return gmv.pnsgd(problem(TURAN, inside), [0.1, 0.2], n=n, step=0.1, rng=0)
+
+    def drawn(plot: Callable[..., object], data: object, panels: int) -> None:
+        figure = Figure()
+        plot(data, ax=figure.subplots(1, panels))
+        figure.savefig(folder / "figure.png")
+
+    yield "`cut_norm`", "n", lambda n: partial(gmv.cut_norm, noise(n)), (512, 4096)
+    for distance in gmv.cut_distance, gmv.delta2:
+        yield (
+            f"`{distance.__name__}`, unrelated",
+            "n",
+            lambda n, d=distance: partial(d, noise(n), noise(n + 1, 1)),
+            (30, 300),
+        )
+    yield (
+        "`cut_distance`, shuffled",
+        "n",
+        lambda n: partial(gmv.cut_distance, noise(n), noise(n)[::-1, ::-1]),
+        (100, 1000),
+    )
+    yield "`compare`, 2 times", "n", lambda n: partial(gmv.compare, run(n), gmv.ripple), (37, 1001)
+    yield "DR of K₄", "n", lambda n: partial(gmv.clique(4).derivative, noise(n)), (51, 512)
+    yield "`sample_graph`", "n", lambda n: partial(gmv.sample_graph, gmv.ripple, n), (200, 2000)
+    yield (
+        "`from_networkx`",
+        "n",
+        lambda n: partial(gmv.from_networkx, nx.gnp_random_graph(n, 0.2, 0)),
+        (200, 2000),
+    )
+    for tool in gmv.vertex_order, gmv.to_sparse, partial(gmv.coarsen, resolution=7):
+        name = getattr(tool, "func", tool).__name__
+        yield f"`{name}`", "n", lambda n, f=tool: partial(f, noise(n)), (200, 2000)
+    yield (
+        "`save` and `load`",
+        "n",
+        lambda n: lambda: (gmv.save(run(n), folder / "a.nc"), gmv.load(folder / "a.nc")),
+        (37, 2048),
+    )
+    for plot, panels in (gmv.plot.kernel, 1), (gmv.plot.strip, 2), (gmv.plot.edge_triangle, 1):
+        yield (
+            f"`plot.{plot.__name__}`, saved",
+            "n",
+            lambda n, f=plot, k=panels: partial(drawn, f, run(n), k),
+            (37, 2048),
+        )
+
+
+def entry_points(quick: bool, only: str = "") -> Iterator[list[str]]:
+    """A row for each job: its name, its sizes and its seconds."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, unit, job, sizes in (*limit_jobs(), *finite_jobs(), *toolkit_jobs(Path(folder))):
+            if only in name:
+                job(sizes[0])()  # Imports and compiles.
+                sizes = sizes[: 2 - quick]
+                times = [f"{once(job(size)):.2g}" for size in sizes]
+                yield [name, f"{unit} {' / '.join(f'{s:,}' for s in sizes)}", " / ".join(times)]
+
+
+def new_processes(quick: bool) -> Iterator[list[str]]:
+    """Seconds from the start of a process to its end, with the kernels already compiled."""
+    start = "import graphon_mv as g; p = g.Problem(-g.edge(), 0, sigma=1, box=(-1, 1)); "
+    command = Path(sys.executable).with_name("graphon-mv")
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = {
+            "`import graphon_mv`": [sys.executable, "-c", "import graphon_mv"],
+            "`import torch`, for scale": [sys.executable, "-c", "import torch"],
+            "A first `simulate_limit`": [sys.executable, "-c", start + "g.simulate_limit(p, 1)"],
+            "A first `pnsgd`": [sys.executable, "-c", start + "g.pnsgd(p, 1, n=8, step=0.1)"],
+        }
+        for name in () if quick else ("verify", "figures"):
+            jobs[f"`graphon-mv {name}`"] = [command, name, "--out", Path(folder, name)]
+        for name, arguments in jobs.items():
+            spent = once(partial(subprocess.run, arguments, check=True, capture_output=True))
+            yield [name, "a new process", f"{spent:.2g}"]
