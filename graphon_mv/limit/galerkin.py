@@ -66,6 +66,8 @@ class Galerkin(Stepper):
         self._tail_limit = 10 * accuracy
         #: ∫D dt in the quietest lump: how far the atoms of the start have been smoothed.
         self._smoothing, self.most_modes = 0.0, 0
+        #: The tail that those atoms may still leave, which more modes would not cure.
+        self._roughness = math.inf
 
         speed, diffusion = scales(lumps, *(start or lumps.atoms(16, 1e-3)))
         self.pace = speed + diffusion
@@ -130,6 +132,8 @@ class Galerkin(Stepper):
         if self.steps % 200 == 0 and self.time > self.horizon / 100:
             self._look_ahead()
         tail, lower_tail = self._tails_of(self.state)
+        fading = 3 * self.basis.modes**0.5 * math.exp(-0.5 * self.basis.modes**2 * self._smoothing)
+        self._roughness = min(self._roughness, fading, 30 * tail)
         if tail > self._allowed_tail():
             self._move_to(self._rung + 1)
         elif self._rung and lower_tail < self._tail_limit / 3:
@@ -163,11 +167,10 @@ class Galerkin(Stepper):
         return squares.view(2, 2).sum(dim=1).sqrt().tolist()
 
     def _allowed_tail(self) -> float:
-        modes, limit = self.basis.modes, self._tail_limit
-        if modes >= _AMPLE and not self._sharp:
+        limit = self._tail_limit
+        if self.basis.modes >= _AMPLE and not self._sharp:
             limit = math.sqrt(limit) / 10
-        # While the start's atoms fade, the tail is large for a reason that more modes cannot cure.
-        return limit + 3 * math.sqrt(modes) * math.exp(-0.5 * modes**2 * self._smoothing)
+        return limit + self._roughness
 
     def _rates(self, t: float, state: Tensor) -> tuple[Tensor, Tensor]:
         """The rate of ``state`` but for its decay, and D."""
@@ -201,7 +204,7 @@ class Galerkin(Stepper):
         )
         self._rung, self.basis = rung, basis_of(modes)
         self.most_modes, field = max(self.most_modes, modes), self.lumps.field
-        self._transport = Transport(self.basis, field.features, field.problem.box, self.accuracy)
+        self._transport = Transport(self.basis, field.entrywise, field.problem.box, self.accuracy)
         self._decay = torch.cat([self.basis.decay, self.basis.decay.new_zeros(2)])
         # Errors are measured as in the distribution function, where fine ripples count for little.
         self._norm = 1 / (1 + self._decay)

@@ -81,9 +81,11 @@ class Basis:
         #: To E ψₖ′(Z).
         self.slopes = self.to_legendre @ slopes @ self.to_legendre.T
         #: A Gauss rule with nodes to spare.
-        self.rule = z, weights = gauss_rule(max(2 * modes, 48))
-        #: To E Z and E Z².
-        self.powers = (self.at(z) * weights) @ torch.stack([z, z * z], dim=1)
+        self.rule = gauss_rule(max(2 * modes, 48))
+        # 1, z and z² in Legendre polynomials, exactly: quadrature loses digits with many modes.
+        low = k.new_tensor([[1, 0, 1 / 3], [0, 1, 0], [0, 0, 2 / 3]]) / norms[:3, None]
+        #: To the total mass, and to E Z and E Z².
+        self.mass, self.powers = (self.to_legendre[:, :3] @ low).split([1, 2], dim=1)
 
     def at(self, z: Tensor) -> Tensor:
         """To the density at points z."""
@@ -106,18 +108,20 @@ class Transport:
     Attributes
     ----------
     moments : tensor of shape (modes, features)
-        To Mₖ = E φₖ(X).
+        To Mₖ = E φₖ(X), for the identity and then the ``entrywise`` features.
     rates : list of tensors of shape (modes, modes + 2)
         For each feature, to E[b·f′(Z)] for f = ψ₀, ψ₁, …, z, z², where b = -φₖ′/radius.
     """
 
     def __init__(
-        self, basis: Basis, features: Sequence[Feature], box: tuple[float, float], accuracy: float
+        self, basis: Basis, entrywise: Sequence[Feature], box: tuple[float, float], accuracy: float
     ) -> None:
         centre, radius = (box[0] + box[1]) / 2, (box[1] - box[0]) / 2
-        moments, self.rates = [], []
-        for k, feature in enumerate(features):
-            z, weights = feature_rule(feature, box, basis.modes, accuracy) if k else basis.rule
+        mean = basis.powers[:, :1]
+        moments = [(centre * basis.mass + radius * mean)[:, 0]]
+        self.rates = [torch.column_stack([basis.slopes, basis.mass, 2 * mean]) / -radius]
+        for feature in entrywise:
+            z, weights = feature_rule(feature, box, basis.modes, accuracy)
             x = (centre + radius * z).clamp(*box)
             at_nodes = basis.at(z)
             tests = torch.column_stack([at_nodes.T @ basis.slopes, torch.ones_like(z), 2 * z])

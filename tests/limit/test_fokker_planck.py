@@ -121,6 +121,11 @@ def test_small_noise_far_from_the_walls():
     assert result.variance.item() == pytest.approx(0.05 * 0.01**2, rel=0.01)
 
 
+def test_a_narrow_density_that_runs_into_a_wall():
+    result = solve(drifting(1, 0.5, 0.025, (0, 1)), 0.7)
+    assert result.gamma.item() == pytest.approx(1 - 0.025**2 / 2, abs=result.estimated_error + 1e-9)
+
+
 def test_the_density_is_averaged_over_bins():
     model = {"drift": 1, "sigma": 0.5, "box": (-1, 1)}
     result = solve(drifting(start=0.1, **model), [0, 0.02, 1], density=10).squeeze()
