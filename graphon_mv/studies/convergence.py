@@ -11,7 +11,7 @@ import xarray as xr
 
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array, Seed
-from graphon_mv.graphons.step import StepGraphon, difference
+from graphon_mv.graphons.step import difference
 from graphon_mv.metrics.cut_norm import require_size
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
@@ -27,7 +27,7 @@ from graphon_mv.studies.checkpoint import Checkpoint, Folder
 from graphon_mv.studies.compare import gaps
 from graphon_mv.studies.default_limit import default_limit
 from graphon_mv.studies.estimates import CONFIDENCE, block_means
-from graphon_mv.studies.reference import l2_level, label_errors, solver_error
+from graphon_mv.studies.reference import Reference, as_reference, l2_level
 from graphon_mv.studies.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.studies.verdict import Evidence, judge
 
@@ -37,6 +37,7 @@ _LIMIT_SETTINGS = (
     "objective",
     "sigma",
     "resolution",
+    "interpolated_resolution",
     "tolerance",
     "particles",
     "dt",
@@ -102,7 +103,7 @@ def convergence_study(
         request = f"sizes up to {n} at {len(times)} times"
         checks.require_memory(8 * n**2 * (2 * len(times) + 12), request, "Lower either.")
     algorithm = _algorithm(problem, times, sizes, step, simulate, options)
-    claimed = None if limit is None else tuple(kernels_at(limit, times, "limit", n))
+    claimed = None if limit is None else kernels_at(limit, times, "limit", n)
     settings = {"sizes": sizes, "replicas": replicas, "limit": claimed}
     store = Checkpoint(
         checkpoint, "convergence_study", rng, lambda: algorithm.settings() | settings
@@ -111,11 +112,7 @@ def convergence_study(
     if limit is None:
         solve = partial(default_limit, algorithm, sizes, store.seed)
         [limit] = run_tasks("limit", {"limit": solve}, None, store)
-    reference = list(claimed or kernels_at(limit, times, "limit"))
-    errors = {
-        "reference_solver_error": solver_error(problem, limit),
-        "reference_label_error": float(label_errors(problem.initial, reference).max()),
-    }
+    reference = as_reference(problem, limit, claimed or kernels_at(limit, times, "limit"))
     runs = 1 if algorithm.deterministic else replicas
     tasks = {
         f"n{n}-replica{replica}": partial(_summary, algorithm, reference, n, replica, store.seed)
@@ -126,7 +123,7 @@ def convergence_study(
 
     order = np.arange(len(sizes))[:, None] * runs + np.arange(replicas) % runs
     stacked = {name: np.array([s[name] for s in summaries])[order] for name in summaries[0]}
-    result = _judged(algorithm, sizes, stacked, errors)
+    result = _judged(algorithm, sizes, stacked, reference)
     result["l2_predicted"] = "time", l2_level(limit, times)
     known = limit.attrs if isinstance(limit, xr.Dataset) else {}
     return result.assign_attrs(
@@ -158,10 +155,11 @@ def _algorithm(
 
 
 def _summary(
-    algorithm: Pnsgd | UserAlgorithm, reference: list[StepGraphon], n: int, replica: int, seed: int
+    algorithm: Pnsgd | UserAlgorithm, reference: Reference, n: int, replica: int, seed: int
 ) -> xr.Dataset:
     """One run, reduced to its gaps and to the block means of its difference from the reference."""
-    pairs = list(zip(algorithm.kernels(n, task_rng(seed, n, replica)), reference, strict=True))
+    run = algorithm.kernels(n, task_rng(seed, n, replica))
+    pairs = list(zip(run, reference.beside(n), strict=True))
     rows = [gaps(*pair) for pair in pairs]
     for row in rows:
         row["cut_upper"] = _rounded_up(row["cut_upper"], row["cut_lower"])
@@ -184,9 +182,9 @@ def _judged(
     algorithm: Pnsgd | UserAlgorithm,
     sizes: list[int],
     runs: dict[Any, Array],
-    errors: dict[str, float],
+    reference: Reference,
 ) -> xr.Dataset:
-    gap, error = runs["cut_lower"].max(axis=-1), sum(errors.values())
+    gap, error = runs["cut_lower"].max(axis=-1), reference.solver_error + reference.label_error
     rounding = ROUNDING * algorithm.problem.width
     known = algorithm.deterministic, algorithm.lasting_widening
     judgement = judge(
@@ -202,4 +200,9 @@ def _judged(
         result.coords["step"] = "n", list(algorithm.steps.values())
     result["bias"] = "n", judgement.bias
     scores = {"floor_z": judgement.floor_z, "slowness_z": judgement.slowness_z}
-    return result.assign(judgement.rate._asdict() | scores | {"reference_error": error} | errors)
+    errors = {
+        "reference_error": error,
+        "reference_solver_error": reference.solver_error,
+        "reference_label_error": reference.label_error,
+    }
+    return result.assign(judgement.rate._asdict() | scores | errors)

@@ -2,63 +2,89 @@
 
 import math
 
-import numpy as np
 import xarray as xr
 
 from graphon_mv.graphons.convert import coarsen
+from graphon_mv.graphons.step import StepGraphon
 from graphon_mv.studies.algorithm import Pnsgd, UserAlgorithm
 from graphon_mv.studies.arguments import kernels_at
-from graphon_mv.studies.reference import cut_gap, l2_level, label_errors, solve_limit
+from graphon_mv.studies.interpolation import interpolated
+from graphon_mv.studies.reference import (
+    FINEST,
+    cut_gap,
+    l2_level,
+    label_errors,
+    missed_by_midpoints,
+    solve_limit,
+)
 from graphon_mv.studies.tasks import task_rng
 
 #: The cut norm of n×n independent entries of variance 1 is a little over this times n^(-½).
 _CUT_NORM_OF_NOISE = 0.43
-#: The shares of the expected gap that are left to the cells and to the solver.
-_LABEL_SHARE, _SOLVER_SHARE = 1 / 5, 1 / 14
-#: The grid is at most this many times finer than the largest matrix.
-_FINEST = 4
-_FIRST_RESOLUTION = 32
+#: The shares of the expected gap that are left to each error.
+_LABEL_SHARE, _SOLVER_SHARE, _INTERPOLATION_SHARE = 1 / 5, 1 / 14, 1 / 20
+#: Shares of the box's width.
+_ROUGH, _NO_GAP = 1e-3, 1e-7
+#: Grids up to the second are cheap enough to solve on. From the first on, they may be interpolated.
+_ROUGH_RESOLUTION, _CHEAP_RESOLUTION = 32, 128
 
 
 def default_limit(algorithm: Pnsgd | UserAlgorithm, sizes: list[int], seed: int) -> xr.Dataset:
     """The limit, with an error under a third of the gap that is expected at the largest size.
 
     A rough solution foretells that gap. It is at least that of the entries' noise, that of the
-    matrix's own grid, and that of a run at the smallest size, shrunk like 1/n.
+    matrix's own grid, and that of a run at the smallest size, shrunk like 1/n. The grid is then
+    doubled until it is fine enough, or smooth enough to interpolate. In that case the attributes
+    ``interpolated_resolution`` and ``interpolation_error`` say so.
     """
     problem, times, largest = algorithm.problem, algorithm.times, sizes[-1]
-    blocks = problem.initial.widths is not None
 
-    def solve(resolution: int, tolerance: float) -> tuple[xr.Dataset, float]:
-        """The limit, and its error from labels if it had as many cells as the largest matrix."""
-        size, rng = None if blocks else resolution, task_rng(seed, 0)
+    def solve(resolution: int, tolerance: float) -> tuple[xr.Dataset, list[StepGraphon], float]:
+        """The limit, its kernels, and their error from labels on the largest matrix's grid."""
+        size, rng = resolution if problem.initial.widths is None else None, task_rng(seed, 0)
         limit = solve_limit(problem, times, resolution=size, tolerance=tolerance, rng=rng)
-        errors = label_errors(problem.initial, kernels_at(limit, times, "limit"))
-        return limit, errors.max() * resolution / largest
+        kernels = kernels_at(limit, times, "limit")
+        return limit, kernels, label_errors(problem.initial, kernels).max() * resolution / largest
 
-    resolution = min(sizes[0], _FIRST_RESOLUTION)
-    limit, grid_gap = solve(resolution, 1e-3 * problem.width)
+    resolution, tolerance = min(sizes[0], _ROUGH_RESOLUTION), _ROUGH * problem.width
+    limit, kernels, grid_gap = solve(resolution, tolerance)
     gap = _CUT_NORM_OF_NOISE * l2_level(limit, times).max() / math.sqrt(largest)
-    if gap * _LABEL_SHARE <= grid_gap or gap < 1e-3 * problem.width:
-        gap = max(gap, _pilot_gap(algorithm, sizes[0], limit, seed) * sizes[0] / largest)
+    if gap * _LABEL_SHARE <= grid_gap or gap < _ROUGH * problem.width:
+        gap = max(gap, _pilot_gap(algorithm, sizes[0], kernels, seed) * sizes[0] / largest)
+    changes = [math.inf]
     while True:
-        expected = max(gap, grid_gap, 1e-7 * problem.width)
-        finer = min(grid_gap / (_LABEL_SHARE * expected), _FINEST)
+        expected = max(gap, grid_gap, _NO_GAP * problem.width)
+        finer = min(max(grid_gap / (_LABEL_SHARE * expected), 1 / largest), FINEST)
         # A power of two keeps the common refinement with each matrix small.
-        wanted = math.ceil(largest * 2.0 ** math.ceil(math.log2(max(finer, 1 / largest))))
-        accurate = limit.attrs["estimated_error"] <= _SOLVER_SHARE * expected
-        if wanted <= resolution and (
-            accurate or limit.attrs["tolerance"] <= _SOLVER_SHARE * expected
-        ):
+        wanted = math.ceil(largest * 2.0 ** math.ceil(math.log2(finer)))
+        accurate = min(tolerance, limit.attrs["estimated_error"]) <= _SOLVER_SHARE * expected
+        if accurate and wanted <= resolution:
             return limit
-        resolution = max(resolution, wanted)
-        limit, grid_gap = solve(resolution, _SOLVER_SHARE * expected)
+        if accurate and wanted > _CHEAP_RESOLUTION and resolution >= _ROUGH_RESOLUTION:
+            missed = missed_by_midpoints(problem.initial, kernels[0].widths)
+            error = max(_remaining(changes), missed)
+            if error <= _INTERPOLATION_SHARE * expected:
+                return limit.assign_attrs(interpolated_resolution=wanted, interpolation_error=error)
+        doubled, coarse = wanted > resolution, kernels
+        resolution, tolerance = resolution * (1 + doubled), _SOLVER_SHARE * expected
+        limit, kernels, grid_gap = solve(resolution, tolerance)
+        if doubled:
+            pairs = zip(coarse, kernels, strict=True)
+            changes.append(max(cut_gap(interpolated(old, resolution), new) for old, new in pairs))
 
 
-def _pilot_gap(algorithm: Pnsgd | UserAlgorithm, n: int, limit: xr.Dataset, seed: int) -> float:
+def _remaining(changes: list[float]) -> float:
+    """The sum of the changes still to come, if they go on shrinking at between 2 and 4 times."""
+    if len(changes) < 3 or not changes[-1]:
+        return changes[-1]
+    return changes[-1] / (min(max(changes[-2] / changes[-1], 2), 4) - 1)
+
+
+def _pilot_gap(
+    algorithm: Pnsgd | UserAlgorithm, n: int, limit: list[StepGraphon], seed: int
+) -> float:
     """The gap of one run, on the cells of ``limit`` so that their error does not count."""
     run = algorithm.kernels(n, task_rng(seed, 1))
-    pairs = zip(run, kernels_at(limit, algorithm.times, "limit"), strict=True)
     if algorithm.problem.initial.widths is None:
-        return np.max([cut_gap(coarsen(w, gamma.size), gamma) for w, gamma in pairs])
-    return np.max([cut_gap(w, gamma) for w, gamma in pairs])
+        run = [coarsen(w, limit[0].size) for w in run]
+    return max(map(cut_gap, run, limit))

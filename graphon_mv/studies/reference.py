@@ -1,6 +1,7 @@
 """Solving the limit with the engine that suits it, and how far any reference may be from Γ."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,41 @@ from graphon_mv.limit.simulate import simulate_limit
 from graphon_mv.metrics.cut_norm import cut_bracket
 from graphon_mv.problem import Problem
 from graphon_mv.studies.arguments import kernels_at
+from graphon_mv.studies.interpolation import interpolated
 
+#: A grid never needs to be more than this many times finer than the matrix beside it.
+FINEST = 4
 #: The start is sampled on about this many cells a side, to see what a grid misses of it.
 _FINE = 1024
 #: Below this resolution a kernel says too little about its own smoothness.
 _COARSE = 8
 #: Engines that do not sample reach this share of the box's width at little cost.
 _CHEAP_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The claimed limit at each time, with the cut norms by which it may be wrong."""
+
+    kernels: list[StepGraphon]
+    #: The most cells a side to which the kernels are interpolated; 0 if they are not.
+    resolution: int
+    solver_error: float
+    label_error: float
+
+    def beside(self, n: int) -> list[StepGraphon]:
+        """The kernels that a matrix of size ``n`` is measured against."""
+        return [interpolated(kernel, min(self.resolution, FINEST * n)) for kernel in self.kernels]
+
+
+def as_reference(problem: Problem, limit: Any, kernels: list[StepGraphon]) -> Reference:
+    """A limit in any form, whose ``kernels`` have been read, with its errors."""
+    attrs, size = limit.attrs if isinstance(limit, xr.Dataset) else {}, kernels[0].size
+    finest = int(attrs.get("interpolated_resolution", 0))
+    labels = float(label_errors(problem.initial, kernels).max())
+    if finest:
+        labels = labels * size / finest + float(attrs["interpolation_error"])
+    return Reference(kernels, finest, _solver_error(problem, limit), labels)
 
 
 def solve_limit(
@@ -56,7 +85,7 @@ def label_errors(start: Law, kernels: list[StepGraphon]) -> Array:
     """The cut norm by which each kernel may miss Γ, because it has finitely many cells.
 
     That error is proportional to the cells' width, so it is half the distance to the kernel's own
-    coarsening. To this is added what the midpoints miss of the start, such as a jump's place.
+    coarsening. It is at least what the midpoints miss of the start, such as a jump's place.
     """
     widths = kernels[0].widths
     if start.widths is not None:
@@ -65,12 +94,12 @@ def label_errors(start: Law, kernels: list[StepGraphon]) -> Array:
             return np.zeros(len(kernels))
         missed = cut_gap(own, _mean_start(start, widths))
     else:
-        missed = _missed_by_midpoints(start, widths)
+        missed = missed_by_midpoints(start, widths)
     halved = [cut_gap(kernel, coarsen(kernel, max(kernel.size // 2, 1))) for kernel in kernels]
-    return np.array(halved) / 2 + missed
+    return np.maximum(np.array(halved) / 2, missed)
 
 
-def solver_error(problem: Problem, limit: Any) -> float:
+def _solver_error(problem: Problem, limit: Any) -> float:
     """The RMS error of a limit result from particles and steps; 0 for kernels from elsewhere."""
     attrs = limit.attrs if isinstance(limit, xr.Dataset) else {}
     if "estimated_error" in attrs:
@@ -105,7 +134,8 @@ def _step_error(problem: Problem, limit: xr.Dataset) -> float:
     return math.sqrt((squares @ widths @ widths).max())
 
 
-def _missed_by_midpoints(start: Law, widths: Array) -> float:
+def missed_by_midpoints(start: Law, widths: Array) -> float:
+    """The cut norm between the start's averages over cells and its values at their midpoints."""
     if 2 * len(widths) > _FINE:
         return 0.0
     fine = _mean_start(start, block_widths(None, _FINE // len(widths) * len(widths)))
