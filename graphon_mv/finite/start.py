@@ -7,7 +7,7 @@ import numpy as np
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
-from graphon_mv.graphons.laws import Law
+from graphon_mv.graphons.laws import Dirac, Law
 from graphon_mv.graphons.sampling import sample_matrix, vertex_labels
 from graphon_mv.graphons.step import are_equal
 from graphon_mv.problem import Problem
@@ -36,6 +36,8 @@ def start_matrices(
     problem: Problem, laws: Sequence[Law], labels: Array, rng: np.random.Generator
 ) -> Array:
     """One matrix for each law, with independent entries on and above the diagonal."""
+    if labels.ndim == 1 and len(laws) > 1 and isinstance(laws[0], Dirac) and laws[0] is laws[1]:
+        return start_matrices(problem, laws[:1], labels, rng).repeat(len(laws), axis=0)
     matrices = []
     for law, own in zip(laws, np.broadcast_to(labels, (len(laws), labels.shape[-1])), strict=True):
         values = sample_matrix(law, labels=own, rng=rng)[..., None]

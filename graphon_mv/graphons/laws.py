@@ -31,7 +31,8 @@ class Law(ABC):
         values, weights = self.atoms(x, y, 1)
         if values.shape[1] == 1:
             return np.broadcast_to(values, (len(values), u.shape[-1]))
-        totals = np.cumsum(np.maximum(weights, 0), axis=1)
+        # A quadrature of a sharp density has slightly negative weights.
+        totals = np.maximum.accumulate(np.cumsum(weights, axis=1), axis=1).clip(0, 1)
         # Lifting cell k by k makes one sorted list of all the distribution functions.
         cell = np.arange(len(values))[:, None]
         found = np.searchsorted((totals / totals[:, -1:] + cell).ravel(), u + cell)

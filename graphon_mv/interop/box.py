@@ -10,8 +10,7 @@ from torch import Tensor
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.stepping import walls
-from graphon_mv.stepping.matrices import inner_walls
-from graphon_mv.stepping.walls import Step, WallRule
+from graphon_mv.stepping.walls import Step, WallRule, inner_walls
 
 #: A step that has to be split into more pieces than this is a mistake.
 MOST_PIECES = 10**5

@@ -47,12 +47,15 @@ class MeanField:
         """DₖF(M), in the shape of ``moments``."""
         kernels = self._kernels(moments)
         partials = self.problem.objective.partials_at(kernels, self._widths)
-        packed = torch.zeros_like(moments)
-        for k, feature in enumerate(self.features):
-            if feature in partials:
-                full = partials[feature].expand_as(kernels[feature]).flatten(-2)
-                packed[k] = full[..., self._upper]
-        return packed
+        upper = self._upper.expand(moments.shape[1:])
+        return torch.stack(
+            [
+                partials[feature].expand_as(kernel).flatten(-2).gather(-1, upper)
+                if feature in partials
+                else moments.new_zeros(upper.shape)
+                for feature, kernel in kernels.items()
+            ]
+        )
 
     def drift(self, partials: Tensor, x: Tensor) -> Tensor:
         """The drift at values ``x`` of shape (..., cells, k). Without entrywise terms, k is 1."""
@@ -70,5 +73,6 @@ class MeanField:
         return levels.flatten(-2)[:, self._unrefined].reshape(gamma.shape)
 
     def _kernels(self, moments: Tensor) -> dict[Feature, Tensor]:
-        kernels = moments[..., self._index].unflatten(-1, (self.cells.size, self.cells.size))
+        batch, size = moments.shape[:-1], self.cells.size
+        kernels = moments.gather(-1, self._index.expand(*batch, -1)).view(*batch, size, size)
         return dict(zip(self.features, kernels, strict=True))

@@ -11,7 +11,7 @@ from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.stepping.particle_kernel import MEAN, VARIANCE
 from graphon_mv.stepping.particles import Particles, particles_at
-from graphon_mv.stepping.walls import WallRule
+from graphon_mv.stepping.walls import WallRule, inner_walls
 
 #: A step this many times longer than the last would extrapolate too far from it.
 _LONGEST_EXTRAPOLATION = 2.5
@@ -49,6 +49,8 @@ class ParticleSystem:
     def __init__(self, sampling: Sampling, particles: int, rng: np.random.Generator) -> None:
         self.field, self.rule, self.time = sampling.field, sampling.rule, 0.0
         self.shape = sampling.replicas, self.field.cells.count, particles
+        box = self.field.problem.box
+        self._walls = {dtype: inner_walls(box, dtype) for dtype in (torch.float32, torch.float64)}
         for_start, for_noise, for_tags = rng.spawn(3)
         start = torch.from_numpy(stratified_start(self.field, self.shape, for_start))
         start = self.to_unit(start).to(sampling.device)
@@ -65,8 +67,11 @@ class ParticleSystem:
 
     def to_box(self, unit: Tensor) -> Tensor:
         """From [0, 1] to the box, in float64."""
+        return self._values(unit.double())
+
+    def _values(self, unit: Tensor) -> Tensor:
         lo, hi = self.field.problem.box
-        return (unit.double() * (hi - lo)).add_(lo).clamp_(lo, hi)
+        return (unit * (hi - lo)).add_(lo).clamp_(*self._walls[unit.dtype])
 
     def statistic(self, row: int) -> Tensor:
         """A row of the particles' summary, of shape (replicas, cells), in the box's units."""
@@ -106,8 +111,8 @@ class ParticleSystem:
         particles.advance(drift, scale)
 
     def _drift(self, partials: Tensor, x: Tensor, dt: float) -> Tensor:
-        values = self.to_box(x) if self.field.entrywise else x
-        return self.field.drift(partials.flatten(1) * (dt / self.field.problem.width), values)
+        increments = (partials.flatten(1) * (dt / self.field.problem.width)).to(x.dtype)
+        return self.field.drift(increments, self._values(x) if self.field.entrywise else x)
 
     def _scale(self, sigma: Tensor, dt: float) -> Tensor:
         return sigma.flatten() * (math.sqrt(dt) / self.field.problem.width)
@@ -115,7 +120,7 @@ class ParticleSystem:
     def _moments(self, x: Tensor, summary: Tensor) -> Tensor:
         moments = self.to_box(summary[MEAN])
         if self.field.entrywise:
-            values = self.to_box(x)
+            values = self._values(x)
             moments = torch.stack([moments, *(f(values).mean(-1) for f in self.field.entrywise)])
         return moments.view(-1, *self.shape[:2])
 

@@ -160,7 +160,11 @@ def _tag_labels(paths: Any, rng: np.random.Generator) -> Array:
 
 
 def _particle_dtype(field: MeanField, dt: float) -> torch.dtype:
-    """float32 is twice as fast, and safe while each step's noise is far above its rounding."""
-    sigma = field.problem.sigma
-    noisy = not callable(sigma) and sigma * math.sqrt(dt) > 1e-4 * field.problem.width
-    return torch.float32 if noisy and not field.entrywise else torch.float64
+    """float32 is twice as fast, and safe while each step's noise is far above its rounding.
+
+    Features see X itself, and not its place in the box, so they need a box of ordinary size too.
+    """
+    sigma, width, (lo, hi) = field.problem.sigma, field.problem.width, field.problem.box
+    noisy = not callable(sigma) and sigma * math.sqrt(dt) > 1e-4 * width
+    ordinary = 0.1 <= width <= 10 and max(-lo, hi) <= 4 * width
+    return torch.float32 if noisy and (ordinary or not field.entrywise) else torch.float64

@@ -55,19 +55,16 @@ def limit_dataset(
         Values and weights of atoms at the last time, each of shape (cells, atoms) or (atoms,).
         A later run starts from them.
     """
-    result = xr.Dataset(coords={"time": times, **grid_coordinates(cells.widths)}, attrs=attrs)
+    variables: dict[str, Any] = {}
     for name, packed in fields.items():
-        dims = ("time", "x", "y", "value")[: packed.ndim + 1]
-        result[name] = (
-            dims,
-            cells.unpack(packed, axis=1),
-            {"long_name": _LONG_NAMES.get(name, name)},
-        )
+        dims, meaning = ("time", "x", "y", "value")[: packed.ndim + 1], _LONG_NAMES.get(name, name)
+        variables[name] = dims, cells.unpack(packed, axis=1), {"long_name": meaning}
+    variables["objective"] = "time", objective
+    for name, atoms in zip(("law_value", "law_weight"), law, strict=True):
+        variables[name] = ("cell", "atom")[-atoms.ndim :], atoms, {"time": float(times[-1])}
+    coordinates = {"time": times, **grid_coordinates(cells.widths)}
     if "density" in fields:
         lo, hi = attrs["box"]
         edges = np.linspace(lo, hi, fields["density"].shape[-1] + 1)
-        result.coords["value"] = (edges[:-1] + edges[1:]) / 2
-    result["objective"] = "time", objective
-    for name, atoms in zip(("law_value", "law_weight"), law, strict=True):
-        result[name] = ("cell", "atom")[-atoms.ndim :], atoms, {"time": float(times[-1])}
-    return result
+        coordinates["value"] = (edges[:-1] + edges[1:]) / 2
+    return xr.Dataset(variables, coordinates, attrs)

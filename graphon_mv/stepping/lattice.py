@@ -30,19 +30,21 @@ def table_length(cells: int, particles: int) -> int:
 
 @inlined
 def bucket_count(particles: int) -> int:
-    """Enough buckets that the disorder within them is below the lattice's own error."""
-    return min(particles, int(6 * math.sqrt(particles)))
+    """Enough buckets that the disorder within them is below the lattice's own error.
+
+    Each reads its own part of the table, and beyond 2048 those parts do not stay in the cache.
+    """
+    return min(particles, int(6 * math.sqrt(particles)), 2048)
 
 
 @inlined
-def fill_table(normal: Array, spread: Array, shifts: tuple[Any, ...]) -> None:
-    """The normal and the exponential of each rank."""
-    for k in range(len(normal)):
-        normal[k] = gaussian(to_uniform(np.uint32(k) * np.uint32(_STRIDES[0]) + shifts[0], 24, 8))
-    for k in range(len(spread)):
-        spread[k] = exponential(
-            to_uniform(np.uint32(k) * np.uint32(_STRIDES[1]) + shifts[1], 24, 8)
-        )
+def fill_table(table: Array, shifts: tuple[Any, ...]) -> None:
+    """The normal and the exponential of rank k, side by side at 2k and 2k + 1."""
+    for k in range(len(table) // 2):
+        first = np.uint32(k) * np.uint32(_STRIDES[0]) + shifts[0]
+        second = np.uint32(k) * np.uint32(_STRIDES[1]) + shifts[1]
+        table[2 * k] = gaussian(to_uniform(first, 24, 8))
+        table[2 * k + 1] = exponential(to_uniform(second, 24, 8))
 
 
 @inlined
@@ -78,7 +80,7 @@ def read_table(table: Array, buckets: Array, places: Array, normal: Array, sprea
         bucket = buckets[i]
         place = places[bucket]
         places[bucket] = place + 1
-        normal[i], spread[i] = table[0, place], table[1, place]
+        normal[i], spread[i] = table[np.uint64(2 * place)], table[np.uint64(2 * place + 1)]
 
 
 def draw_lattice(x: Tensor, generator: torch.Generator) -> Tensor:

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from graphon_mv.stepping.matrix_kernel import TILE, move_matrices
 from graphon_mv.stepping.noise import NoiseLaw, draw_uniforms, exponential, torch_generator
 from graphon_mv.stepping.philox import new_key
 from graphon_mv.stepping.threads import Kernel
-from graphon_mv.stepping.walls import WallRule
+from graphon_mv.stepping.walls import WallRule, inner_walls
 
 
 @dataclass(frozen=True)
@@ -57,15 +56,6 @@ def matrices_at(w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> Ma
     """Matrices that start at ``w``, and move in it."""
     fused = devices.has_kernels(w.device) and scheme.increments is None
     return (_Compiled if fused else _OnTensors)(w, scheme, rng)
-
-
-def inner_walls(box: tuple[Any, Any], dtype: torch.dtype) -> tuple[Any, Any]:
-    """Walls, or arrays of them, rounded inwards to ``dtype``: no value leaves the true box."""
-    exact = torch.from_numpy(np.array(box, dtype=np.float64))
-    walls = exact.to(dtype)
-    outside = torch.stack([walls[0] < exact[0], walls[1] > exact[1]])
-    lo, hi = torch.where(outside, walls.nextafter(walls.flip(0)), walls).tolist()
-    return lo, hi
 
 
 class _Compiled(Matrices):

@@ -92,9 +92,9 @@ def move_on_lattice(
     place, first = places[thread, : bucket_count(particles)], rows * thread // threads
     for row in range(first, rows * (thread + 1) // threads):
         if row == first or row % cells == 0:
-            fill_table(table[0], table[1], philox(key, 0, row // cells, step, 0))
+            fill_table(table, philox(key, 0, row // cells, step, 0))
         word = np.int64(np.uint32(philox(key, 1, row, step, 0)[0]))
-        start = word * (table.shape[1] - particles + 1) >> 32
+        start = word * (len(table) // 2 - particles + 1) >> 32
         sort_into_buckets(x[row], summary[MEAN, row], summary[VARIANCE, row], bucket, place, start)
         sums = _NO_SUMS
         for begin in range(0, particles, BLOCK):

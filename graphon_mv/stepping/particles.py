@@ -77,7 +77,7 @@ class _Compiled(Particles):
         noise = space(2, BLOCK, dtype=np.float32)
         self._rest: tuple[Any, ...] = rule.uses_spread, noise, space(BLOCK, dtype=np.int32)
         if lattice:
-            tables = np.zeros((len(noise), 2, table_length(cells, particles)), dtype=np.float32)
+            tables = np.zeros((len(noise), 2 * table_length(cells, particles)), dtype=np.float32)
             sorting = (
                 space(size, dtype=np.uint32) for size in (particles, bucket_count(particles))
             )

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,3 +75,12 @@ WALL_RULES = {
     "mirror": WallRule(mirror, order=1),
     "projection": WallRule(projection, order=1 / 2),
 }
+
+
+def inner_walls(box: tuple[Any, Any], dtype: torch.dtype) -> tuple[Any, Any]:
+    """Walls, or arrays of them, rounded inwards to ``dtype``: no value leaves the true box."""
+    exact = torch.from_numpy(np.array(box, dtype=np.float64))
+    walls = exact.to(dtype)
+    outside = torch.stack([walls[0] < exact[0], walls[1] > exact[1]])
+    lo, hi = torch.where(outside, walls.nextafter(walls.flip(0)), walls).tolist()
+    return lo, hi
