@@ -18,7 +18,7 @@ def verify_report(
     settings = {
         "Problem": repr(problem),
         "Limit": f"{limit.attrs['engine']} on {_cells(limit)}, with an error of about "
-        f"{float(study['reference_error']):.1e} from the cells and the solver",
+        f"{float(study['reference_error']):.2g} from the cells and the solver",
         "PNSGD": f"step {step}, times {times}, replicas {study.sizes['replica']}, "
         f"seed {study.attrs['seed']}",
     }

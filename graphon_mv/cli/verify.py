@@ -54,7 +54,7 @@ def verify(options: Namespace) -> Outcome:
 def default_step(times: Array, smallest: int, stiffness: float) -> Step:
     """A study's own τ = c/n, with c lowered until the smallest size takes stable steps."""
     scale = smallest * steps_for(None, [smallest], times)[smallest]
-    stable = 0.5 * smallest / max(stiffness, 1e-300)
+    stable = smallest / max(stiffness, 1e-300)
     # A power of two keeps round times on the grid of steps.
     return Step(scale / 2 ** max(0, math.ceil(math.log2(scale / stable))), over_n=True)
 
