@@ -49,7 +49,7 @@ def main(
         ax.fill_between(sigmas, low, high, alpha=0.2)
     ax.set(xlabel=r"$\sigma$", ylabel="triangle density at $t$ = 50", ylim=0)
     ax.locator_params(nbins=5)
-    ax.legend(title="median and quartiles", frameon=False, loc="lower right")
+    ax.legend(title="median, quartiles", frameon=False, loc="upper left", alignment="left")
     Path("out").mkdir(exist_ok=True)
     figure.savefig("out/dask_sweep.png", dpi=300)
     return highest

@@ -26,6 +26,7 @@ def at_rest(sigma: float) -> tuple[float, float, float, float]:
 
 def main(points: int = 12, precision: float = 1e-4) -> tuple[float, float]:
     crossing = brentq(lambda sigma: at_rest(sigma)[3], 0.29, 0.31, xtol=precision)
+    # The contrast between the blocks jumps to 0, so any small level finds the jump.
     melting = bisect(lambda sigma: np.ptp(at_rest(sigma)[:2]) - 0.1, 0.31, 0.33, xtol=precision)
     print(f"Two blocks are stable up to σ = {crossing:.3f}, and metastable up to {melting:.3f}.")
 
@@ -38,14 +39,13 @@ def main(points: int = 12, precision: float = 1e-4) -> tuple[float, float]:
     left.plot(sigmas, constant, "C1", label="constant")
     left.plot(ordered, within[:-1], "C0--", label="two blocks, within")
     left.set(ylabel=r"$\Gamma$ at rest", ylim=(0, 1.02))
-    left.legend(frameon=False, loc=(0.02, 0.18))
     right.plot(ordered, excess[:-1], "C0")
     right.axhline(0, color="C1")
     right.set(ylabel="free energy, less the constant state's")
     for ax in left, right:
         ax.axvspan(crossing, melting, color="0.9", label="two blocks metastable")
         ax.set(xlabel=r"$\sigma$", xlim=sigmas[[0, -1]])
-    right.legend(frameon=False, loc=(0.02, 0.72))
+    left.legend(frameon=False, fontsize="small", loc=(0.02, 0.2))
     Path("out").mkdir(exist_ok=True)
     figure.savefig("out/phase_diagram.png", dpi=300)
     return crossing, melting
