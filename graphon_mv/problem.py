@@ -83,7 +83,7 @@ class Problem:
             cell = at[:-1]
             raise ValueError(
                 f"initial is {values[at]:g} at (x, y) = ({x[cell]:g}, {y[cell]:g}), outside "
-                f"box=({lo:g}, {hi:g}). Widen the box or rescale the start."
+                f"box=({lo:g}, {hi:g}). {self.initial.remedy}"
             )
         return values.clip(lo, hi)
 

@@ -1,5 +1,6 @@
 import dataclasses
 
+import networkx as nx
 import numpy as np
 import pytest
 import torch
@@ -21,6 +22,7 @@ GOOD = {"objective": gmv.edge(), "initial": 0.5, "sigma": 1, "box": (-1, 1)}
         ({"initial": np.zeros((2, 3))}, "initial must be a square matrix"),
         ({"initial": lambda x, y: x}, "initial is not symmetric"),
         ({"initial": gmv.Bernoulli(0.5), "box": (0.1, 0.9)}, "outside box"),
+        ({"initial": nx.karate_club_graph()}, "is 7 .* weight=None"),
         ({"sigma": -1}, "sigma must be at least 0"),
         ({"sigma": "1"}, "sigma must hold real numbers"),
         ({"sigma": lambda t: 1}, r"sigma\(t, gamma\)"),

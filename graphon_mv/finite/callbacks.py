@@ -18,7 +18,7 @@ _TAKEN = "weights", "objective", "replica", "time", "iteration", "x", "y", "widt
 
 
 def user_gradient(
-    gradient: Callable[..., Any], rng: np.random.Generator
+    gradient: Callable[..., Any], objective: Objective, rng: np.random.Generator
 ) -> Callable[[Tensor], Tensor]:
     """Apply ``gradient(W)`` or ``gradient(W, rng)`` to each of a stack of matrices."""
     if not callable(gradient) or isinstance(gradient, Objective):
@@ -32,7 +32,10 @@ def user_gradient(
     named = {"rng": rng} if "rng" in parameters else {}
     unnamed = [rng] if len(required) > 1 and not named else []
 
+    checked = False
+
     def estimate(matrix: Tensor) -> Tensor:
+        nonlocal checked
         given = gradient(matrix.clone(), *unnamed, **named)
         slope = torch.as_tensor(given, dtype=matrix.dtype, device=matrix.device).detach()
         if slope.ndim and slope.shape != matrix.shape:
@@ -41,9 +44,23 @@ def user_gradient(
                 "Return an estimate of DR = n²·∇R, in the shape of W."
             )
         slope = slope.expand_as(matrix)
-        return (slope + slope.T) / 2
+        slope = (slope + slope.T) / 2
+        if not checked:
+            _refuse_plain_gradient(slope.double(), objective.derivative(matrix))
+            checked = True
+        return slope
 
     return lambda w: torch.stack([estimate(matrix) for matrix in w]).contiguous()
+
+
+def _refuse_plain_gradient(estimate: Tensor, exact: Tensor) -> None:
+    """Autograd gives ∇R, which would run the clock n² times too slowly without a sign of it."""
+    entries, share = exact.numel(), (estimate * exact).sum() / exact.square().sum()
+    if estimate.norm() < exact.norm() / 4 and 0.2 < entries * share < 5:
+        raise ValueError(
+            f"gradient is about n² = {entries:,} times smaller than DR, so it looks like ∇R. "
+            "Multiply it by W.numel()."
+        )
 
 
 def checked_observers(observe: Mapping[str, Observer] | None) -> dict[str, Observer]:

@@ -131,7 +131,7 @@ def pnsgd(
             if gradient is None:
                 slope = problem.objective.gradient_function(w, batch, for_gradient)
             else:
-                slope = user_gradient(gradient, for_gradient)
+                slope = user_gradient(gradient, problem.objective, for_gradient)
             state = Iteration(problem, matrices_at(w, stepping, for_noise), slope, rule, tau)
             for k, iteration in enumerate(iterations.tolist()):
                 state.run_to(iteration, bar)

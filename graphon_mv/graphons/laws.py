@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.checks import ROUNDING, Array, is_instance
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.convert import GraphonLike, as_graphon
 from graphon_mv.graphons.functions import evaluate_symmetric, function_name
@@ -18,6 +18,8 @@ class Law(ABC):
 
     #: The blocks on which the law is constant, if it has any.
     widths: Array | None = None
+    #: What to do if its values are outside the box.
+    remedy = "Widen the box or rescale the start."
 
     @abstractmethod
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
@@ -50,6 +52,10 @@ class Dirac(Law):
     def __init__(self, graphon: GraphonLike, name: str = "graphon") -> None:
         self.graphon = as_graphon(graphon, name)
         self.widths = self.graphon.widths if isinstance(self.graphon, StepGraphon) else None
+        if is_instance(graphon, "networkx", "Graph"):
+            self.remedy = (
+                "That is an edge's weight: widen the box, or use from_networkx(graph, weight=None)."
+            )
 
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
         values = self.graphon(x, y)[:, None]

@@ -209,6 +209,7 @@ def test_a_run_that_turns_non_finite_says_when(bad, device):
         ({"labels": [0.5, 2, 0, 0]}, r"labels must lie in \[0, 1\]"),
         ({"labels": [0.5]}, "labels must be a list of n=4"),
         ({"batch": 1, "gradient": lambda w: w}, "only one"),
+        ({"gradient": lambda w: (3 * w @ w / 4 - 1) / 16}, r"Multiply it by W.numel\(\)"),
         ({"gradient": lambda w: w[0]}, "gradient gave shape"),
         ({"observe": {"time": gmv.edge()}}, "observe cannot use the name 'time'"),
         ({"observe": {"row": lambda w: w[0]}, "step": 1e-9}, "must give one number"),
