@@ -63,7 +63,7 @@ class Pnsgd:
 
     def kernels(self, n: int, rng: np.random.Generator) -> list[StepGraphon]:
         """W⁽ⁿ⁾ at each time."""
-        return kernels_at(self.run(n, rng), self.times, "pnsgd")
+        return [StepGraphon(w) for w in self.run(n, rng)["weights"].to_numpy()]
 
     def settings(self) -> dict[str, Any]:
         """What a checkpoint must find unchanged. A ``gradient`` is known by a few steps."""
