@@ -15,10 +15,11 @@ def verify_report(
 ) -> str:
     """The settings, a table of gaps, and the two verdicts."""
     times = ", ".join(f"{t:g}" for t in study["time"].to_numpy())
+    refined = ", interpolated" if "interpolated_resolution" in limit.attrs else ""
     settings = {
         "Problem": repr(problem),
-        "Limit": f"{limit.attrs['engine']} on {_cells(limit)}, with an error of about "
-        f"{float(study['reference_error']):.2g} from the cells and the solver",
+        "Limit": f"{limit.attrs['engine']} on {_cells(limit)}{refined}; "
+        f"its error is about {float(study['reference_error']):.2g}",
         "PNSGD": f"step {step}, times {times}, replicas {study.sizes['replica']}, "
         f"seed {study.attrs['seed']}",
     }

@@ -50,7 +50,18 @@ def gaps(study: xr.Dataset, *, l2: bool = True, ax: Axes | None = None) -> Axes:
     _draw_fit(panel, study, _centre(lower), colour)
     if l2:
         _draw_l2(panel, sizes, squares, study["l2_predicted"].to_numpy().max(), zero)
-    panel.legend(frameon=False, fontsize="small", handlelength=1.4, labelspacing=0.3)
+    # Room for the legend below the lines, and for the name of the L² gap above them.
+    lowest, highest = panel.dataLim.intervaly
+    span = max(highest / lowest, 2)
+    panel.set_ylim(lowest / span**0.3, highest * span**0.17)
+    panel.legend(
+        loc="lower left",
+        frameon=False,
+        borderpad=0.1,
+        fontsize="small",
+        handlelength=1.4,
+        labelspacing=0.3,
+    )
     return panel
 
 
@@ -79,4 +90,3 @@ def _draw_l2(ax: Axes, sizes: Array, gaps: Array, level: float, zero: float) -> 
         ax.axhline(level, linestyle=":", label="_l2_predicted", **style)
         name, top = f"{name}, and its predicted level", np.fmax(top, level)
     ax.annotate(name, (sizes[0], top), (0, 4), textcoords="offset points", fontsize="small")
-    ax.margins(y=0.16)

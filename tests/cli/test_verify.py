@@ -146,3 +146,12 @@ def test_a_long_horizon_is_shortened_rather_than_stepped_coarsely(monkeypatch):
     check = checked(gmv.Problem(-gmv.edge(), 0.5, sigma=0, box=(0, 1)), 100)
     assert check.time.item() == pytest.approx(50 * check.dt)
     assert check.gamma.item() == pytest.approx(0.5 + check.time.item())
+
+
+def test_an_unstable_state_leaves_the_check_unresolved(command):
+    problem = "gmv.Problem(-5 * (gmv.edge() - 0.5) ** 2, 0.5001, sigma=0.1, box=(0, 1))"
+    Path("mine.py").write_text(f"{HEADER}p = {problem}")
+    status, out, _ = command("verify mine.py:p --out o --sizes 4 8 --times 0.6 --replicas 1")
+    assert status == 3
+    assert "Check    unresolved. torchsde's replicas split" in out
+    assert "from one replica" in out
