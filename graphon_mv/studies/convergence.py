@@ -1,6 +1,5 @@
 """Does the finite system converge to the limit, and how fast?"""
 
-import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
@@ -11,7 +10,6 @@ import xarray as xr
 
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array, Seed
-from graphon_mv.graphons.step import difference
 from graphon_mv.metrics.cut_norm import require_size
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
@@ -24,11 +22,11 @@ from graphon_mv.studies.arguments import (
     study_times,
 )
 from graphon_mv.studies.checkpoint import Checkpoint, Folder
-from graphon_mv.studies.compare import gaps
 from graphon_mv.studies.default_limit import default_limit
-from graphon_mv.studies.estimates import CONFIDENCE, block_means
+from graphon_mv.studies.estimates import CONFIDENCE
 from graphon_mv.studies.reference import Reference, as_reference, l2_level
-from graphon_mv.studies.tasks import require_executor, run_tasks, task_rng
+from graphon_mv.studies.summary import summarise_run
+from graphon_mv.studies.tasks import require_executor, run_tasks
 from graphon_mv.studies.verdict import Evidence, judge
 
 _OPTIONS = "batch", "gradient", "noise", "scheme", "labels", "dtype", "device"
@@ -115,7 +113,9 @@ def convergence_study(
     reference = as_reference(problem, limit, claimed or kernels_at(limit, times, "limit"))
     runs = 1 if algorithm.deterministic else replicas
     tasks = {
-        f"n{n}-replica{replica}": partial(_summary, algorithm, reference, n, replica, store.seed)
+        f"n{n}-replica{replica}": partial(
+            summarise_run, algorithm, reference, n, replica, store.seed
+        )
         for n in sizes
         for replica in range(runs)
     }
@@ -152,30 +152,6 @@ def _algorithm(
             "Set it inside simulate."
         )
     return UserAlgorithm(problem, times, sizes, simulate)
-
-
-def _summary(
-    algorithm: Pnsgd | UserAlgorithm, reference: Reference, n: int, replica: int, seed: int
-) -> xr.Dataset:
-    """One run, reduced to its gaps and to the block means of its difference from the reference."""
-    run = algorithm.kernels(n, task_rng(seed, n, replica))
-    pairs = list(zip(run, reference.beside(n), strict=True))
-    rows = [gaps(*pair) for pair in pairs]
-    for row in rows:
-        row["cut_upper"] = _rounded_up(row["cut_upper"], row["cut_lower"])
-    blocks = [block_means(*difference(*pair)) for pair in pairs]
-    return xr.Dataset(
-        {name: ("time", [row[name] for row in rows]) for name in rows[0]}
-        | {"block_difference": (("time", "block_x", "block_y"), blocks)},
-        {"time": algorithm.times},
-        provenance("convergence_study", algorithm.problem, seed=seed, n=n, replica=replica),
-    )
-
-
-def _rounded_up(upper: float, lower: float) -> float:
-    """The last bits of an eigenvalue depend on the worker's threads, so a bound keeps only 28."""
-    fraction, exponent = math.frexp(upper)
-    return upper if upper == lower else math.ldexp(math.ceil(fraction * 2**28), exponent - 28)
 
 
 def _judged(

@@ -1,6 +1,7 @@
 """Solving the limit with the engine that suits it, and how far any reference may be from Γ."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,9 +42,9 @@ class Reference:
     solver_error: float
     label_error: float
 
-    def beside(self, n: int) -> list[StepGraphon]:
+    def beside(self, n: int) -> Iterator[StepGraphon]:
         """The kernels that a matrix of size ``n`` is measured against."""
-        return [interpolated(kernel, min(self.resolution, FINEST * n)) for kernel in self.kernels]
+        return (interpolated(kernel, min(self.resolution, FINEST * n)) for kernel in self.kernels)
 
 
 def as_reference(problem: Problem, limit: Any, kernels: list[StepGraphon]) -> Reference:

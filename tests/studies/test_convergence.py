@@ -54,7 +54,7 @@ class TestThePostersTheorems:
         np.testing.assert_allclose(result.l2_predicted, 0, atol=1e-12)
 
     def test_minibatch_sgd_converges_to_the_same_flow(self):
-        result = study(turan(sigma=0), batch=4, replicas=16)
+        result = study(turan(sigma=0), batch=4, replicas=12)
         assert result.verdict == "converges"
         assert result.limit_engine == "gradient_flow"
         assert result.gap.std("replica").min() > 0

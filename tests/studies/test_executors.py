@@ -95,6 +95,7 @@ def test_dask(serial, tmp_path):
             return file.write("x")
 
     settings = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}
+    # Even with no dashboard the scheduler serves HTTP, by default on every interface.
     settings |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     with (
         LocalCluster(n_workers=1, threads_per_worker=2, **settings) as cluster,
