@@ -51,3 +51,9 @@ def reflected_moments(t, start, *, drift, sigma, box):
 def worst_rms(error):
     """The RMS over cells, at the worst time, of an array of shape (time, x, y)."""
     return np.sqrt((np.asarray(error) ** 2).mean(axis=(-2, -1))).max()
+
+
+def fast_derivative(objective, like, batch, rng):
+    """The derivative as pnsgd takes it, in one piece. Only its upper triangle counts."""
+    gradient = objective.gradient_function(like, batch, rng)
+    return lambda w: sum(gradient(w))

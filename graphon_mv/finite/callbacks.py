@@ -19,7 +19,7 @@ _TAKEN = "weights", "objective", "replica", "time", "iteration", "x", "y", "widt
 
 def user_gradient(
     gradient: Callable[..., Any], objective: Objective, rng: np.random.Generator
-) -> Callable[[Tensor], Tensor]:
+) -> Callable[[Tensor], tuple[Tensor, float]]:
     """Apply ``gradient(W)`` or ``gradient(W, rng)`` to each of a stack of matrices."""
     if not callable(gradient) or isinstance(gradient, Objective):
         raise TypeError(
@@ -50,7 +50,7 @@ def user_gradient(
             checked = True
         return slope
 
-    return lambda w: torch.stack([estimate(matrix) for matrix in w]).contiguous()
+    return lambda w: (torch.stack([estimate(matrix) for matrix in w]).contiguous(), 0.0)
 
 
 def _refuse_plain_gradient(estimate: Tensor, exact: Tensor) -> None:

@@ -21,7 +21,7 @@ class Iteration:
         self,
         problem: Problem,
         matrices: Matrices,
-        gradient: Callable[[Tensor], Tensor],
+        gradient: Callable[[Tensor], tuple[Tensor, float]],
         rule: WallRule,
         tau: float,
     ) -> None:
@@ -41,7 +41,8 @@ class Iteration:
                 pieces, scale = self._noise_at(t) if varying else self._noise
                 dt = self._tau / pieces
                 for piece in range(pieces):
-                    self._matrices.advance(self._gradient(self.w), scale, t + piece * dt, dt)
+                    slope, constant = self._gradient(self.w)
+                    self._matrices.advance(slope, scale, t + piece * dt, dt, constant)
                 if (k % period == 0 or k + 1 == iteration) and not self._matrices.stayed_finite():
                     raise ValueError(
                         f"The gradient turned NaN or infinite by iteration {k} (t = {t:g}). "

@@ -11,8 +11,8 @@ import numpy as np
 
 from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.limit.pacing import ReplicasSplitError
-from graphon_mv.limit.particle_run import MOST_CHOSEN_STEPS, Run, Runner
+from graphon_mv.limit.pacing import MOST_CHOSEN_STEPS, ReplicasSplitError
+from graphon_mv.limit.particle_run import Run, Runner
 
 #: Each of the two errors may take this share of the tolerance, and is aimed lower than that.
 _SHARE, _AIM = math.sqrt(0.5), 0.6

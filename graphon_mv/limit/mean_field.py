@@ -26,6 +26,7 @@ class MeanField:
             feature for feature in problem.objective.features if feature is not IDENTITY
         )
         self.features = (IDENTITY, *self.entrywise)
+        self._zero = torch.zeros((), dtype=torch.float64, device=device)
         self._index = torch.tensor(cells.index.ravel(), device=device)
         self._upper = torch.tensor(cells.upper[0] * cells.size + cells.upper[1], device=device)
         self._widths = (
@@ -47,21 +48,16 @@ class MeanField:
         """DₖF(M), in the shape of ``moments``."""
         kernels = self._kernels(moments)
         partials = self.problem.objective.partials_at(kernels, self._widths)
-        upper = self._upper.expand(moments.shape[1:])
-        return torch.stack(
-            [
-                partials[feature].expand_as(kernel).flatten(-2).gather(-1, upper)
-                if feature in partials
-                else moments.new_zeros(upper.shape)
-                for feature, kernel in kernels.items()
-            ]
-        )
+        wholes = [partials.get(feature, self._zero) for feature in self.features]
+        if len(wholes) > 1 or wholes[0].shape != kernels[IDENTITY].shape:
+            wholes = [torch.stack([whole.expand_as(kernels[IDENTITY]) for whole in wholes])]
+        return wholes[0].reshape(*moments.shape[:-1], -1).gather(-1, self._upper.expand_as(moments))
 
     def drift(self, partials: Tensor, x: Tensor) -> Tensor:
         """The drift at values ``x`` of shape (..., cells, k). Without entrywise terms, k is 1."""
-        drift = -partials[0, ..., None]
-        for feature, partial in zip(self.entrywise, partials[1:], strict=True):
-            drift = torch.addcmul(drift, partial[..., None], feature.slope(x), value=-1)
+        drift = partials[0].unsqueeze(-1).neg()
+        for k, feature in enumerate(self.entrywise, start=1):
+            drift = torch.addcmul(drift, partials[k].unsqueeze(-1), feature.slope(x), value=-1)
         return drift
 
     def sigma(self, t: float, gamma: Tensor) -> Tensor:
@@ -74,5 +70,7 @@ class MeanField:
 
     def _kernels(self, moments: Tensor) -> dict[Feature, Tensor]:
         batch, size = moments.shape[:-1], self.cells.size
-        kernels = moments.gather(-1, self._index.expand(*batch, -1)).view(*batch, size, size)
-        return dict(zip(self.features, kernels, strict=True))
+        kernels = moments.gather(-1, self._index.expand(*batch, -1))
+        if not self.entrywise:
+            return {IDENTITY: kernels.view(*batch[1:], size, size)}
+        return dict(zip(self.features, kernels.view(*batch, size, size).unbind(), strict=True))

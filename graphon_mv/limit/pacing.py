@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import ROUNDING
 from graphon_mv.limit.particle_system import ParticleSystem
 from graphon_mv.stepping import devices
+from graphon_mv.stepping.clock import steps_between
 from graphon_mv.stepping.particle_kernel import VARIANCE
 
 #: Extrapolating the mean field is stable while its stiffness times dt is under 1.
@@ -16,7 +18,10 @@ _STABLE = 0.8
 _NUDGE = 1e-3
 #: Particles in each cell at which an entrywise drift is examined.
 _WITNESSES = 16
-_STEPS_BETWEEN_REVIEWS = 6
+#: Stiffness is measured again after four of the longest stable steps, or this many short ones.
+_STEPS_BETWEEN_REVIEWS = 32
+#: The most steps that a run takes of its own accord.
+MOST_CHOSEN_STEPS = 2_000_000
 
 
 class ReplicasSplitError(ValueError):
@@ -24,25 +29,49 @@ class ReplicasSplitError(ValueError):
 
 
 class Pacer:
-    """The longest step that is stable, and that the wall rule can take."""
+    """Keeps steps stable, and short enough for the wall rule, up to the time ``horizon``."""
 
-    def __init__(self, system: ParticleSystem) -> None:
-        self._system, self._steps, self._last = system, 0, system.partials
+    def __init__(self, system: ParticleSystem, horizon: float) -> None:
+        self._system, self._horizon = system, horizon
+        self._steps, self._last = 0, system.partials
         self._period = devices.steps_between_checks(system.moments.device)
         direction = np.random.default_rng(0).uniform(0, 1, (system.shape[1], 1))
         self._direction = torch.tensor(direction, device=system.moments.device)
         self.require_finite()
         self._review(iterations=3)
+        self._hear_sigma(0)
+
+    @property
+    def longest(self) -> float:
+        """The longest step for now."""
+        return min(self._stable, self._quiet)
+
+    def next_time(self, stop: float, wanted: float) -> float:
+        """The end of the first of equal steps to ``stop``, each no longer than ``wanted``."""
+        now, dt = self._system.time, min(wanted, self._stable)
+        if callable(self._system.field.problem.sigma) and self._steps % self._period == 0:
+            dt = min(dt, stop - now)
+            while dt > self._hear_sigma(now + dt / 2) * (1 + ROUNDING):
+                dt = max(self._quiet, dt / 2)
+        dt = min(dt, self._quiet)
+        if self.longest < wanted and self._horizon - now > MOST_CHOSEN_STEPS * self.longest:
+            raise ValueError(
+                f"At t = {now:g} the objective's stiffness, or sigma against the box's width, "
+                f"allows steps of only {self.longest:.2g}, so times up to {self._horizon:g} take "
+                f"more than {MOST_CHOSEN_STEPS:,} steps. Use solve_fokker_planck or stationary, "
+                "or earlier times."
+            )
+        remaining = steps_between(now, stop, dt)
+        return stop if remaining == 1 else now + (stop - now) / remaining
 
     def after_step(self, dt: float) -> None:
-        """Revise `longest` now and then, and at once if the mean field jumps."""
+        """Measure the stiffness again now and then, and at once if the mean field jumps."""
         system, self._steps = self._system, self._steps + 1
         if self._steps % self._period:
             return
-        change = float((system.partials - self._last).abs_().max())
-        self._last = system.partials
+        change, self._last = float(system.partials.dist(self._last, math.inf)), system.partials
         jumped = not change * dt < 0.02 * system.field.problem.width
-        if jumped or self._period > 1 or self._steps % _STEPS_BETWEEN_REVIEWS == 0:
+        if jumped or system.time >= self._due or self._steps % _STEPS_BETWEEN_REVIEWS == 0:
             self.require_sound()
             self._review(iterations=1)
 
@@ -90,12 +119,15 @@ class Pacer:
             inward = values + torch.where(values < (lo + hi) / 2, nudge, -nudge)
             pull = field.drift(system.partials[:, 0], torch.stack([values, inward]))
             stiffness = max(stiffness, float((pull[1] - pull[0]).abs().mean(-1).max()) / nudge / 2)
-        sigma = float(field.sigma(system.time, system.moments[0]).max())
-        #: The longest step for now.
-        self.longest = min(
-            _STABLE / stiffness if stiffness > 0 else math.inf,
-            system.rule.longest_step(sigma, hi - lo),
-        )
+        self._stable = _STABLE / stiffness if stiffness > 0 else math.inf
+        self._due = system.time + 4 * self._stable
+
+    def _hear_sigma(self, time: float) -> float:
+        """Note the longest step that the wall rule allows at ``time``."""
+        system = self._system
+        sigma = float(system.sigma_at(time).max())
+        self._quiet = system.rule.longest_step(sigma, system.field.problem.width)
+        return self._quiet
 
     def _field_stiffness(self, moments: Tensor, values: Tensor, nudge: float) -> float:
         """One power iteration for how fast the drift answers a move of the particles."""

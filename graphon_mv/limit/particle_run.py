@@ -11,12 +11,9 @@ from graphon_mv.checks import Array
 from graphon_mv.limit.pacing import Pacer
 from graphon_mv.limit.particle_system import ParticleSystem, Sampling
 from graphon_mv.stepping import devices
-from graphon_mv.stepping.clock import steps_between
+from graphon_mv.stepping.clock import MOST_STEPS
 from graphon_mv.stepping.particle_kernel import LOCAL_TIME_HI, LOCAL_TIME_LO, VARIANCE
 from graphon_mv.stepping.progress import progress
-
-#: The most steps that a run takes of its own accord.
-MOST_CHOSEN_STEPS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -50,10 +47,11 @@ class Runner:
         """
         self._require_memory(particles)
         system = self.system(self.sampling, particles, self.rng.spawn(1)[0])
-        pacer, horizon = Pacer(system), float(self.times[-1])
+        horizon = float(self.times[-1])
+        pacer = Pacer(system, horizon)
         stops = steps if isinstance(steps, np.ndarray) else self.times
         grid, taken, records = [0.0], 0, defaultdict(list)
-        first = min(pacer.longest, horizon / 4) / 8
+        first = max(min(pacer.longest, horizon / 4) / 8, horizon / MOST_STEPS * 2)
         saved = set(self.times.tolist())
         with progress(f"{particles:,} particles", horizon, unit="t") as bar:
             for stop in stops.tolist():
@@ -61,14 +59,11 @@ class Runner:
                     wanted = steps if isinstance(steps, float) else horizon
                     if steps is None:  # Steps start short, since laws change fastest at first.
                         wanted = min(first + system.time / 2, horizon / 4)
-                    if steps is None or pacer.longest < wanted:
-                        _refuse_too_many_steps(system.time, horizon, pacer.longest)
-                    remaining = steps_between(system.time, stop, min(wanted, pacer.longest))
-                    dt = (stop - system.time) / remaining
-                    system.step_to(stop if remaining == 1 else system.time + dt)
-                    pacer.after_step(dt)
+                    start = system.time
+                    system.step_to(pacer.next_time(stop, wanted))
+                    pacer.after_step(system.time - start)
                     taken += 1
-                    bar.update(dt)
+                    bar.update(system.time - start)
                     if not isinstance(steps, float):
                         grid.append(system.time)
                 if stop in saved:
@@ -117,15 +112,6 @@ class Runner:
         checks.require_memory(kept + working * (sampling.device.type == "cpu"), request, remedy)
 
 
-def _refuse_too_many_steps(time: float, horizon: float, longest: float) -> None:
-    if horizon - time > MOST_CHOSEN_STEPS * longest:
-        raise ValueError(
-            f"At t = {time:g} the objective's stiffness, or sigma against the box's width, allows "
-            f"steps of only {longest:.2g}, so times up to {horizon:g} take more than "
-            f"{MOST_CHOSEN_STEPS:,} steps. Use solve_fokker_planck or stationary, or earlier times."
-        )
-
-
 def _histogram(system: ParticleSystem, bins: int) -> torch.Tensor:
     """The share of each cell's particles in each of ``bins`` equal parts of the box."""
     replicas, cells, particles = system.shape
@@ -145,5 +131,5 @@ def _atoms(system: ParticleSystem) -> tuple[Array, Array]:
     total = replicas * particles
     starts = np.arange(0, total, -(-total // int(np.clip(2**17 // cells, 32, 4096))))
     sizes = np.diff(starts, append=total)
-    means = np.add.reduceat(pooled, starts, axis=1, dtype=np.float64) / sizes
+    means = np.add.reduceat(pooled, starts, axis=1) / sizes
     return system.to_box(torch.from_numpy(means)).numpy(), sizes / total

@@ -60,6 +60,7 @@ class ParticleSystem:
         self.tagged = self._tag(sampling, for_tags) if len(sampling.tags) else None
         self._before: tuple[float, Tensor, Tensor] | None = None
         self._take_stock()
+        self._sigma = self.sigma_at(0)
 
     def to_unit(self, values: Tensor) -> Tensor:
         """From the box to [0, 1]."""
@@ -82,27 +83,33 @@ class ParticleSystem:
     def step_to(self, end: float) -> None:
         """Take one step, with the mean field and σ at its middle: second order in time."""
         dt = end - self.time
-        partials, gamma = self._at_mid_step(dt)
-        sigma = self.field.sigma(self.time + dt / 2, gamma)
+        partials, sigma = self._at_mid_step(dt)
         self._advance(self.particles, partials, sigma, dt)
         if self.tagged is not None:
             felt = partials.mean(1)[:, self._tag_cells], sigma.mean(0)[self._tag_cells]
             self._advance(self.tagged, *felt, dt)
-        self._before, self.time = (dt, self.partials, self.moments[0]), end
+        self._before, self.time = (dt, self.partials, self.moments), end
         self._take_stock()
 
+    def sigma_at(self, time: float) -> Tensor:
+        """σ at ``time`` for the present Γ, of shape (replicas, cells)."""
+        return self.field.sigma(time, self.moments[0])
+
     def _at_mid_step(self, dt: float) -> tuple[Tensor, Tensor]:
-        """DₖF and Γ half a step ahead: extrapolated from the last step, or else by a trial step."""
+        """DₖF and σ half a step ahead: extrapolated from the last step, or else by a trial step."""
+        middle = self.time + dt / 2
         if self._before is not None and dt <= _LONGEST_EXTRAPOLATION * self._before[0]:
-            last, partials, gamma = self._before
+            last, partials, moments = self._before
             weight = -dt / (2 * last)
         else:
-            sigma = self.field.sigma(self.time + dt / 2, self.moments[0])
             drift = self._drift(self.partials, self.particles.x, dt)
-            moments = self._moments(*self.particles.predict(drift, self._scale(sigma, dt)))
-            partials, gamma, weight = self.field.partials(moments), moments[0], 0.5
-        gamma = self.moments[0].lerp(gamma, weight).clamp_(*self.field.problem.box)
-        return self.partials.lerp(partials, weight), gamma
+            scale = self._scale(self.sigma_at(middle), dt)
+            moments = self._moments(*self.particles.predict(drift, scale))
+            partials, weight = self.field.partials(moments), 0.5
+        if callable(self.field.problem.sigma):
+            gamma = self.moments[0].lerp(moments[0], weight).clamp_(*self.field.problem.box)
+            self._sigma = self.field.sigma(middle, gamma)
+        return self.partials.lerp(partials, weight), self._sigma
 
     def _advance(self, particles: Particles, partials: Tensor, sigma: Tensor, dt: float) -> None:
         drift, scale = self._drift(partials, particles.x, dt), self._scale(sigma, dt)

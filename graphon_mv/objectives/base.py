@@ -79,11 +79,12 @@ class Objective(ABC):
 
     def gradient_function(
         self, like: Tensor, batch: int | None, rng: np.random.Generator
-    ) -> Callable[[Tensor], Tensor]:
+    ) -> Callable[[Tensor], tuple[Tensor, float]]:
         """A fast W ↦ DR(W), or with ``batch`` an unbiased estimate that samples from ``rng``.
 
         Every W is contiguous and symmetric, with the shape (replicas, n, n), dtype and device of
-        ``like``. Only the upper triangle of the result counts, and only until the next call.
+        ``like``. DR comes as a buffer and a constant to add to it, which spares a pass over the
+        matrix. Only the upper triangle of the buffer counts, and only until the next call.
         """
         from graphon_mv.objectives.gradient import Gradient
 

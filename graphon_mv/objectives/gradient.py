@@ -24,8 +24,8 @@ _SHALLOW = 64
 class Gradient:
     """W ↦ the upper triangle of DR(W), as `Objective.gradient_function` describes.
 
-    A term that ends in a matrix product is added to the buffer by that product, scaled, and with
-    the constant terms as the start of the sum. The others go through `Objective.add_partials`.
+    A term that ends in a matrix product is added to the buffer by that product, scaled. The
+    others go through `Objective.add_partials`.
     """
 
     def __init__(
@@ -35,26 +35,26 @@ class Gradient:
             _require_sampler(objective, batch)
         self._vertices = None if batch is None else Vertices(like, batch, rng)
         self._out = torch.zeros_like(like, memory_format=torch.contiguous_format)
-        self._constant = like.new_zeros(())
+        self._constant = 0.0
         self._products: list[tuple[float, plan.Orbit]] = []
         self._others: list[tuple[float, Callable[[Kernels, float, Partials], None]]] = []
         self._sort(objective, 1.0)
         # Long products go first, as they may compute the short ones on their way.
         self._products.sort(key=lambda product: -product[1].node.size)
-        self._strips = upper_strips(like.shape[-1])
+        self._last_factors: tuple[Tensor, Tensor, list[tuple[Tensor, ...]]] | None = None
 
-    def __call__(self, matrix: Tensor) -> Tensor:
+    def __call__(self, matrix: Tensor) -> tuple[Tensor, float]:
         kernels = Kernels(Entries({IDENTITY: matrix}), None, self._vertices)
-        total = self._constant
         if self._others:
             partials = Partials()
             for weight, add_partials in self._others:
                 add_partials(kernels, weight, partials)
-            others = partials.derivative(matrix).expand_as(matrix)
-            total = torch.add(others, total, out=self._out)
+            self._out.copy_(partials.derivative(matrix))
+        keep = int(bool(self._others))
         for weight, orbit in self._products:
-            total = self._add_product(total, weight, orbit, kernels)
-        return total if total is self._out else self._out.copy_(total)
+            self._add_product(keep, weight, orbit, kernels)
+            keep = 1
+        return self._out, self._constant
 
     def _sort(self, objective: Objective, weight: float) -> None:
         for scale, term in as_sum(objective).terms:
@@ -75,9 +75,8 @@ class Gradient:
         else:
             self._others.append((weight, partial(add_orbit, orbit)))
 
-    def _add_product(
-        self, total: Tensor, weight: float, orbit: plan.Orbit, kernels: Kernels
-    ) -> Tensor:
+    def _add_product(self, keep: int, weight: float, orbit: plan.Orbit, kernels: Kernels) -> None:
+        """out ← keep·out + weight·(the orbit's kernel)."""
         out, node = self._out, orbit.node
         if self._vertices is not None:
             left, right = sampled_factors(orbit, kernels, self._vertices)
@@ -85,17 +84,23 @@ class Gradient:
         elif isinstance(node, MatrixProduct) and node not in kernels:
             left, right = node.factors(kernels)
         else:
-            return torch.add(total, kernels[node], alpha=weight, out=out)
-        depth = left.size(2)
-        if len(self._strips) == 1 or depth < _SHALLOW:
-            return torch.baddbmm(total, left, right, alpha=weight / depth, out=out)
-        for rows, columns in self._strips:
-            block = out[:, rows, columns]
-            start = block if total is out else total
-            torch.baddbmm(
-                start, left[:, rows], right[..., columns], alpha=weight / depth, out=block
-            )
-        return out
+            (out if keep else out.zero_()).add_(kernels[node], alpha=weight)
+            return
+        for block, rows, columns in self._strips(left, right):
+            block.baddbmm_(rows, columns, beta=keep, alpha=weight / left.size(2))
+
+    def _strips(self, left: Tensor, right: Tensor) -> list[tuple[Tensor, ...]]:
+        """Blocks of the buffer with their factors. Slices of W itself last from call to call."""
+        if left.size(2) < _SHALLOW:
+            return [(self._out, left, right)]
+        last = self._last_factors
+        if last is None or last[0] is not left or last[1] is not right:
+            strips: list[tuple[Tensor, ...]] = [
+                (self._out[:, rows, columns], left[:, rows], right[..., columns])
+                for rows, columns in upper_strips(left.size(1))
+            ]
+            last = self._last_factors = left, right, strips
+        return last[2]
 
 
 def _require_sampler(objective: Objective, batch: int) -> None:

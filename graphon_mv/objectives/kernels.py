@@ -78,9 +78,9 @@ class Kernels:
         size = left.shape[-1]
         if self.widths is not None:
             left = left * self.widths
-        if symmetric and len(strips := upper_strips(size)) > 2:
+        if symmetric and size > 256:
             product = left.new_empty(left.shape)
-            for rows, columns in strips:
+            for rows, columns in upper_strips(size):
                 block = product[..., rows, columns] = left[..., rows, :] @ right[..., columns]
                 product[..., columns, rows] = block.mT
         else:
@@ -128,6 +128,6 @@ def distinct(features: Iterable[Feature]) -> tuple[Feature, ...]:
 
 @cache
 def upper_strips(size: int) -> tuple[tuple[slice, slice], ...]:
-    """(rows, columns) that cover the upper triangle, each tall enough to keep BLAS at speed."""
-    height = size if size < 256 else 128 * max(1, size // 1536)
-    return tuple((slice(i, i + height), slice(i, size)) for i in range(0, size, height))
+    """(rows, columns) that cover the upper triangle, each wide enough to keep BLAS at speed."""
+    width = size if size < 192 else 64 if size <= 512 else 128 * max(1, size // 1536)
+    return tuple((slice(j + width), slice(j, j + width)) for j in range(0, size, width))

@@ -27,7 +27,7 @@ def provenance(
         }
     # A seed may not fit in 64 bits, so it is text.
     recorded |= settings | {"seed": None if seed is None else str(seed)} | _versions()
-    return {name: _storable(value) for name, value in recorded.items() if value is not None}
+    return {name: storable(value) for name, value in recorded.items() if value is not None}
 
 
 @cache
@@ -36,7 +36,8 @@ def _versions() -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION} | {f"{p}_version": version(p) for p in packages}
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
+    """``value`` as a type that netCDF holds."""
     if isinstance(value, bool | np.bool_):
         return int(value)
     if isinstance(value, int | float | str | np.number):

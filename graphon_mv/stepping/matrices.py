@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from graphon_mv.stepping import devices
+from graphon_mv.stepping.bits import new_key
 from graphon_mv.stepping.brownian import Increments
 from graphon_mv.stepping.matrix_kernel import TILE, move_matrices
 from graphon_mv.stepping.noise import NoiseLaw, draw_uniforms, exponential, torch_generator
-from graphon_mv.stepping.philox import new_key
 from graphon_mv.stepping.threads import Kernel
 from graphon_mv.stepping.walls import WallRule, inner_walls
 
@@ -37,8 +37,10 @@ class Matrices(ABC):
         w.clamp_(*self._walls)
 
     @abstractmethod
-    def advance(self, gradient: Tensor, scale: Tensor, t: float, tau: float) -> None:
-        """Step from t to t + τ, reading the upper triangle of ``gradient``.
+    def advance(
+        self, gradient: Tensor, scale: Tensor, t: float, tau: float, constant: float = 0.0
+    ) -> None:
+        """Step from t to t + τ, with g = ``constant`` + the upper triangle of ``gradient``.
 
         ``scale`` is σ·√τ, of shape (replicas, 1, 1) or like ``w``. Both are contiguous.
         """
@@ -70,13 +72,22 @@ class _Compiled(Matrices):
             scheme.noisy,
             scheme.rule.uses_spread,
             space(2, TILE**2, dtype=np.float32),
-            space(TILE**2, dtype=np.int32),
+            space(TILE**2, dtype=np.uint32),
             space(TILE, TILE, dtype=self._w.dtype.type),
         )
 
-    def advance(self, gradient: Tensor, scale: Tensor, t: float, tau: float) -> None:
+    def advance(
+        self, gradient: Tensor, scale: Tensor, t: float, tau: float, constant: float = 0.0
+    ) -> None:
         self._total += self._kernel(
-            self._w, gradient.numpy(), scale.numpy(), tau, self._key, self._steps, *self._rest
+            self._w,
+            gradient.numpy(),
+            scale.numpy(),
+            tau,
+            constant,
+            self._key,
+            self._steps,
+            *self._rest,
         )
         self._steps += 1
 
@@ -95,9 +106,11 @@ class _OnTensors(Matrices):
         self._upper = torch.ones(w.shape[1:], dtype=torch.bool, device=w.device).triu()
         self._total = w.new_zeros((), dtype=torch.float64)
 
-    def advance(self, gradient: Tensor, scale: Tensor, t: float, tau: float) -> None:
+    def advance(
+        self, gradient: Tensor, scale: Tensor, t: float, tau: float, constant: float = 0.0
+    ) -> None:
         scheme = self._scheme
-        increment = spread = -tau * gradient
+        increment = spread = -tau * (gradient + constant)
         if scheme.increments is not None:
             increment = increment + scale / math.sqrt(tau) * scheme.increments.between(t, t + tau)
         elif scheme.noisy:

@@ -4,8 +4,8 @@ from typing import Any
 
 from graphon_mv.checks import Array
 from graphon_mv.compiling import inlined
+from graphon_mv.stepping.bits import fill_noise
 from graphon_mv.stepping.noise import exponential_pair
-from graphon_mv.stepping.philox import fill_noise
 from graphon_mv.stepping.scalar_math import TWO
 
 #: The side of a square that is updated, and then transposed, within the cache.
@@ -22,6 +22,7 @@ def move_matrices(
     gradient: Array,
     scale: Array,
     tau: float,
+    constant: float,
     key: int,
     step: int,
     lo: float,
@@ -34,8 +35,8 @@ def move_matrices(
 ) -> float:
     """Step this thread's tiles of ``w``, of shape (replicas, n, n), and sum their increments.
 
-    Only the upper triangle of ``gradient`` is read. ``scale`` is σ·√τ, of shape (replicas, 1, 1)
-    or like ``w``. The last three arrays are working space, with one entry for each thread.
+    g is ``constant`` + the upper triangle of ``gradient``. ``scale`` is σ·√τ, of shape
+    (replicas, 1, 1) or like ``w``. The last three arrays are working space, one for each thread.
     """
     replicas, n, _ = w.shape
     real, side = w.dtype.type, -(-n // TILE)
@@ -65,7 +66,7 @@ def move_matrices(
                     z[k], e[k] = z[k] * own[k], e[k] * own[k] * own[k]
             increments = real(0)
             for k in range(len(row)):
-                increment = level * z[k] - real(tau) * slope[k]
+                increment = level * z[k] - real(tau) * (slope[k] + real(constant))
                 end = rule(row[k], increment, TWO * level * level * e[k], real(lo), real(hi))[0]
                 row[k] = kept[k] = end
                 increments += increment

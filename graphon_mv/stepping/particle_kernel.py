@@ -12,9 +12,9 @@ import torch
 
 from graphon_mv.checks import Array
 from graphon_mv.compiling import inlined
+from graphon_mv.stepping.bits import fill_noise, philox
 from graphon_mv.stepping.lattice import bucket_count, fill_table, read_table, sort_into_buckets
 from graphon_mv.stepping.noise import exponential_pair
-from graphon_mv.stepping.philox import fill_noise, philox
 from graphon_mv.stepping.scalar_math import ONE, TWO, ZERO
 
 #: Particles that move together: few enough that their noise never leaves the L1 cache.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.stepping import devices
+from graphon_mv.stepping.bits import new_key
 from graphon_mv.stepping.lattice import bucket_count, draw_lattice, table_length
 from graphon_mv.stepping.noise import (
     draw_uniforms,
@@ -17,7 +18,6 @@ from graphon_mv.stepping.noise import (
     torch_generator,
 )
 from graphon_mv.stepping.particle_kernel import BLOCK, move_independently, move_on_lattice
-from graphon_mv.stepping.philox import new_key
 from graphon_mv.stepping.threads import Kernel
 from graphon_mv.stepping.walls import WallRule
 
@@ -75,7 +75,7 @@ class _Compiled(Particles):
         _, cells, particles = x.shape
         space = self._kernel.working_space
         noise = space(2, BLOCK, dtype=np.float32)
-        self._rest: tuple[Any, ...] = rule.uses_spread, noise, space(BLOCK, dtype=np.int32)
+        self._rest: tuple[Any, ...] = rule.uses_spread, noise, space(BLOCK, dtype=np.uint32)
         if lattice:
             tables = np.zeros((len(noise), 2 * table_length(cells, particles)), dtype=np.float32)
             sorting = (

@@ -1,7 +1,7 @@
 """Scalar versions of a few torch functions, so that one formula serves tensors and kernels.
 
 LLVM vectorises a loop only if it has no branch and no call to libm. So the logarithm and erfinv
-are polynomials, accurate to float32, and every constant is a float32, which widens nothing.
+are polynomials, and every constant is a float32, which widens nothing.
 """
 
 import math
@@ -38,16 +38,20 @@ def _polynomial(coefficients: tuple[np.float32, ...], x: Any) -> Any:
 
 _LOG_2 = np.float32(math.log(2))
 _ROOT_HALF_BITS = np.float32(math.sqrt(0.5)).view(np.int32)
-_LOG_RATIO = _interpolate(lambda f: math.log1p(f) / f, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 7)
+# Degree 5 errs by 10⁻⁵, which is finer than the noise's own 16 bits. Degree 7 fills a float32.
+_QUICK_LOG, _FULL_LOG = (
+    _interpolate(lambda f: math.log1p(f) / f, math.sqrt(0.5) - 1, math.sqrt(2) - 1, degree)
+    for degree in (5, 7)
+)
 
 
 @inlined
-def _log(x: Any) -> Any:
+def _log(x: Any, ratio: tuple[np.float32, ...]) -> Any:
     """log x = e·log 2 + log(1 + f), for a positive x = 2ᵉ·(1 + f) with 1 + f in [√½, √2)."""
     bits = np.float32(x).view(np.int32)
     exponent = np.int32(np.int32(bits - _ROOT_HALF_BITS) >> 23)
     f = np.int32(bits - np.int32(exponent << 23)).view(np.float32) - ONE
-    return np.float32(exponent) * _LOG_2 + f * _polynomial(_LOG_RATIO, f)
+    return np.float32(exponent) * _LOG_2 + f * _polynomial(ratio, f)
 
 
 # erfinv(v)/v is nearly linear in s = √(2 - log(1 - v²)) - 3, over all float32 v in (-1, 1).
@@ -63,7 +67,8 @@ _ERFINV_RATIO = _interpolate(_erfinv_ratio, math.sqrt(2) - 3, math.sqrt(18) - 3,
 
 
 def _erfinv(v: Any) -> Any:
-    return v * _polynomial(_ERFINV_RATIO, np.sqrt(TWO - _log((ONE - v) * (ONE + v))) - _CENTRE)
+    s = np.sqrt(TWO - _log((ONE - v) * (ONE + v), _FULL_LOG)) - _CENTRE
+    return v * _polynomial(_ERFINV_RATIO, s)
 
 
 _SINE_RATIO = _interpolate(lambda s: math.sin(math.pi / 2 * s**0.5) / s**0.5, 0, 1, 3)
@@ -87,7 +92,7 @@ def _teach(function: Callable[..., Any], scalar: Callable[..., Any]) -> None:
 
 _teach(torch.clamp, _clamp)
 _teach(torch.erfinv, _erfinv)
-_teach(torch.log, lambda x: _log(x))
+_teach(torch.log, lambda x: _log(x, _QUICK_LOG))
 _teach(torch.relu, lambda x: ZERO if x < ZERO else x)
 _teach(torch.round, lambda x: np.rint(x))
 _teach(torch.sign, lambda x: np.copysign(ONE, x))

@@ -45,11 +45,12 @@ def bridge(x: Tensor, increment: Tensor, spread: Tensor, lo: Any, hi: Any) -> St
     With r = √(D² + 2σ²·dt·E), the free path's minimum is x - (r - D)/2 in law, and its maximum
     x + (r + D)/2. The step is exact for a frozen drift, unless it feels both walls.
     """
-    reach = torch.sqrt(increment * increment + spread)
-    push_up = torch.relu(lo - x + (reach - increment) * HALF)
-    push_down = torch.relu(x - hi + (reach + increment) * HALF)
-    end, more_up, more_down = projection(x, increment + push_up - push_down, spread, lo, hi)
-    return end, push_up + more_up, push_down + more_down
+    middle, reach = x + increment * HALF, torch.sqrt(increment * increment + spread) * HALF
+    push_up = torch.relu(lo - (middle - reach))
+    raised = x + increment + push_up
+    # A step that does feel both walls can still end outside, and then L⁺ takes up the rest.
+    end = torch.clamp(raised - torch.relu(middle + reach - hi), lo, hi)
+    return end, push_up, torch.relu(raised - end)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv.checks import Array
+from graphon_mv.finite.callbacks import user_gradient
 from graphon_mv.finite.pnsgd import pnsgd
 from graphon_mv.graphons.laws import Dirac
 from graphon_mv.graphons.step import StepGraphon
@@ -17,9 +18,14 @@ from graphon_mv.problem import Problem
 from graphon_mv.stepping.clock import iterations_at
 from graphon_mv.stepping.noise import NOISE_LAWS
 from graphon_mv.studies.arguments import kernels_at
-from graphon_mv.studies.fingerprints import fingerprint, problem_settings, same_marks
+from graphon_mv.studies.fingerprints import (
+    fingerprint,
+    probe_matrices,
+    problem_settings,
+    same_marks,
+)
 
-_PROBE_STEPS = 8
+_PROBE_DRAWS = 4
 
 
 @dataclass(frozen=True)
@@ -66,14 +72,16 @@ class Pnsgd:
         return [StepGraphon(w) for w in self.run(n, rng)["weights"].to_numpy()]
 
     def settings(self) -> dict[str, Any]:
-        """What a checkpoint must find unchanged. A ``gradient`` is known by a few steps."""
-        n, tau = next(iter(self.steps.items()))
+        """What a checkpoint must find unchanged. A ``gradient`` is known by a few of its draws."""
+        n = next(iter(self.steps))
         options: dict[str, Any] = {
             name: value if name == "labels" else str(value) for name, value in self.options.items()
         }
         if "gradient" in options:
-            run = pnsgd(self.problem, _PROBE_STEPS * tau, n=n, step=tau, rng=0, **self.options)
-            options["gradient"] = run["weights"].to_numpy()
+            rng, matrices = np.random.default_rng(0), probe_matrices(self.problem.box, n)
+            matrices = matrices.to(self.options.get("device"), self.options.get("dtype"))
+            estimate = user_gradient(self.options["gradient"], self.problem.objective, rng)
+            options["gradient"] = tuple(estimate(matrices)[0] for _ in range(_PROBE_DRAWS))
         steps = {"times": self.times, "step": tuple(self.steps.values())}
         return problem_settings(self.problem, n) | steps | options
 

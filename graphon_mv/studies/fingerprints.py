@@ -63,7 +63,7 @@ def same_marks(first: Marks | None, second: Marks | None) -> bool:
 
 def problem_settings(problem: Problem, size: int = _PROBE_SIZE) -> dict[str, Any]:
     """The values of a problem's parts on fixed inputs, with matrices of ``size`` rows."""
-    matrices = _probe_matrices(problem.box, size)
+    matrices = probe_matrices(problem.box, size)
     sigma: Any = problem.sigma
     if callable(sigma):
         sigma = tuple(_outcome(problem.sigma_at, t, matrices) for t in _PROBE_TIMES)
@@ -118,7 +118,7 @@ def _model_parts(value: Any) -> list[Any]:
     if isinstance(value, Problem):
         return list(problem_settings(value).values())
     if isinstance(value, Objective):
-        return [_objective_values(value, _probe_matrices((0, 1), _PROBE_SIZE))]
+        return [_objective_values(value, probe_matrices((0, 1), _PROBE_SIZE))]
     if isinstance(value, Law):
         return [_law_values(value)]
     if checks.is_instance(value, "networkx", "Graph"):
@@ -155,7 +155,7 @@ def _law_values(law: Law) -> tuple[Any, ...]:
     return (law.widths, *law.atoms(x, y, 16))
 
 
-def _probe_matrices(box: tuple[float, float], size: int) -> torch.Tensor:
+def probe_matrices(box: tuple[float, float], size: int) -> torch.Tensor:
     """Symmetric matrices whose entries span the box, with a low, a middle and a high mean."""
     shares = np.random.default_rng(0).uniform(0.001, 0.999, (3, size, size)) ** [
         [[3]],

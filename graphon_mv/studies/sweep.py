@@ -15,7 +15,7 @@ import xarray as xr
 
 from graphon_mv import checks
 from graphon_mv.checks import Array, Seed
-from graphon_mv.results.provenance import FORMAT_VERSION, _storable, provenance
+from graphon_mv.results.provenance import FORMAT_VERSION, provenance, storable
 from graphon_mv.studies.checkpoint import Checkpoint, Folder
 from graphon_mv.studies.fingerprints import Unopened, fingerprint, same_marks
 from graphon_mv.studies.stacking import stack_runs
@@ -160,7 +160,7 @@ def _as_dataset(given: Any) -> xr.Dataset:
             compat="no_conflicts",
             combine_attrs="drop",
         )
-    attrs = {name: _storable(value) for name, value in given.attrs.items() if value is not None}
+    attrs = {name: storable(value) for name, value in given.attrs.items() if value is not None}
     attrs["format_version"] = FORMAT_VERSION  # As a run that comes from a checkpoint has.
     return given.drop_attrs(deep=False).drop_encoding().assign_attrs(attrs)
 

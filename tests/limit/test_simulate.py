@@ -144,6 +144,12 @@ def test_a_step_that_crosses_the_box_many_times(scheme):
     np.testing.assert_allclose([limit.local_time_lo, limit.local_time_hi], 24.917, atol=0.02)
 
 
+def test_steps_are_split_as_soon_as_sigma_jumps():
+    problem = gmv.Problem(0 * gmv.edge(), 0, sigma=lambda t, gamma: 10.0 * (t > 1), box=(-1, 1))
+    limit = gmv.simulate_limit(problem, [1, 2], particles=2**12, dt=1, rng=0)
+    assert limit.local_time_lo[-1].item() == pytest.approx(24.917, abs=0.02)
+
+
 def test_without_noise_the_wall_takes_up_the_drift(device):
     limit = gmv.simulate_limit(gmv.Problem(-gmv.edge(), 0, sigma=0, box=(-1, 1)), 3, device=device)
     found = [limit[name].item() for name in ("gamma", "local_time_hi", "local_time_lo", "variance")]

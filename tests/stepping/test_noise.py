@@ -4,8 +4,8 @@ import pytest
 import torch
 from scipy import special, stats
 
+from graphon_mv.stepping.bits import fill_noise, philox, xoshiro
 from graphon_mv.stepping.noise import NOISE_LAWS, draw_uniforms, exponential_pair, gaussian
-from graphon_mv.stepping.philox import fill_noise, philox
 
 LAWS = {"gaussian": stats.norm(), "uniform": stats.uniform(-(3**0.5), 2 * 3**0.5)}
 
@@ -16,7 +16,7 @@ def draws(pair, size=2**20, counter=(0, 0, 0)):
         fill_noise(pair, out, len(out), words, 7, block, step, stream)
 
     out = np.empty(size, dtype=np.float32)
-    fill(out, np.empty(size, dtype=np.int32), *counter)
+    fill(out, np.empty(size, dtype=np.uint32), *counter)
     return out.astype(float)
 
 
@@ -34,6 +34,14 @@ def test_philox_gives_the_published_answers():
         0x5001E420,
         0x24126EA1,
     ]
+
+
+def test_xoshiro_gives_the_published_answers():
+    run, state, words = numba.njit(xoshiro), (1, 2, 3, 4), []
+    for _ in range(5):
+        word, state = run(tuple(map(np.uint32, state)))
+        words.append(word)
+    assert words == [641, 1573767, 3222811527, 3517856514, 836907274]
 
 
 def test_the_compiled_normal_quantile_matches_scipy_out_to_the_last_uniform():
