@@ -22,6 +22,11 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
+def brief(value: Any) -> str:
+    """``value`` as an error shows it: short, and on one line."""
+    return " ".join(repr(value)[:400].split())[:60]
+
+
 def real_array(name: str, value: Any, *, decimal: bool = False) -> Array:
     """Copy numbers, a tensor, a DataArray or a sparse matrix into a float64 array.
 
@@ -30,6 +35,8 @@ def real_array(name: str, value: Any, *, decimal: bool = False) -> Array:
     if is_instance(value, "torch", "Tensor"):
         value = value.detach().cpu().to_dense()
         value = (value.float() if value.element_size() < 4 else value).numpy()
+    elif isinstance(value, list | tuple) and any(is_instance(v, "torch", "Tensor") for v in value):
+        value = [real_array(name, item, decimal=decimal) for item in value]
     elif hasattr(value, "toarray"):
         value = value.toarray()
     if np.ma.is_masked(value):
@@ -39,8 +46,8 @@ def real_array(name: str, value: Any, *, decimal: bool = False) -> Array:
         if array.dtype.kind not in "biufO" or value is None:
             raise TypeError(f"its dtype is {array.dtype}")
         converted = np.array(array, dtype=np.float64, order="C")
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must hold real numbers, got {value!r:.60}.") from error
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must hold real numbers, got {brief(value)}.") from error
     if decimal and array.dtype == np.float32:
         short = np.char.mod("%.6g", converted).astype(np.float64)
         return np.where(np.isclose(short, converted, rtol=ROUNDING / 2, atol=0), short, converted)
@@ -51,7 +58,7 @@ def number(name: str, value: Any) -> float:
     """One finite real number."""
     array = real_array(name, value, decimal=True)
     if array.ndim or isinstance(value, bool):
-        raise TypeError(f"{name} must be one number, got {value!r:.60}.")
+        raise TypeError(f"{name} must be one number, got {brief(value)}.")
     if not math.isfinite(array):
         raise ValueError(f"{name} must be finite, got {value}.")
     return float(array)
@@ -77,7 +84,7 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     """One of the named ``options``."""
     if isinstance(value, str) and value in options:
         return value
-    close = difflib.get_close_matches(str(value).lower(), options, n=1)
+    close = difflib.get_close_matches(str(value).lower(), options, n=1, cutoff=0.7)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.{hint}")
 

@@ -101,6 +101,7 @@ class PNSGD(torch.optim.Optimizer):
         settings = (
             (parameter.data_ptr(), parameter.shape, parameter.dtype, torch.get_num_threads()),
             (*group["box"], group["noise"], group["scheme"], group["seed"], bool(group["sigma"])),
+            torch.is_inference_mode_enabled(),  # Buffers made in that mode are frozen outside it.
         )
         known, mover = self._movers.get((number, place), (None, None))
         if mover is None or known != settings or mover.version != parameter._version:

@@ -11,10 +11,10 @@ from torch import Tensor
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.functions import function_name
+from graphon_mv.graphons.functions import FunctionGraphon, function_name
 from graphon_mv.graphons.laws import Law, Replicas
 from graphon_mv.graphons.starts import as_law
-from graphon_mv.graphons.step import block_widths
+from graphon_mv.graphons.step import StepGraphon, block_widths
 from graphon_mv.objectives.base import Objective
 
 #: Cells a side for a start that has no blocks of its own.
@@ -48,11 +48,12 @@ class Problem:
         if not isinstance(objective, Objective):
             raise TypeError(
                 f"objective must be an Objective such as triangle() - edge(), got "
-                f"{objective!r:.60}. Wrap a torch function of the matrix in functional()."
+                f"{checks.brief(objective)}. Call it, with its parentheses, or wrap a torch "
+                "function of the matrix in functional()."
             )
         object.__setattr__(self, "objective", objective)
         object.__setattr__(self, "initial", as_law(initial))
-        object.__setattr__(self, "sigma", sigma if callable(sigma) else _constant_sigma(sigma))
+        object.__setattr__(self, "sigma", _checked_sigma(sigma))
         object.__setattr__(self, "box", _finite_box(box))
         objective.check_box(*self.box)
         self._check_start()
@@ -107,12 +108,22 @@ def require_problem(problem: Any) -> Problem:
     if not isinstance(problem, Problem):
         raise TypeError(
             f"problem must be a Problem(objective, initial, sigma=..., box=...), "
-            f"got {problem!r:.60}."
+            f"got {checks.brief(problem)}."
         )
     return problem
 
 
-def _constant_sigma(sigma: Any) -> float:
+def _checked_sigma(sigma: Any) -> Any:
+    # A graphon takes two arguments too, so it would quietly be read at (t, gamma).
+    names = getattr(getattr(sigma, "__code__", None), "co_varnames", ())[:2]
+    is_graphon = isinstance(sigma, StepGraphon | FunctionGraphon) or names == ("x", "y")
+    if is_graphon or getattr(sigma, "ndim", 0) == 2:
+        raise TypeError(
+            f"sigma must be a number or a function sigma(t, gamma), got the graphon "
+            f"{checks.brief(sigma)}. To vary it with the labels, return a matrix in gamma's shape."
+        )
+    if callable(sigma):
+        return sigma
     level = checks.number("sigma", sigma)
     if level < 0:
         raise ValueError(f"sigma must be at least 0, got {sigma}.")
@@ -130,7 +141,7 @@ def _call_sigma(sigma: Callable[[Tensor, Tensor], Any], t: float, gamma: Tensor)
     try:
         given = sigma(torch.tensor(t, dtype=torch.float64), gamma.clone())
         level = torch.as_tensor(given, dtype=gamma.dtype, device=gamma.device).detach()
-    except (TypeError, RuntimeError) as error:
+    except (TypeError, RuntimeError, AttributeError) as error:
         raise TypeError(
             "sigma must be a number or a function sigma(t, gamma) of torch tensors, "
             f"but calling it gave: {error}"

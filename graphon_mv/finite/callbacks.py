@@ -36,7 +36,9 @@ def user_gradient(
 
     def estimate(matrix: Tensor) -> Tensor:
         nonlocal checked
-        given = gradient(matrix.clone(), *unnamed, **named)
+        given = _call("gradient", gradient, matrix.clone(), *unnamed, **named)
+        if not isinstance(given, Tensor):
+            given = checks.real_array("gradient's result", given)
         slope = torch.as_tensor(given, dtype=matrix.dtype, device=matrix.device).detach()
         if slope.ndim and slope.shape != matrix.shape:
             raise ValueError(
@@ -85,13 +87,20 @@ def observed(name: str, observer: Observer, w: Tensor) -> Array:
     """One float64 number for each of a stack of matrices."""
     if isinstance(observer, Objective):
         return observer(w).detach().cpu().numpy()
-    values = checks.real_array(
-        f"observe[{name!r}]",
-        [
-            checks.real_array(f"observe[{name!r}]", observer(m.to(torch.float64, copy=True)))
-            for m in w
-        ],
-    )
+    name = f"observe[{name!r}]"
+    results = (_call(name, observer, matrix.to(torch.float64, copy=True)) for matrix in w)
+    values = checks.real_array(name, [checks.real_array(name, result) for result in results])
     if values.size != len(w):
-        raise ValueError(f"observe[{name!r}] must give one number, got shape {values.shape[1:]}.")
+        raise ValueError(f"{name} must give one number, got shape {values.shape[1:]}.")
     return values.ravel()
+
+
+def _call(name: str, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    try:
+        return function(*arguments, **keywords)
+    except (TypeError, AttributeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise TypeError(
+            f"{name} must be a function of a torch tensor W, but calling it gave: {reason}. "
+            "For NumPy take W.numpy(), and write an objective with its parentheses."
+        ) from error

@@ -12,11 +12,11 @@ from graphon_mv import checks
 from graphon_mv.checks import Array, Seed
 from graphon_mv.finite.callbacks import Observer, checked_observers, observed, user_gradient
 from graphon_mv.finite.iteration import Iteration
-from graphon_mv.finite.start import sorted_labels, start_matrices, vertex_count
+from graphon_mv.finite.start import generators, places_and_labels, start_matrices, vertex_count
 from graphon_mv.graphons.step import block_widths
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.datasets import grid_coordinates
-from graphon_mv.results.provenance import provenance
+from graphon_mv.results.provenance import provenance, storable
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.brownian import Increments
 from graphon_mv.stepping.clock import as_times, iterations_at
@@ -71,7 +71,8 @@ def pnsgd(
     scheme : {"projection", "bridge", "mirror"}
         ``"bridge"`` reflects in place of clipping, which gives the finite-n reflected SDE.
     labels : {"grid", "random"} or array of shape (n,)
-        Where the start is evaluated. Vertices are sorted by label.
+        Where the start is evaluated. Vertices are sorted by label. A run that goes on from an
+        earlier one of the same size keeps its vertices and their labels.
     replicas : int, optional
         Independent runs, under a leading ``replica`` dimension.
     observe : mapping, optional
@@ -111,8 +112,8 @@ def pnsgd(
     checks.require_memory(kept + working + 8 * runs * n, request, remedy)
     devices.require_memory(device, working, request, remedy)
 
-    for_labels, for_start, for_gradient, for_noise = np.random.default_rng(seed).spawn(4)
-    places = sorted_labels(labels, n, runs, for_labels)
+    for_labels, for_start, for_gradient, for_noise = generators(problem.initial, seed, runs, 4)
+    places, recorded = places_and_labels(problem.initial, labels, n, runs, for_labels)
     starts = problem.initial.for_replicas(runs)
     scalars = {name: np.empty(shape) for name in observers}
     weights = torch.empty((*shape, n, n), dtype=dtype, device="cpu") if keep_weights else None
@@ -152,11 +153,13 @@ def pnsgd(
         scheme=scheme,
         labels=labels if isinstance(labels, str) else "given",
         replicas=replicas and runs,
+        observe=", ".join(f"{name}={storable(observers[name])}" for name in observe or ()) or None,
+        keep_weights=bool(keep_weights),
         bm=None if bm is None else type(bm).__name__,
         dtype=dtype,
         device=device,
     )
-    result = _dataset(times, iterations, places, scalars, weights, attrs)
+    result = _dataset(times, iterations, recorded, scalars, weights, attrs)
     return result.isel(replica=0).drop_vars("replica") if replicas is None else result
 
 

@@ -1,5 +1,6 @@
 """The labels of the vertices, and the matrices at which the finite system starts."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
-from graphon_mv.graphons.laws import Dirac, Law
+from graphon_mv.graphons.laws import Dirac, Law, Tabulated
 from graphon_mv.graphons.sampling import sample_matrix, vertex_labels
 from graphon_mv.graphons.step import are_equal
 from graphon_mv.problem import Problem
@@ -19,14 +20,42 @@ def vertex_count(problem: Problem, n: int | None, labels: Any) -> int:
         return checks.count("n", n)
     if not isinstance(labels, str):
         return checks.real_array("labels", labels).size
-    widths = problem.initial.widths
-    if widths is None or len(widths) == 1 or not are_equal(widths):
+    widths, is_limit = problem.initial.widths, isinstance(problem.initial, Tabulated)
+    if widths is None or len(widths) == 1 or not are_equal(widths) or is_limit:
         raise TypeError("n is required, since the start is not a matrix. Pass, say, n=256.")
     return len(widths)
 
 
-def sorted_labels(labels: Any, n: int, replicas: int, rng: np.random.Generator) -> Array:
-    """Of shape (replicas, n) if they are random, and otherwise (n,)."""
+def generators(law: Law, seed: int, replicas: int, count: int) -> list[np.random.Generator]:
+    """Independent streams. A run that goes on from another gets new ones, even on the same seed.
+
+    The same noise twice would add up to twice the variance that it should.
+    """
+    if law.run_labels is None:
+        return np.random.default_rng(seed).spawn(count)
+    last = sample_matrix(law.for_replicas(replicas)[0], law.run_labels.shape[-1], labels="grid")
+    return np.random.default_rng([zlib.crc32(last.tobytes()), seed]).spawn(count)
+
+
+def places_and_labels(
+    law: Law, labels: Any, n: int, replicas: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Where the start is read, and the labels to record. Each is (n,) or (replicas, n).
+
+    A run that goes on from another of its size keeps the vertices, and does not sample them again.
+    """
+    places, kept = _sorted_labels(labels, n, replicas, rng), law.run_labels
+    if kept is None or kept.shape[-1] != n:
+        return places, places
+    if not isinstance(labels, str) and not np.allclose(places, np.sort(kept), 0, checks.ROUNDING):
+        raise ValueError(
+            "labels differ from those of the run that initial goes on from. Leave labels out, or "
+            "to sample its last matrix as a graphon, start from run.weights.isel(time=-1)."
+        )
+    return vertex_labels("grid", n, rng), kept.copy()
+
+
+def _sorted_labels(labels: Any, n: int, replicas: int, rng: np.random.Generator) -> Array:
     if isinstance(labels, str) and labels == "random":
         return np.stack([vertex_labels(labels, n, rng) for _ in range(replicas)])
     return np.sort(vertex_labels(labels, n, rng))

@@ -1,5 +1,6 @@
 """The one gate through which every form of graphon enters."""
 
+import os
 from numbers import Number
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.graphons.functions import FunctionGraphon
 from graphon_mv.graphons.step import StepGraphon, block_widths, common_refinement, midpoints
+from graphon_mv.graphons.tables import widths_of
 
 Graphon: TypeAlias = StepGraphon | FunctionGraphon
 
@@ -32,6 +34,11 @@ def as_graphon(graphon: GraphonLike, name: str = "graphon") -> Graphon:
         raise TypeError(
             f"{name} is a whole result, not one graphon. "
             "Pick a kernel from it, as in result.gamma.sel(time=1)."
+        )
+    if isinstance(graphon, str | os.PathLike):
+        raise TypeError(
+            f"{name} must be a graphon, got the text {str(graphon)!r:.60}. "
+            "Read a saved result with load(path) first."
         )
     if callable(graphon):
         return FunctionGraphon(graphon, name)
@@ -79,21 +86,3 @@ def block_averages(values: Array, widths: Array, target: Array) -> Array:
     for _ in "xy":
         values = np.add.reduceat(values.take(old, axis=-1) * shares, firsts, -1).swapaxes(-1, -2)
     return values
-
-
-def widths_of(kernel: Any, name: str = "graphon") -> Array | None:
-    """The widths that a kernel from one of our results carries; None means equal blocks."""
-    if not checks.is_instance(kernel, "xarray", "DataArray"):
-        return None
-    if "width" not in kernel.coords:
-        # Arithmetic on two grids keeps only the midpoints that they share, and drops the widths.
-        if "label" in kernel.coords and np.array_equal(kernel["label"], kernel.coords.get("x", ())):
-            raise ValueError(
-                f"{name} has lost its width coordinate, as when results on different grids are "
-                "subtracted. Use compare(), or pass its .values if the cells are equal."
-            )
-        return None
-    if not np.array_equal(kernel.coords.get("x", ()), kernel.coords.get("y", ())):
-        raise ValueError(f"{name} has other cells in x than in y. Select the same ones in both.")
-    widths = kernel.coords["width"].to_numpy()
-    return widths / widths.sum()  # A sub-block of a result is a graphon of its own.

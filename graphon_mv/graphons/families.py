@@ -25,9 +25,10 @@ def constant(value: float) -> StepGraphon:
 
 def block_model(values: Any, sizes: Any = None) -> StepGraphon:
     """W = ``values[i, j]`` on blocks whose widths are in proportion to ``sizes``, or equal."""
-    matrix = symmetric_matrix("values", values)
-    widths = None if sizes is None else _shares("sizes", sizes)
-    if widths is not None and len(widths) != len(matrix):
+    if sizes is None:
+        return StepGraphon(values)
+    matrix, widths = symmetric_matrix("values", values), _shares("sizes", sizes)
+    if len(widths) != len(matrix):
         raise ValueError(
             f"sizes must have one entry for each of {len(matrix)} blocks, got {sizes}."
         )

@@ -9,7 +9,7 @@ import numpy as np
 from graphon_mv.checks import ROUNDING, Array, real_array
 
 #: What a function raises when it was written for scalars, or for tensors.
-_WRONG_TYPE = TypeError, ValueError, AttributeError
+_WRONG_TYPE = TypeError, ValueError, AttributeError, IndexError, RuntimeError
 
 
 @dataclass(frozen=True)

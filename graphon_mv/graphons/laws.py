@@ -1,7 +1,7 @@
 """Starts. Each is a law of the entry X(0) for every pair of labels (x, y)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ class Law(ABC):
 
     #: The blocks on which the law is constant, if it has any.
     widths: Array | None = None
+    #: If a finite run ended here, the labels of its vertices, of shape (n,) or (replicas, n).
+    run_labels: Array | None = None
     #: What to do if its values are outside the box.
     remedy = "Widen the box or rescale the start."
 
@@ -135,7 +137,7 @@ class Tabulated(Law):
 class Replicas(Law):
     """The matrices at which the replicas of an earlier finite run ended."""
 
-    def __init__(self, matrices: Array) -> None:
+    def __init__(self, matrices: Iterable[GraphonLike]) -> None:
         self.starts = [Dirac(matrix, "initial") for matrix in matrices]
         self.widths = self.starts[0].widths
 

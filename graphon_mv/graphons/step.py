@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphon_mv.checks import ROUNDING, Array, real_array, require_memory
+from graphon_mv.graphons.tables import in_row_order, widths_of
 
 #: Block boundaries closer than this are the same boundary.
 _SAME_EDGE = 1e-12
@@ -21,7 +22,8 @@ class StepGraphon:
     values : array of shape (m, m)
         Symmetric and finite. The diagonal counts.
     widths : array of shape (m,), optional
-        Positive lengths of the blocks, with sum 1. Equal by default.
+        Positive lengths of the blocks, with sum 1. By default equal, or those that a kernel
+        from a result carries.
     name : str
         What to call ``values`` in an error.
     """
@@ -30,6 +32,7 @@ class StepGraphon:
     widths: Array
 
     def __init__(self, values: Any, widths: Any = None, *, name: str = "values") -> None:
+        widths = widths_of(values, name) if widths is None else widths
         matrix = symmetric_matrix(name, values)
         for field, array in ("values", matrix), ("widths", block_widths(widths, len(matrix))):
             array.flags.writeable = False
@@ -81,9 +84,10 @@ def symmetric_matrix(name: str, value: Any) -> Array:
     """A finite symmetric float64 copy of ``value``. Asymmetry at rounding level is averaged out."""
     if len(getattr(value, "shape", ())) == 2:  # A sparse matrix may be too large to make dense.
         require_dense(name, math.prod(value.shape))
-    matrix = real_array(name, value)
+    matrix = real_array(name, in_row_order(value))
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
-        raise ValueError(f"{name} must be a square matrix, got shape {matrix.shape}.")
+        remedy = " Pick one of the stack, such as its last." if matrix.ndim > 2 else ""
+        raise ValueError(f"{name} must be a square matrix, got shape {matrix.shape}.{remedy}")
     if not np.isfinite(matrix).all():
         i, j = np.argwhere(~np.isfinite(matrix))[0]
         raise ValueError(f"{name}[{i}, {j}] is {matrix[i, j]}. Every entry must be finite.")

@@ -151,6 +151,11 @@ def as_objective(value: Any) -> Objective:
             f"An objective combines with objectives and numbers, got {value!r:.60}. "
             "Call it, as in edge(), or wrap a function of the matrix in functional()."
         )
+    if getattr(value, "requires_grad", False):
+        raise ValueError(
+            "A coefficient of an objective is a constant, but this one requires grad. Detach it, "
+            "or to train it, multiply the value, as in beta * triangle()(W)."
+        )
     return Sum([], checks.number("A coefficient of an objective", value))
 
 

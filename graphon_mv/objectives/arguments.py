@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from graphon_mv import checks
-from graphon_mv.graphons.convert import GraphonLike, as_step_graphon, widths_of
+from graphon_mv.graphons.convert import GraphonLike, as_step_graphon
 from graphon_mv.graphons.step import are_equal, symmetric_matrix
+from graphon_mv.graphons.tables import widths_of
 
 
 def as_tensors(graphon: GraphonLike) -> tuple[Tensor, Tensor | None]:

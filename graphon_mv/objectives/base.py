@@ -45,6 +45,8 @@ class Objective(ABC):
         """
         matrix, widths = as_tensors(graphon)
         value = self.value_at(Entries({IDENTITY: matrix}), widths)
+        if matrix.requires_grad and not value.requires_grad:  # As for 0 * triangle().
+            value = value + 0 * matrix[..., 0, 0]
         return require_defined(value, self, matrix)
 
     def derivative(self, graphon: GraphonLike) -> Tensor:

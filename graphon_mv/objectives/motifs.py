@@ -60,7 +60,14 @@ def hom_density(graph: Any) -> Objective:
         if graph.is_directed():
             raise ValueError("graph is directed, but a motif is not. Pass graph.to_undirected().")
         graph = graph.edges()
-    return _density(graph.tolist() if hasattr(graph, "tolist") else graph, None)
+    elif checks.is_instance(graph, "pandas", "DataFrame"):
+        graph = graph.to_numpy()
+    return _density(_plain(graph), None)
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and tensors as Python's lists and numbers. Equal tensors would count as different."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _density(pairs: Iterable[Any], formula: str | None) -> Objective:
@@ -80,12 +87,12 @@ def _numbered(pairs: Iterable[Any]) -> list[tuple[int, int]]:
     try:
         ends = [
             (number.setdefault(u, len(number)), number.setdefault(v, len(number)))
-            for u, v in islice(pairs, MOST_EDGES + 1)
+            for u, v in (map(_plain, pair) for pair in islice(pairs, MOST_EDGES + 1))
         ]
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"graph must be a list of edges, as in [(0, 1), (1, 2)], or a networkx graph, got "
-            f"{pairs!r:.60}. Read an adjacency matrix with networkx.from_numpy_array."
+            f"{checks.brief(pairs)}. Read an adjacency matrix with networkx.from_numpy_array."
         ) from error
     for u, v in ends:
         if u == v:

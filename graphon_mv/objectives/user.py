@@ -127,4 +127,7 @@ class _Promoting(TorchFunctionMode):
 def _double(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_double, value))
-    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+    if not isinstance(value, Tensor):
+        return value
+    value = value.clone() if value.is_inference() else value  # Autograd refuses to save those.
+    return value.double() if value.is_floating_point() else value

@@ -17,7 +17,7 @@ def save(result: xr.Dataset, path: str | os.PathLike[str]) -> None:
             "The call is save(result, path)."
         )
     target = Path(path).expanduser().resolve()
-    if target.is_dir():
+    if target.is_dir() or str(path).endswith(os.sep):
         raise ValueError(f"path {str(path)!r} is a folder. Name a file in it, such as result.nc.")
     target.parent.mkdir(parents=True, exist_ok=True)
     stamped = result.assign_attrs({"format_version": FORMAT_VERSION} | result.attrs)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphon_mv.graphons.functions import function_name
+from graphon_mv.objectives.base import Objective
 from graphon_mv.problem import Problem
 
 #: Raise this, and add a migration to `load`, whenever a stored name changes its meaning.
@@ -44,4 +45,5 @@ def storable(value: Any) -> Any:
         return value
     if isinstance(value, tuple | list | range | np.ndarray):
         return np.asarray(value)
-    return function_name(value) if callable(value) else str(value)
+    is_function = callable(value) and not isinstance(value, Objective)
+    return function_name(value) if is_function else str(value)

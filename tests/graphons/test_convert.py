@@ -77,7 +77,7 @@ def test_a_kernel_of_a_result_keeps_its_widths():
         (lambda x: x, TypeError, "start must be a function of 2 NumPy arrays"),
         (lambda x, y: (x + y).exp(), TypeError, "start must be a function of 2 NumPy arrays"),
         (lambda x, y: np.exp(1j * x * y), TypeError, "real numbers"),
-        ("ripple", TypeError, "start must hold real numbers"),
+        ("ripple", TypeError, "start must be a graphon, got the text"),
         (xr.Dataset(), TypeError, "start is a whole result"),
         (on_grid([0.25] * 4) - on_grid([1 / 12] * 12), ValueError, "different grids"),
         (on_grid([0.25] * 4)[:2, 2:], ValueError, "other cells in x than in y"),

@@ -12,7 +12,7 @@ LEVELS = (np.arange(100) + 0.5) / 100
 LIMIT = limit_dataset(
     CELLS,
     np.array([1.0, 2.0]),
-    {"gamma": np.zeros((2, 3))},
+    {"gamma": np.array([[0, 1, 2], [0, 1.3, 2]])},
     objective=np.zeros(2),
     law=(np.array([0.0, 1, 2]), np.array([[1, 0, 0], [0.2, 0.3, 0.5], [0, 0, 1]])),
     attrs={},
@@ -26,6 +26,8 @@ LIMIT = limit_dataset(
         (gmv.Bernoulli([[0, 0.3], [0.3, 1]]), [0, 0.3, 1], [0, 0.3, 1]),
         (gmv.Quantile(lambda u, x, y: u * (x == y)), [0.5, 0, 0.5], [1 / 3, 0, 1 / 3]),
         (LIMIT, [0, 1.3, 2], [0, 2.3, 4]),
+        (LIMIT.isel(time=[1, 0]).transpose(), [0, 1.3, 2], [0, 2.3, 4]),
+        (LIMIT.astype("float32"), [0, 1.3, 2], [0, 2.3, 4]),
     ],
 )
 def test_atoms_and_quantiles_have_the_laws_moments(start, means, squares):
@@ -57,6 +59,11 @@ def test_a_finite_run_goes_on_from_its_last_matrices():
         (LIMIT.isel(x=[0], y=[0]), "sliced or reordered"),
         (LIMIT.isel(x=[1, 0], y=[1, 0]), "sliced or reordered"),
         (LIMIT[["gamma"]], "no last law or matrix"),
+        (LIMIT.isel(time=0, drop=True), "lost its times"),
+        (LIMIT.mean("time", keep_attrs=True), "lost its times"),
+        (LIMIT.assign(gamma=LIMIT.gamma + 0.01), "has been changed"),
+        (xr.concat([LIMIT, LIMIT], "sigma", data_vars="all"), "several results"),
+        (LIMIT.gamma, "Pick one of the stack"),
     ],
 )
 def test_mistakes_are_named(start, message):
