@@ -103,7 +103,7 @@ def _add_study(parser: argparse.ArgumentParser) -> None:
         type=_step,
         metavar="C/n",
         help="PNSGD's step, as in 0.5/n, or 0.01 to hold it fixed "
-        "(default: 1/n, or less for a short or stiff problem)",
+        "(default: 1/n, rescaled for a short, stiff or slow problem)",
     )
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv.checks import Array
-from graphon_mv.cli.pace import Pace, small_limit, small_resolution
 from graphon_mv.limit.pacing import ReplicasSplitError
 from graphon_mv.limit.simulate import simulate_limit
 from graphon_mv.problem import Problem
 from graphon_mv.results.provenance import provenance
+from graphon_mv.studies.pace import Pace, small_limit, small_resolution
 
 STANDARD_ERRORS = 4.5
 _REPLICAS = 16

@@ -49,7 +49,8 @@ def _rate(study: xr.Dataset) -> str:
         return "none, since fewer than two sizes have a gap above rounding"
     if low < high:
         return f"{rate:.2f}, with {study.attrs['confidence']:.0%} interval {low:.2f} to {high:.2f}"
-    return f"{rate:.2f}, " + ("from runs without noise" if low == high else "from one replica")
+    lone = study.sizes["replica"] == 1 and np.isnan(study["floor_z"])
+    return f"{rate:.2f}, " + ("from one replica" if lone else "from runs without noise")
 
 
 def _check(check: xr.Dataset) -> str:

@@ -1,6 +1,5 @@
 """``graphon-mv verify``: does PNSGD converge to the limit of this problem?"""
 
-import math
 from argparse import Namespace
 
 import matplotlib as mpl
@@ -9,19 +8,19 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from graphon_mv import plot
-from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.checks import ROUNDING
 from graphon_mv.cli.arguments import Step
 from graphon_mv.cli.cross_check import cross_check
 from graphon_mv.cli.output import PAPER, Outcome, Status
-from graphon_mv.cli.pace import measure_pace
 from graphon_mv.cli.problems import load_problem, turan
 from graphon_mv.cli.report import verify_report
 from graphon_mv.graphons.convert import coarsen
 from graphon_mv.metrics.cut_norm import require_size
 from graphon_mv.studies.algorithm import Pnsgd
-from graphon_mv.studies.arguments import steps_for, study_times
+from graphon_mv.studies.arguments import study_times
 from graphon_mv.studies.convergence import convergence_study
 from graphon_mv.studies.default_limit import default_limit
+from graphon_mv.studies.pace import measure_pace, step_scale, steps_for
 from graphon_mv.studies.tasks import task_rng
 
 #: The third panel averages W⁽ⁿ⁾ over this many blocks a side.
@@ -33,9 +32,9 @@ def verify(options: Namespace) -> Outcome:
     problem = turan(0.25) if options.problem is None else load_problem(options.problem)
     times, sizes, seed = study_times(options.times), options.sizes, options.seed
     require_size(sizes[-1], f"--sizes {sizes[-1]}")
-    pace = measure_pace(problem, times, seed)
-    step = options.step or default_step(times, sizes[0], pace.stiffness)
-    algorithm = Pnsgd(problem, times, steps_for(step, sizes, times), {})
+    pace = measure_pace(problem, times)
+    step = options.step or Step(step_scale(problem, times, sizes[0], pace), over_n=True)
+    algorithm = Pnsgd(problem, times, steps_for(step, problem, sizes, times), {})
     limit = default_limit(algorithm, sizes, seed)
     study = convergence_study(
         problem, times, sizes=sizes, step=step, replicas=options.replicas, limit=limit, rng=seed
@@ -49,14 +48,6 @@ def verify(options: Namespace) -> Outcome:
         {"verify": verify_figure(limit, run, study)},
         status_of(study.attrs["verdict"], check.attrs["verdict"]),
     )
-
-
-def default_step(times: Array, smallest: int, stiffness: float) -> Step:
-    """A study's own τ = c/n, with c lowered until the smallest size takes stable steps."""
-    scale = smallest * steps_for(None, [smallest], times)[smallest]
-    stable = smallest / max(stiffness, 1e-300)
-    # A power of two keeps round times on the grid of steps.
-    return Step(scale / 2 ** max(0, math.ceil(math.log2(scale / stable))), over_n=True)
 
 
 def status_of(study: str, check: str) -> Status:

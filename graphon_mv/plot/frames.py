@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from matplotlib.colors import Normalize
+from matplotlib.colors import Colormap, Normalize
 
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array
@@ -22,6 +22,8 @@ class Frames:
     replica: int
     variable: str | None
     box: Array | None
+    #: Whether it is from `gradient_flow`, whose ``gamma`` is not the noisy problem's Γ.
+    is_flow: bool = False
 
     def __len__(self) -> int:
         return len(self.trajectory.kernels[0])
@@ -62,21 +64,31 @@ class Frames:
         """The symbol and the time, as far as they are known."""
         parts = [] if self.variable is None else [self.variable]
         if self.variable == "gamma":
-            parts = [r"$\Gamma$"]
+            parts = ["gradient flow" if self.is_flow else r"$\Gamma$"]
         elif self.variable == "weights":
             parts = [f"$W^{{({len(self.trajectory.kernels[0][0])})}}$"]
         if self.trajectory.times is not None:
             parts.append(f"$t$ = {self.trajectory.times[index]:.4g}")
         return ",  ".join(parts)
 
+    def colours(self, norm: Normalize, cmap: Colormap | str | None) -> Colormap | str:
+        """``cmap``, or by default a diverging map for signed values on a scale centred on 0."""
+        centred = self.box is None and norm.vmax is not None and norm.vmin == -norm.vmax
+        return cmap if cmap is not None else "RdBu_r" if centred else "viridis"
+
     def limits(self, indices: Iterable[int]) -> tuple[float, float]:
-        """A result's box; else [0, 1] for a graphon that fits it; else the range of the values."""
+        """A result's box; else [0, 1] for a graphon that fits it; else the range of the values.
+
+        A range that has both signs is centred on 0.
+        """
         if self.box is not None:
             return self.box[0], self.box[1]
         ranges = np.array(
             [(k.values.min(), k.values.max()) for k in map(self.__getitem__, indices)]
         )
         lo, hi = ranges.min(), ranges.max()
+        if min(-lo, hi) > ROUNDING * (hi - lo):
+            return -max(-lo, hi), max(-lo, hi)
         is_graphon = self.variable in (None, "gamma", "weights")
         return (0, 1) if is_graphon and lo > -ROUNDING and hi < 1 + ROUNDING else (lo, hi)
 
@@ -92,7 +104,10 @@ def frames_of(data: Any, name: str, replica: int | None) -> Frames:
         variable, box = "gamma" if "gamma" in data else "weights", data.attrs.get("box")
     elif isinstance(data, xr.DataArray) and data.name is not None:
         variable = str(data.name)
-    return Frames(trajectory, 0 if replica is None else labels.index(replica), variable, box)
+    is_flow = isinstance(data, xr.Dataset) and data.attrs.get("engine") == "gradient_flow"
+    return Frames(
+        trajectory, labels.index(replica) if replica is not None else 0, variable, box, is_flow
+    )
 
 
 def colour_scale(limits: tuple[float, float], vmin: float | None, vmax: float | None) -> Normalize:

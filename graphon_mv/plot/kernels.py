@@ -24,7 +24,7 @@ def kernel(
     replica: int | None = None,
     vmin: float | None = None,
     vmax: float | None = None,
-    cmap: Colormap | str = "viridis",
+    cmap: Colormap | str | None = None,
     colorbar: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
@@ -38,7 +38,9 @@ def kernel(
         By default the last time and the first replica.
     vmin, vmax : float, optional
         The ends of the colour scale. By default a result's box, or [0, 1] for a graphon that
-        fits it, or else the range of the values.
+        fits it, or else the range of the values, centred on 0 if they have both signs.
+    cmap : optional
+        By default viridis, or blue to red for such signed values.
     """
     frames = frames_of(graphon, "graphon", replica)
     return _row(frames, [frames.index(time)], vmin, vmax, cmap, colorbar, ax)[0]
@@ -51,7 +53,7 @@ def strip(
     replica: int | None = None,
     vmin: float | None = None,
     vmax: float | None = None,
-    cmap: Colormap | str = "viridis",
+    cmap: Colormap | str | None = None,
     colorbar: bool = True,
     ax: Any = None,
 ) -> Array:
@@ -80,7 +82,7 @@ def comparison(
     replica: int | None = None,
     vmin: float | None = None,
     vmax: float | None = None,
-    cmap: Colormap | str = "viridis",
+    cmap: Colormap | str | None = None,
     ax: Any = None,
 ) -> Array:
     """Γ, W⁽ⁿ⁾ and W⁽ⁿ⁾ - Γ on three axes, by default at the last time that both saved.
@@ -92,7 +94,7 @@ def comparison(
     i, j = left.matched(right, time)
     ends = [*left.limits([i]), *right.limits([j])]
     norm = colour_scale((min(ends), max(ends)), vmin, vmax)
-    first, second = left[i], right[j]
+    first, second, cmap = left[i], right[j], left.colours(norm, cmap)
     gap = StepGraphon(*difference(second, first))
     reach = float(np.abs(gap.values).max()) or 1
 
@@ -111,7 +113,7 @@ def animation(
     fps: float = 10,
     vmin: float | None = None,
     vmax: float | None = None,
-    cmap: Colormap | str = "viridis",
+    cmap: Colormap | str | None = None,
     colorbar: bool = True,
     ax: Axes | None = None,
 ) -> FuncAnimation:
@@ -127,7 +129,7 @@ def animation(
 
     def show(index: int) -> list[AxesImage]:
         shown.pop().remove()  # A new image, since the blocks may differ between frames.
-        shown.append(draw_kernel(panel, frames[index], norm, cmap))
+        shown.append(draw_kernel(panel, frames[index], norm, frames.colours(norm, cmap)))
         panel.set_title(frames.title(index))
         return shown
 
@@ -146,12 +148,13 @@ def _row(
     indices: list[int],
     vmin: float | None,
     vmax: float | None,
-    cmap: Colormap | str,
+    cmap: Colormap | str | None,
     colorbar: bool,
     ax: Any,
 ) -> Array:
     kernels = [frames[index] for index in indices]
     norm = colour_scale(frames.limits(indices), vmin, vmax)
+    cmap = frames.colours(norm, cmap)
     row = square_axes(ax, len(indices), colorbars=int(colorbar))
     images = [
         draw_kernel(panel, each, norm, cmap) for panel, each in zip(row, kernels, strict=True)

@@ -43,17 +43,18 @@ def gaps(study: xr.Dataset, *, l2: bool = True, ax: Axes | None = None) -> Axes:
         panel.set(xlim=sizes[[0, -1]], ylim=(zero, np.ptp(study.attrs["box"])))
         panel.text(0.5, 0.5, "every gap is zero", ha="center", transform=panel.transAxes)
         return panel
-    dots = {"marker": "o", "markersize": 3, "linestyle": "", "label": "cut norm"}
+    dots = {"marker": "o", "markersize": 3, "linestyle": "", "label": "cut norm, lower bound"}
     (line,) = panel.plot(np.repeat(sizes, lower.shape[1]), lower.ravel(), **dots)
     colour = line.get_color()
-    panel.fill_between(sizes, _centre(lower), upper, color=colour, alpha=0.2, linewidth=0)
+    band: dict[str, Any] = {"alpha": 0.2, "linewidth": 0, "label": "up to its upper bound"}
+    panel.fill_between(sizes, _centre(lower), upper, color=colour, **band)
     _draw_fit(panel, study, _centre(lower), colour)
     if l2:
         _draw_l2(panel, sizes, squares, study["l2_predicted"].to_numpy().max(), zero)
     # Room for the legend below the lines, and for the name of the L² gap above them.
     lowest, highest = panel.dataLim.intervaly
     span = max(highest / lowest, 2)
-    panel.set_ylim(lowest / span**0.3, highest * span**0.17)
+    panel.set_ylim(lowest / span**0.45, highest * span**0.17)
     panel.legend(
         loc="lower left",
         frameon=False,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from graphon_mv.checks import Array
+from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.finite.callbacks import user_gradient
 from graphon_mv.finite.pnsgd import pnsgd
 from graphon_mv.graphons.laws import Dirac
@@ -56,6 +56,17 @@ class Pnsgd:
         clipped = self.options.get("scheme", "projection") == "projection"
         return self.widening(last) if clipped and last >= before else 0.0
 
+    @property
+    def on_grid(self) -> bool:
+        """Whether vertex i has the label (i + ½)/n."""
+        return str(self.options.get("labels", "grid")) == "grid"
+
+    def passing_lags(self, n: int) -> Array:
+        """t - τ·⌊t/τ⌋ at each time. It is 0 if the step stops shrinking, since such a lag stays."""
+        *_, before, last = self.steps.values()
+        lags = self.times - self.steps[n] * iterations_at(self.times, self.steps[n])
+        return lags * (lags > ROUNDING * self.times) * (last < before)
+
     def widening(self, tau: float) -> float:
         """c·σ·√τ, by which clipping seems to move each wall outward. NaN if σ is a function."""
         sigma, law = self.problem.sigma, NOISE_LAWS[self.options.get("noise", "gaussian")]
@@ -94,13 +105,17 @@ class UserAlgorithm:
     times: Array
     sizes: list[int]
     simulate: Callable[..., Any]
-    deterministic, lasting_widening = False, 0.0
+    deterministic, lasting_widening, on_grid = False, 0.0, True
 
     def __post_init__(self) -> None:
         try:
             inspect.signature(self.simulate).bind("n", "times", "rng")
         except TypeError as error:
             raise TypeError(f"simulate must be a function of (n, times, rng): {error}.") from error
+
+    def passing_lags(self, n: int) -> Array:
+        """Zeros, since the steps are not known."""
+        return np.zeros(len(self.times))
 
     def kernels(self, n: int, rng: np.random.Generator) -> list[StepGraphon]:
         """The user's matrix at each time."""

@@ -10,6 +10,8 @@ import numpy as np
 from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.graphons.step import StepGraphon
+from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.problem import Problem
 from graphon_mv.stepping.clock import as_times
 from graphon_mv.studies.trajectories import Trajectory, as_trajectory, shared_times
 
@@ -39,15 +41,22 @@ def as_list(name: str, numbers: Any) -> list[float]:
     return checks.real_array(name, given, decimal=True).ravel().tolist()
 
 
-def steps_for(step: Any, sizes: list[int], times: Array) -> dict[int, float]:
-    """τ at each size. By default 1/n, or T/n for a last time T below 1."""
-    if step is None:
-        steps = {n: min(1.0, float(times[-1])) / n for n in sizes}
-    elif callable(step):
-        steps = {n: checks.positive(f"step({n})", step(n)) for n in sizes}
-    else:
-        steps = dict.fromkeys(sizes, checks.positive("step", step))
-    return steps
+def require_solvable_blocks(problem: Problem) -> None:
+    """Refuse a start on whose own blocks no engine can work, for callers with no ``resolution``."""
+    if problem.initial.widths is None:
+        return
+    try:
+        cells = problem.cells()
+        middle = np.full((cells.size, cells.size), np.mean(problem.box))
+        MeanField(problem, cells)
+        problem.objective.derivative(StepGraphon(middle, cells.widths))
+    except ValueError as error:
+        fault, remedy, _ = str(error).partition("Pass resolution=")
+        if not remedy:
+            raise
+        raise ValueError(
+            f"{fault}Put the start on an equal grid, as in as_step_graphon(start, 64)."
+        ) from None
 
 
 def checked_options(

@@ -14,9 +14,10 @@ from graphon_mv.graphons.step import block_of, block_widths, midpoints
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
 from graphon_mv.studies.algorithm import Pnsgd
-from graphon_mv.studies.arguments import as_sizes, checked_options, steps_for, study_times
+from graphon_mv.studies.arguments import as_sizes, checked_options, study_times
 from graphon_mv.studies.checkpoint import Checkpoint, Folder
 from graphon_mv.studies.entries import law_distances, pooled_correlations, pooled_covariances
+from graphon_mv.studies.pace import steps_for
 from graphon_mv.studies.reference import solve_limit
 from graphon_mv.studies.tasks import require_executor, run_tasks, task_rng
 
@@ -78,7 +79,7 @@ def chaos_study(
     sizes = as_sizes("sizes", sizes, fewest=1, smallest=4)
     replicas = checks.count("replicas", replicas, 2 * _FEWEST_GROUPS)
     options, executor = checked_options(options, _OPTIONS, chaos_study), require_executor(executor)
-    algorithm = Pnsgd(problem, times, steps_for(step, sizes, times), options)
+    algorithm = Pnsgd(problem, times, steps_for(step, problem, sizes, times), options)
     if algorithm.deterministic:
         raise ValueError("problem has sigma=0 and a fixed start, so no entry is random. Add noise.")
     widths = problem.cells(resolution).widths

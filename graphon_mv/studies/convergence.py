@@ -18,13 +18,14 @@ from graphon_mv.studies.arguments import (
     as_sizes,
     checked_options,
     kernels_at,
-    steps_for,
     study_times,
 )
 from graphon_mv.studies.checkpoint import Checkpoint, Folder
 from graphon_mv.studies.default_limit import default_limit
 from graphon_mv.studies.estimates import CONFIDENCE
+from graphon_mv.studies.pace import steps_for
 from graphon_mv.studies.reference import Reference, as_reference, l2_level
+from graphon_mv.studies.rounding import rounding_bias, rounding_shifts
 from graphon_mv.studies.summary import summarise_run
 from graphon_mv.studies.tasks import require_executor, run_tasks
 from graphon_mv.studies.verdict import Evidence, judge
@@ -66,7 +67,7 @@ def convergence_study(
     sizes : sequence of int
         The values of n.
     step : float or callable, optional
-        τ, or ``step(n)``. By default 1/n, or T/n if the last time T is below 1.
+        τ, or ``step(n)``. By default c/n, with c = 1 unless the problem is short, stiff or slow.
     replicas : int
         Independent runs at each size. A verdict on a random algorithm takes at least 3.
     limit : optional
@@ -89,8 +90,9 @@ def convergence_study(
     xarray.Dataset
         ``cut_lower``, ``cut_upper`` and ``l2`` over (n, replica, time). ``gap`` is the largest
         ``cut_lower`` over time, and ``rate`` its slope in n on log axes, with the 95% interval
-        ``rate_ci_low`` to ``rate_ci_high``. ``l2_predicted`` is the level to which ``l2`` should
-        tend. ``attrs["verdict"]`` is ``"converges"``, ``"does not converge"`` or ``"unresolved"``.
+        ``rate_ci_low`` to ``rate_ci_high``, which is NaN if no run is random. ``l2`` should tend
+        to ``l2_predicted``.
+        ``attrs["verdict"]`` is ``"converges"``, ``"does not converge"`` or ``"unresolved"``.
         It rests on ``bias``, ``floor_z`` and ``reference_error``, as ``attrs["reason"]`` says.
     """
     problem, times = require_problem(problem), study_times(times)
@@ -123,6 +125,7 @@ def convergence_study(
 
     order = np.arange(len(sizes))[:, None] * runs + np.arange(replicas) % runs
     stacked = {name: np.array([s[name] for s in summaries])[order] for name in summaries[0]}
+    stacked["block_difference"] -= rounding_shifts(algorithm, sizes)[:, None]
     result = _judged(algorithm, sizes, stacked, reference)
     result["l2_predicted"] = "time", l2_level(limit, times)
     known = limit.attrs if isinstance(limit, xr.Dataset) else {}
@@ -145,7 +148,7 @@ def _algorithm(
 ) -> Pnsgd | UserAlgorithm:
     options = checked_options(options, _OPTIONS, convergence_study)
     if simulate is None:
-        return Pnsgd(problem, times, steps_for(step, sizes, times), options)
+        return Pnsgd(problem, times, steps_for(step, problem, sizes, times), options)
     if step is not None or options:
         raise ValueError(
             f"simulate replaces pnsgd, so {next(iter(options), 'step')} would do nothing. "
@@ -162,7 +165,9 @@ def _judged(
 ) -> xr.Dataset:
     gap, error = runs["cut_lower"].max(axis=-1), reference.solver_error + reference.label_error
     rounding = ROUNDING * algorithm.problem.width
-    known = algorithm.deterministic, algorithm.lasting_widening
+    # A size that happens to round well is still compared with those that do not.
+    passing = float((rounding_bias(algorithm, reference, sizes) * sizes).max() / sizes[-1])
+    known = algorithm.deterministic, algorithm.lasting_widening, passing
     judgement = judge(
         Evidence(np.array(sizes), gap, runs["block_difference"], error, rounding, *known)
     )
@@ -177,6 +182,7 @@ def _judged(
     result["bias"] = "n", judgement.bias
     scores = {"floor_z": judgement.floor_z, "slowness_z": judgement.slowness_z}
     errors = {
+        "rounding_bias": passing,
         "reference_error": error,
         "reference_solver_error": reference.solver_error,
         "reference_label_error": reference.label_error,

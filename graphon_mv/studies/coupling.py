@@ -15,7 +15,7 @@ from graphon_mv.interop.coupled import couple, require_room
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
 from graphon_mv.stepping.clock import iterations_at
-from graphon_mv.studies.arguments import as_list, as_sizes, study_times
+from graphon_mv.studies.arguments import as_list, as_sizes, require_solvable_blocks, study_times
 from graphon_mv.studies.checkpoint import Checkpoint, Folder
 from graphon_mv.studies.estimates import CONFIDENCE
 from graphon_mv.studies.fingerprints import problem_settings
@@ -75,6 +75,7 @@ def coupling_study(
     replicas, executor = checks.count("replicas", replicas), require_executor(executor)
     if executor is None:
         require_room(sizes[-1], replicas, times, len(steps))
+    require_solvable_blocks(problem)
     settings = {"times": times, "sizes": sizes, "steps": steps, "replicas": replicas}
     store = Checkpoint(
         checkpoint, "coupling_study", rng, lambda: problem_settings(problem, sizes[0]) | settings
@@ -108,6 +109,7 @@ def coupled_paths(
     n, steps = vertex_count(problem, n, "grid"), [checks.positive("step", step)]
     iterations_at(times, steps[0])
     require_room(n, 1, times, 1)
+    require_solvable_blocks(problem)
     [run], reflected, particles = couple(problem, times, n, steps, 1, task_rng(seed, n))
     result = run.isel(replica=0).drop_vars("replica")
     dims = result["weights"].dims

@@ -7,7 +7,8 @@ import xarray as xr
 from graphon_mv.graphons.convert import coarsen
 from graphon_mv.graphons.step import StepGraphon
 from graphon_mv.studies.algorithm import Pnsgd, UserAlgorithm
-from graphon_mv.studies.arguments import kernels_at
+from graphon_mv.studies.arguments import kernels_at, require_solvable_blocks
+from graphon_mv.studies.cut_solver import CutSolver
 from graphon_mv.studies.interpolation import interpolated
 from graphon_mv.studies.reference import (
     FINEST,
@@ -15,7 +16,7 @@ from graphon_mv.studies.reference import (
     l2_level,
     label_errors,
     missed_by_midpoints,
-    solve_limit,
+    solver_error,
 )
 from graphon_mv.studies.tasks import task_rng
 
@@ -38,11 +39,12 @@ def default_limit(algorithm: Pnsgd | UserAlgorithm, sizes: list[int], seed: int)
     ``interpolated_resolution`` and ``interpolation_error`` say so.
     """
     problem, times, largest = algorithm.problem, algorithm.times, sizes[-1]
+    require_solvable_blocks(problem)
+    solver = CutSolver(problem, times, task_rng(seed, 0))
 
     def solve(resolution: int, tolerance: float) -> tuple[xr.Dataset, list[StepGraphon], float]:
         """The limit, its kernels, and their error from labels on the largest matrix's grid."""
-        size, rng = resolution if problem.initial.widths is None else None, task_rng(seed, 0)
-        limit = solve_limit(problem, times, resolution=size, tolerance=tolerance, rng=rng)
+        limit = solver(resolution if problem.initial.widths is None else None, tolerance)
         kernels = kernels_at(limit, times, "limit")
         return limit, kernels, label_errors(problem.initial, kernels).max() * resolution / largest
 
@@ -57,7 +59,7 @@ def default_limit(algorithm: Pnsgd | UserAlgorithm, sizes: list[int], seed: int)
         finer = min(max(grid_gap / (_LABEL_SHARE * expected), 1 / largest), FINEST)
         # A power of two keeps the common refinement with each matrix small.
         wanted = math.ceil(largest * 2.0 ** math.ceil(math.log2(finer)))
-        accurate = min(tolerance, limit.attrs["estimated_error"]) <= _SOLVER_SHARE * expected
+        accurate = min(tolerance, solver_error(problem, limit)) <= _SOLVER_SHARE * expected
         if accurate and wanted <= resolution:
             return limit
         if accurate and wanted > _CHEAP_RESOLUTION and resolution >= _ROUGH_RESOLUTION:

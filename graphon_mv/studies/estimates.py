@@ -30,13 +30,14 @@ def fitted_rate(x: Array, means: Array, variances: Array, replicas: int) -> Rate
 
     ``variances`` are those of the means, each estimated from ``replicas`` runs. The interval is
     for the mean of this slope over seeds, so it holds even where the points are not on a line.
+    Without any variance there is nothing to be confident about, and it is NaN.
     """
     if len(x) < 2:
         return Rate(np.nan, np.nan, np.nan)
     weights = (x - x.mean()) / ((x - x.mean()) ** 2).sum()
     slope, shares = float(weights @ means), weights**2 * variances
     if shares.sum() == 0:
-        return Rate(slope, slope, slope)
+        return Rate(slope, np.nan, np.nan)
     freedom = (replicas - 1) / ((shares / shares.sum()) ** 2).sum()
     margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2) * np.sqrt(shares.sum()))
     return Rate(slope, slope - margin, slope + margin)

@@ -10,8 +10,11 @@ def interpolated(kernel: StepGraphon, size: int) -> StepGraphon:
 
     For a smooth kernel on m cells it errs like 1/m², where the step kernel errs like 1/m.
     """
-    if size <= kernel.size:
-        return kernel
+    return kernel if size <= kernel.size else resampled(kernel, size)
+
+
+def resampled(kernel: StepGraphon, size: int) -> StepGraphon:
+    """That bilinear function at the midpoints of ``size`` cells a side, even if they are fewer."""
     places = (np.arange(size) + 0.5) * (kernel.size / size) - 0.5
     left = np.floor(places).astype(int).clip(0, kernel.size - 2)
     share, values = (places - left)[:, None], kernel.values

@@ -13,7 +13,7 @@ from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.convert import block_averages, coarsen
 from graphon_mv.graphons.laws import Law
 from graphon_mv.graphons.step import StepGraphon, block_widths, common_refinement, difference
-from graphon_mv.limit.flow import gradient_flow
+from graphon_mv.limit.flow import gradient_flow, without_noise
 from graphon_mv.limit.fokker_planck import solve_fokker_planck
 from graphon_mv.limit.galerkin import TooLittleNoise
 from graphon_mv.limit.simulate import simulate_limit
@@ -30,6 +30,8 @@ _FINE = 1024
 _COARSE = 8
 #: Engines that do not sample reach this share of the box's width at little cost.
 _CHEAP_TOLERANCE = 1e-4
+#: Noise is faint if it spreads an entry over less than this share of the box.
+_FAINT = 0.05
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def as_reference(problem: Problem, limit: Any, kernels: list[StepGraphon]) -> Re
     labels = float(label_errors(problem.initial, kernels).max())
     if finest:
         labels = labels * size / finest + float(attrs["interpolation_error"])
-    return Reference(kernels, finest, _solver_error(problem, limit), labels)
+    return Reference(kernels, finest, solver_error(problem, limit), labels)
 
 
 def solve_limit(
@@ -67,14 +69,30 @@ def solve_limit(
     density: int = 0,
 ) -> xr.Dataset:
     """Γ by the gradient flow at σ = 0, by Fokker-Planck where it can, and else by particles."""
-    settings: dict[str, Any] = {"resolution": resolution, "density": density or False}
+    try:
+        return solve_without_sampling(problem, times, resolution, tolerance, density)
+    except TooLittleNoise:
+        settings: dict[str, Any] = {"resolution": resolution, "density": density or False}
+        return simulate_limit(problem, times, tolerance=tolerance, rng=rng, **settings)
+
+
+def solve_without_sampling(
+    problem: Problem, times: Array, resolution: int | None, tolerance: float, density: int = 0
+) -> xr.Dataset:
+    """Γ by the gradient flow or by Fokker-Planck, which may raise `TooLittleNoise`."""
     tight = min(tolerance / 4, _CHEAP_TOLERANCE * problem.width)
     if problem.sigma == 0 and not density:
         return gradient_flow(problem, times, resolution=resolution, tolerance=tight)
-    try:
-        return solve_fokker_planck(problem, times, tolerance=tight, **settings)
-    except TooLittleNoise:
-        return simulate_limit(problem, times, tolerance=tolerance, rng=rng, **settings)
+    return solve_fokker_planck(
+        problem, times, resolution=resolution, tolerance=tight, density=density or False
+    )
+
+
+def roughly(problem: Problem, times: Array) -> Problem:
+    """``problem``, without a noise so faint that it is slow to solve for and moves Γ little."""
+    if callable(problem.sigma) or problem.sigma * math.sqrt(times[-1]) > _FAINT * problem.width:
+        return problem
+    return without_noise(problem)
 
 
 def cut_gap(first: StepGraphon, second: StepGraphon) -> float:
@@ -90,21 +108,22 @@ def label_errors(start: Law, kernels: list[StepGraphon]) -> Array:
     """
     widths = kernels[0].widths
     if start.widths is not None:
-        own = _mean_start(start, start.widths)
+        own = mean_start(start, start.widths)
         if len(common_refinement(widths, start.widths)[0]) == len(widths):
             return np.zeros(len(kernels))
-        missed = cut_gap(own, _mean_start(start, widths))
+        missed = cut_gap(own, mean_start(start, widths))
     else:
         missed = missed_by_midpoints(start, widths)
     halved = [cut_gap(kernel, coarsen(kernel, max(kernel.size // 2, 1))) for kernel in kernels]
     return np.maximum(np.array(halved) / 2, missed)
 
 
-def _solver_error(problem: Problem, limit: Any) -> float:
-    """The RMS error of a limit result from particles and steps; 0 for kernels from elsewhere."""
+def solver_error(problem: Problem, limit: Any) -> float:
+    """The error from particles and steps: a cut norm, or the RMS that bounds it. 0 if unknown."""
     attrs = limit.attrs if isinstance(limit, xr.Dataset) else {}
-    if "estimated_error" in attrs:
-        return float(attrs["estimated_error"])
+    for name in "cut_error", "estimated_error":
+        if name in attrs:
+            return float(attrs[name])
     if attrs.get("engine") != "simulate_limit":
         return 0.0
     sampling = attrs.get("sampling_error", math.nan)
@@ -139,13 +158,14 @@ def missed_by_midpoints(start: Law, widths: Array) -> float:
     """The cut norm between the start's averages over cells and its values at their midpoints."""
     if 2 * len(widths) > _FINE:
         return 0.0
-    fine = _mean_start(start, block_widths(None, _FINE // len(widths) * len(widths)))
+    fine = mean_start(start, block_widths(None, _FINE // len(widths) * len(widths)))
     seen = widths if len(widths) >= _COARSE else block_widths(None, _COARSE * len(widths))
     means = block_averages(fine.values, fine.widths, seen)
-    return cut_gap(StepGraphon((means + means.T) / 2, seen), _mean_start(start, widths))
+    return cut_gap(StepGraphon((means + means.T) / 2, seen), mean_start(start, widths))
 
 
-def _mean_start(start: Law, widths: Array) -> StepGraphon:
+def mean_start(start: Law, widths: Array) -> StepGraphon:
+    """E X(0) at the midpoints of the blocks ``widths``."""
     cells = Cells(widths)
     values, weights = start.atoms(*cells.labels, 4)
     return StepGraphon(cells.unpack((values * weights).sum(axis=1)), widths)

@@ -24,11 +24,12 @@ from graphon_mv.studies.estimates import (
     jackknife_variance,
     squared_bias,
 )
+from graphon_mv.studies.pace import steps_for
 from graphon_mv.studies.tasks import require_executor, run_tasks, task_rng
 
 _OPTIONS = "batch", "gradient", "noise", "labels", "dtype", "device"
 _DEFAULT_SIZE = 64
-_DEFAULT_STEPS = 2.0 ** -np.arange(5, 10)
+_DIVISORS = [32, 64, 128, 256, 512]
 
 
 def step_study(
@@ -56,7 +57,7 @@ def step_study(
     n : int, optional
         Vertices. By default the size of a matrix start, or 64.
     steps : sequence of float, optional
-        The values of τ. By default 1/32 … 1/512, times the last time if that is below 1.
+        The values of τ. By default c/32 … c/512, with the c of `convergence_study`.
     replicas : int
         Independent runs for each step, at least 3.
     executor, checkpoint, rng
@@ -76,7 +77,7 @@ def step_study(
     problem, times = require_problem(problem), study_times(times)
     if problem.sigma == 0:
         raise ValueError("problem has sigma=0, so clipping has no bias of order √τ. Add noise.")
-    options, taus = checked_options(options, _OPTIONS, step_study), _as_steps(steps, times)
+    options, taus = checked_options(options, _OPTIONS, step_study), _as_steps(steps, problem, times)
     n, replicas = _size(problem, n, options), checks.count("replicas", replicas, 3)
     algorithms = [Pnsgd(problem, times, {n: tau}, options) for tau in taus]
     executor, settings = require_executor(executor), {"n": n, "steps": taus, "replicas": replicas}
@@ -111,8 +112,8 @@ def step_study(
     return result.assign(rate._asdict() | {"fitted": ("step", seen)})
 
 
-def _as_steps(steps: Any, times: Array) -> list[float]:
-    given = _DEFAULT_STEPS * min(1, times[-1]) if steps is None else steps
+def _as_steps(steps: Any, problem: Problem, times: Array) -> list[float]:
+    given = [*steps_for(None, problem, _DIVISORS, times).values()] if steps is None else steps
     taus = sorted((checks.positive("steps", tau) for tau in as_list("steps", given)), reverse=True)
     if not taus or len(set(taus)) < len(taus):
         raise ValueError(

@@ -10,6 +10,7 @@ from graphon_mv.studies.algorithm import Pnsgd, UserAlgorithm
 from graphon_mv.studies.compare import gaps
 from graphon_mv.studies.estimates import block_means
 from graphon_mv.studies.reference import Reference
+from graphon_mv.studies.rounding import at_grid_labels
 from graphon_mv.studies.tasks import task_rng
 
 #: The last bits of an eigenvalue depend on the worker's threads, so a bound keeps only these.
@@ -19,15 +20,16 @@ _BITS = 28
 def summarise_run(
     algorithm: Pnsgd | UserAlgorithm, reference: Reference, n: int, replica: int, seed: int
 ) -> xr.Dataset:
-    """The gaps at each time, and the block means of the difference from the reference."""
+    """The gaps at each time, and block means of the difference from Γ at the matrix's labels."""
     run = algorithm.kernels(n, task_rng(seed, n, replica))
     rows, blocks = [], []
-    for pair in zip(run, reference.beside(n), strict=True):
-        row = gaps(*pair)
+    for matrix, gamma in zip(run, reference.beside(n), strict=True):
+        row = gaps(matrix, gamma)
         if row["cut_upper"] > row["cut_lower"]:
             row["cut_upper"] = _rounded_up(row["cut_upper"])
         rows.append(row)
-        blocks.append(block_means(*difference(*pair)))
+        seen = at_grid_labels(gamma, n, algorithm.problem.initial) if algorithm.on_grid else gamma
+        blocks.append(block_means(*difference(matrix, seen)))
     return xr.Dataset(
         {name: ("time", [row[name] for row in rows]) for name in rows[0]}
         | {"block_difference": (("time", "block_x", "block_y"), blocks)},

@@ -59,7 +59,7 @@ def as_trajectory(data: Any, name: str) -> Trajectory:
         data = data[variables[0]]
     if isinstance(data, xr.DataArray):
         return _from_data_array(data, name)
-    if isinstance(data, tuple) and len(data) == 2 and _depth(data[1]) >= 2:
+    if _is_pair(data):
         return _from_pair(*data, name)
     if _depth(data) > 2:
         raise ValueError(f"{name} holds several kernels but no times. Pass (times, kernels).")
@@ -109,8 +109,19 @@ def _from_data_array(data: xr.DataArray, name: str) -> Trajectory:
     return Trajectory(name, kernels, labelled, times, replicas, widths, "time" in data.dims)
 
 
+def _is_pair(data: Any) -> bool:
+    """Two rows of two numbers are a matrix if they are symmetric, and else times and constants."""
+    if not isinstance(data, tuple) or len(data) != 2:
+        return False
+    square = all(_depth(row) == 1 and len(row) == 2 for row in data)
+    if square and np.isclose(float(data[0][1]), float(data[1][0])):
+        return False
+    return _depth(data[0]) <= 1 or _depth(data[1]) >= 2
+
+
 def _from_pair(times: Any, kernels: Any, name: str) -> Trajectory:
     saved, depth = as_times(times, f"{name}'s times"), _depth(kernels)
+    depth += 2 * (depth < 2)  # A number is a constant kernel.
     runs = [[kernels]] if depth == 2 else [kernels] if depth == 3 else kernels
     if depth > 4 or any(len(run) != len(saved) for run in runs):
         raise ValueError(
@@ -126,13 +137,14 @@ def _has_labels(graphon: Any) -> bool:
     """Whether this is a function of labels, rather than a matrix or a graph in some order."""
     if isinstance(graphon, xr.DataArray):
         return _from_data_array(graphon, "kernel").labelled
-    return callable(graphon)
+    return callable(graphon) or not _depth(graphon)
 
 
 def _depth(data: Any) -> int:
     """The number of dimensions, where any graphon but a number counts as two."""
     if isinstance(data, list | tuple):
-        return 1 + (_depth(data[0]) if data else 0)
+        # A list may mix numbers with other graphons.
+        return 1 + max((_depth(x) for x in data if not isinstance(x, float | int)), default=0)
     if callable(data) or checks.is_instance(data, "networkx", "Graph"):
         return 2
     return getattr(data, "ndim", 0)

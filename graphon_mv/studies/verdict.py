@@ -20,6 +20,7 @@ _LEAST_SHRINKAGE, _USUAL_SHRINKAGE = 1.5, 2
 _CLEAR, _DOUBTFUL = 3, 2
 _SLOWEST_RATE = -1 / 4
 _REFERENCE_SHARE = 1 / 3
+_NEGLIGIBLE_SHARE = 1 / 10
 _FEWEST_REPLICAS = 3
 
 
@@ -38,6 +39,8 @@ class Evidence(NamedTuple):
     deterministic: bool = False
     #: How far clipping widens the box, if the step does not shrink with n.
     lasting_widening: float = 0
+    #: The bias of order 1/n that rounding labels and times may leave at the largest size.
+    rounding_bias: float = 0
 
 
 class Judgement(NamedTuple):
@@ -103,6 +106,7 @@ def _z_score(statistic: Callable[..., float], *samples: Array) -> float:
 def _decide(evidence: Evidence, found: Judgement) -> tuple[str, str]:
     n, gap, error = evidence.sizes[-1], evidence.gaps[-1].mean(), evidence.reference_error
     z, bias, (rate, _, slowest) = found.floor_z, found.bias[-1], found.rate
+    slowest = rate if math.isnan(slowest) else slowest  # Equal replicas give no interval.
     score = "in runs without noise" if math.isinf(z) else f"z = {z:.1f}"
     the_bias, the_gap = f"A bias of {bias:.2g} at n = {n}", f"the gap of {gap:.2g} at n = {n}"
     the_error, remedy = f"reference's error of {error:.2g}", "Pass a more accurate limit."
@@ -112,6 +116,13 @@ def _decide(evidence: Evidence, found: Judgement) -> tuple[str, str]:
         return "unresolved", f"The {the_error} is over a third of {the_gap}. {remedy}"
     if math.isnan(z):
         return "unresolved", f"It takes {_FEWEST_REPLICAS} replicas to tell a bias from noise."
+    if math.isinf(z) and bias <= max(evidence.rounding, min(error, _NEGLIGIBLE_SHARE * gap)):
+        z = -math.inf  # The runs are exact at their labels, and what stays is the reference's.
+    if z > _CLEAR and error < bias <= error + evidence.rounding_bias:
+        return "unresolved", (
+            f"{the_bias} stays, but rounding the labels to a grid or the times to iterates could "
+            "explain it. Add larger sizes."
+        )
     if z > _CLEAR and bias > error:
         return "does not converge", f"{the_bias} is a floor: it hardly shrinks with n ({score})."
     if z > _CLEAR:

@@ -10,8 +10,8 @@ import xarray as xr
 import graphon_mv as gmv
 from graphon_mv.cli import cross_check as checking
 from graphon_mv.cli.arguments import parse
-from graphon_mv.cli.pace import measure_pace, small_limit
-from graphon_mv.cli.verify import default_step, status_of, verify_figure
+from graphon_mv.cli.verify import status_of, verify_figure
+from graphon_mv.studies.pace import measure_pace, small_limit
 
 from reference import turan
 
@@ -83,6 +83,7 @@ def test_a_users_file_in_a_process_whose_output_is_ascii(tmp_path):
         capture_output=True,
     )
     assert (done.returncode, done.stderr) == (0, b"")
+    assert b"from runs without noise" in done.stdout
     assert rb"entrywise(\u03c6)" in done.stdout
     limit = gmv.load(tmp_path / "o/limit.nc")
     assert limit.width.data.tolist() == [0.25, 0.75]
@@ -104,18 +105,9 @@ def test_exit_status(study, check, status):
     assert status_of(study, check) == status
 
 
-def test_a_stiff_penalty_shortens_the_step():
-    times = np.array([1.0])
-    stiff = gmv.Problem(500 * (gmv.edge() - 0.5) ** 2, gmv.ripple, sigma=0, box=(0, 1))
-    stiffness = measure_pace(stiff, times / 20, 0).stiffness
-    assert stiffness == pytest.approx(1000, rel=1e-4)
-    assert 0.5 < default_step(times, 32, stiffness)(32) * 1000 <= 1
-    assert str(default_step(times, 32, measure_pace(turan(), times, 0).stiffness)) == "1/n"
-
-
 def checked(problem, time):
     times = np.array([time])
-    return checking.cross_check(problem, times, measure_pace(problem, times, 0), 0)
+    return checking.cross_check(problem, times, measure_pace(problem, times), 0)
 
 
 @pytest.mark.parametrize(

@@ -160,3 +160,16 @@ def test_refusals_name_the_remedy_and_leave_no_figure(limit, run):
         with pytest.raises(ValueError, match=message):
             call()
     assert not plt.get_fignums()
+
+
+def test_a_gradient_flow_is_not_called_gamma():
+    problem = gmv.Problem(-gmv.edge(), 0.2, sigma=0.5, box=(0, 1))
+    assert gmv.plot.kernel(gmv.gradient_flow(problem, 1)).get_title() == "gradient flow,  $t$ = 1"
+
+
+def test_signed_values_are_centred_on_zero():
+    signed = np.array([[-0.1, 0.4], [0.4, 0.2]])
+    image = gmv.plot.kernel(signed).images[0]
+    assert (image.get_clim(), image.get_cmap().name) == ((-0.4, 0.4), "RdBu_r")
+    image = gmv.plot.kernel(signed, vmin=0).images[0]
+    assert (image.get_clim(), image.get_cmap().name) == ((0, 0.4), "viridis")

@@ -46,3 +46,13 @@ def test_only_a_whole_study_is_drawn(study, run):
     for other in run, study.isel(replica=0):
         with pytest.raises(ValueError, match="convergence_study"):
             gmv.plot.gaps(other)
+
+
+def test_the_legend_names_the_band(study):
+    labels = [text.get_text() for text in gmv.plot.gaps(study).get_legend().get_texts()]
+    assert labels[:2] == ["cut norm, lower bound", "up to its upper bound"]
+
+
+def test_runs_without_noise_show_no_interval():
+    ax = gmv.plot.gaps(gmv.convergence_study(turan(0.3, sigma=0), 0.5, sizes=SIZES))
+    assert "[" not in ax.lines[1].get_label()

@@ -170,3 +170,18 @@ RUN = result(kernels(3, 4))
 def test_mistakes_are_named(a, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         gmv.compare(a, RUN, **options)
+
+
+@pytest.mark.parametrize(
+    ("pair", "means"),
+    [
+        (([0, 1], [0.2, lambda x, y: x + y]), [0.2, 1]),
+        (([0, 1], [0.2, np.full((3, 3), 0.4)]), [0.2, 0.4]),
+        (([0, 1], [0.2, 0.4]), [0.2, 0.4]),
+        ((range(3), np.array([0.2, 0.4, 0.5])), [0.2, 0.4, 0.5]),
+        ((1, 0.2), [0.2]),
+        (((0, 1), (1, 0)), 0.5),
+    ],
+)
+def test_a_number_among_the_kernels_is_a_constant(pair, means):
+    np.testing.assert_allclose(gmv.compare(pair, 0).edge_a, means)

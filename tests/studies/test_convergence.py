@@ -48,7 +48,7 @@ class TestThePostersTheorems:
         assert result.verdict == "converges"
         assert result.limit_engine == "gradient_flow"
         assert result.rate == pytest.approx(-1, abs=0.1)
-        assert result.rate_ci_low == result.rate_ci_high
+        assert np.isnan([result.rate_ci_low, result.rate_ci_high]).all()
         assert result.floor_z == -np.inf
         assert result.reference_error < result.gap.min() / 3
         np.testing.assert_allclose(result.l2_predicted, 0, atol=1e-12)
@@ -134,6 +134,30 @@ class TestUnresolved:
         assert result.verdict == "unresolved"
 
 
+class TestRounding:
+    def test_the_bias_is_that_of_a_start_whose_blocks_fit_the_grid(self):
+        """Both starts give the same matrices at n = 16 and 32, but only one is rounded."""
+        fitting = gmv.StepGraphon(BLOCKS.values, [5 / 16, 11 / 16])
+        rounded, exact = (study(turan(start, 0), sizes=[16, 32]) for start in (BLOCKS, fitting))
+        assert rounded.gap.min() > 2 * exact.gap.min()
+        np.testing.assert_allclose(rounded.block_difference, exact.block_difference, atol=1e-3)
+
+    @pytest.mark.parametrize("sizes", [[10, 20, 43], [11, 23, 45], [20, 41, 82], [17, 34, 68]])
+    def test_what_is_left_is_eulers_error_of_order_one_over_n(self, sizes):
+        result = study(turan(BLOCKS, 0), sizes=sizes)
+        assert result.floor_z == -np.inf
+        assert np.ptp(np.log(result.bias.data * sizes)) < 0.7
+
+    def test_a_jump_in_a_function_is_no_floor(self):
+        problem = turan(lambda x, y: BLOCKS(x, y), 0)
+        flow = gmv.gradient_flow(problem, TIMES, resolution=100, tolerance=1e-4)
+        assert study(problem, sizes=[10, 20, 43], limit=flow).verdict != "does not converge"
+
+    def test_a_wrong_claim_about_blocks_still_fails(self):
+        wrong = gmv.solve_fokker_planck(turan(BLOCKS, 0.35), TIMES, tolerance=1e-4)
+        assert study(turan(BLOCKS), limit=wrong).verdict == "does not converge"
+
+
 class TestWithoutNoise:
     drifting = gmv.Problem(-gmv.edge(), 0.2, sigma=0, box=(0, 1))
 
@@ -178,7 +202,8 @@ def test_the_l2_level_is_the_standard_deviation_of_the_reflected_walk():
 def test_the_rates_interval_holds_its_level():
     problem, seeds = gmv.Problem(-gmv.edge(), 0, sigma=1, box=(-1, 1)), 150
     limit = gmv.solve_fokker_planck(problem, 0.25)
-    runs = [study(problem, 0.25, sizes=[3, 12], limit=limit, rng=rng) for rng in range(seeds)]
+    settings = {"sizes": [3, 12], "step": lambda n: 0.25 / n, "limit": limit}
+    runs = [study(problem, 0.25, rng=rng, **settings) for rng in range(seeds)]
     rates, low, high = np.array([[r.rate, r.rate_ci_low, r.rate_ci_high] for r in runs]).T
     slack = 4.5 * np.sqrt(0.95 * 0.05 / seeds)
     assert ((low < rates.mean()) & (rates.mean() < high)).mean() > 0.95 - slack

@@ -145,3 +145,20 @@ def test_executor_checkpoint_and_file(tmp_path):
 def test_refusals(change, error, message):
     with pytest.raises(error, match=message):
         gmv.coupling_study(**{"problem": turan(), "times": 1, "sizes": 4, "steps": 0.1} | change)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda problem: gmv.coupling_study(problem, 0.1, sizes=4, steps=0.05, rng=0),
+        lambda problem: gmv.coupled_paths(problem, 0.1, n=4, step=0.05, rng=0),
+        lambda problem: gmv.convergence_study(problem, 0.1, sizes=[4, 8], rng=0),
+    ],
+)
+def test_blocks_that_no_grid_refines_get_a_remedy_that_works(call):
+    start = gmv.StepGraphon([[0.1, 0.9], [0.9, 0.3]], [1 / np.pi, 1 - 1 / np.pi])
+    objective = gmv.functional(lambda w: w.mean() ** 2)
+    with pytest.raises(ValueError, match=r"equal cells.* as_step_graphon\(start, 64\)") as caught:
+        call(gmv.Problem(objective, start, sigma=0.5, box=(0, 1)))
+    assert "resolution" not in str(caught.value)
+    call(gmv.Problem(objective, gmv.as_step_graphon(start, 64), sigma=0.5, box=(0, 1)))
