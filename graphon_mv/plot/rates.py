@@ -43,10 +43,10 @@ def gaps(study: xr.Dataset, *, l2: bool = True, ax: Axes | None = None) -> Axes:
         panel.set(xlim=sizes[[0, -1]], ylim=(zero, np.ptp(study.attrs["box"])))
         panel.text(0.5, 0.5, "every gap is zero", ha="center", transform=panel.transAxes)
         return panel
-    dots = {"marker": "o", "markersize": 3, "linestyle": "", "label": "cut norm, lower bound"}
+    dots = {"marker": "o", "markersize": 3, "linestyle": "", "label": "cut norm"}
     (line,) = panel.plot(np.repeat(sizes, lower.shape[1]), lower.ravel(), **dots)
     colour = line.get_color()
-    band: dict[str, Any] = {"alpha": 0.2, "linewidth": 0, "label": "up to its upper bound"}
+    band: dict[str, Any] = {"alpha": 0.2, "linewidth": 0, "label": "its bracket"}
     panel.fill_between(sizes, _centre(lower), upper, color=colour, **band)
     _draw_fit(panel, study, _centre(lower), colour)
     if l2:
@@ -54,7 +54,7 @@ def gaps(study: xr.Dataset, *, l2: bool = True, ax: Axes | None = None) -> Axes:
     # Room for the legend below the lines, and for the name of the L² gap above them.
     lowest, highest = panel.dataLim.intervaly
     span = max(highest / lowest, 2)
-    panel.set_ylim(lowest / span**0.45, highest * span**0.17)
+    panel.set_ylim(lowest / span**0.45, highest * span**0.2)
     panel.legend(
         loc="lower left",
         frameon=False,

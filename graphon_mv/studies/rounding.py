@@ -56,7 +56,7 @@ def rounding_shifts(algorithm: Pnsgd | UserAlgorithm, sizes: list[int]) -> Array
         if len(kept) == len(widths) and np.allclose(counts / n, widths) and not lags.any():
             continue
         cells, centres = Cells(counts / n), midpoints(widths)[kept]
-        atoms = problem.initial.atoms(*(centres[index] for index in cells.upper), 1)
+        atoms = problem.initial.atoms(centres[cells.upper[0]], centres[cells.upper[1]], 1)
         with suppress(ValueError):  # Where no engine can, `rounding_bias` still allows for it.
             shift = solve(Tabulated(cells, *atoms), times - lags) - true()[:, kept][:, :, kept]
             shifts[k] = block_means(shift, cells.widths)

@@ -60,7 +60,7 @@ def as_trajectory(data: Any, name: str) -> Trajectory:
     if isinstance(data, xr.DataArray):
         return _from_data_array(data, name)
     if _is_pair(data):
-        return _from_pair(*data, name)
+        return _from_pair(data[0], data[1], name)
     if _depth(data) > 2:
         raise ValueError(f"{name} holds several kernels but no times. Pass (times, kernels).")
     graphon = as_graphon(data, name)

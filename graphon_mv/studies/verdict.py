@@ -134,6 +134,8 @@ def _decide(evidence: Evidence, found: Judgement) -> tuple[str, str]:
             f"No floor shows yet, but step does not shrink, and clipping widens the box by "
             f"{evidence.lasting_widening:.2g}, more than {the_gap}. Let step shrink with n."
         )
+    if math.isinf(z) and not rate < _SLOWEST_RATE:
+        return "unresolved", f"No floor shows, but the rate is only {rate:.2f}. Add larger sizes."
     if not slowest < _SLOWEST_RATE:
         return "unresolved", (
             f"No floor shows ({score}), but the rate may be as slow as {slowest:.2f}. "

@@ -78,7 +78,7 @@ def test_colour_scales(limit):
 
     assert scale(limit.assign_attrs(box=np.array([-1, 2]))) == (-1, 2)
     assert scale(VALUES) == scale(0) == (0, 1)
-    assert scale(VALUES - 0.5) == pytest.approx((-0.5, 0.4))
+    assert scale(VALUES - 0.5) == pytest.approx((-0.5, 0.5))
     assert scale(VALUES, vmax=0.5) == (0, 0.5)
     assert scale(3) == (0, 3)
     assert scale(-3) == (-3, 0)

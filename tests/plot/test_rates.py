@@ -50,7 +50,7 @@ def test_only_a_whole_study_is_drawn(study, run):
 
 def test_the_legend_names_the_band(study):
     labels = [text.get_text() for text in gmv.plot.gaps(study).get_legend().get_texts()]
-    assert labels[:2] == ["cut norm, lower bound", "up to its upper bound"]
+    assert labels[:2] == ["cut norm", "its bracket"]
 
 
 def test_runs_without_noise_show_no_interval():
