@@ -127,7 +127,9 @@ def _not_negative(name: str, value: Any) -> float:
 def _scheme(group: dict[str, Any]) -> MatrixScheme:
     lo, hi = read_box(group["box"])
     if lo.ndim or not np.isfinite(hi - lo):
-        raise ValueError(f"box must be two finite numbers (lo, hi), got {group['box']!r:.60}.")
+        raise ValueError(
+            f"box must be two finite numbers (lo, hi), got {checks.brief(group['box'])}."
+        )
     rule = WALL_RULES[checks.choice("scheme", group["scheme"], WALL_RULES)]
     law = NOISE_LAWS[checks.choice("noise", group["noise"], NOISE_LAWS)]
     if rule.uses_spread and group["noise"] != "gaussian":

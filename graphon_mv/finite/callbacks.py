@@ -23,7 +23,8 @@ def user_gradient(
     """Apply ``gradient(W)`` or ``gradient(W, rng)`` to each of a stack of matrices."""
     if not callable(gradient) or isinstance(gradient, Objective):
         raise TypeError(
-            f"gradient must be a function gradient(W, rng) that estimates DR, got {gradient!r:.60}."
+            "gradient must be a function gradient(W, rng) that estimates DR, "
+            f"got {checks.brief(gradient)}."
         )
     parameters = inspect.signature(gradient).parameters
     required = [
@@ -72,7 +73,7 @@ def checked_observers(observe: Mapping[str, Observer] | None) -> dict[str, Obser
     if not isinstance(observe, Mapping) or not all(map(callable, observe.values())):
         raise TypeError(
             "observe must map names to objectives or functions of W, as in "
-            f"{{'triangles': triangle()}}, got {observe!r:.60}."
+            f"{{'triangles': triangle()}}, got {checks.brief(observe)}."
         )
     for name in observe:
         if not isinstance(name, str) or not name or "/" in name or name in _TAKEN:

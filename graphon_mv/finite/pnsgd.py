@@ -4,18 +4,16 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 import xarray as xr
 
 from graphon_mv import checks
-from graphon_mv.checks import Array, Seed
-from graphon_mv.finite.callbacks import Observer, checked_observers, observed, user_gradient
+from graphon_mv.checks import Seed
+from graphon_mv.finite.callbacks import Observer, checked_observers, user_gradient
 from graphon_mv.finite.iteration import Iteration
+from graphon_mv.finite.record import Record
 from graphon_mv.finite.start import generators, places_and_labels, start_matrices, vertex_count
-from graphon_mv.graphons.step import block_widths
 from graphon_mv.problem import Problem, require_problem
-from graphon_mv.results.datasets import grid_coordinates
 from graphon_mv.results.provenance import provenance, storable
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.brownian import Increments
@@ -101,33 +99,23 @@ def pnsgd(
     device, seed = devices.as_device(device), checks.seed_from(rng)
     _refuse_conflicts(batch, gradient, noise, scheme, bm)
     _refuse_coarse_dtype(dtype, problem, tau, iterations[-1])
-    group = (
-        runs if bm is not None else min(runs, max(1, _GROUP_ENTRIES.get(device.type, 1) // n**2))
-    )
-    shape = runs, len(times)
-    kept = math.prod(shape) * (n**2 * dtype.itemsize * bool(keep_weights) + 8 * len(observers))
-    request = f"n={n} with {runs} replicas at {len(times)} times"
-    remedy = "Lower n, save fewer times, or pass keep_weights=False with observe=."
-    working = _WORKING_BYTES_PER_ENTRY * group * n**2
-    checks.require_memory(kept + working + 8 * runs * n, request, remedy)
-    devices.require_memory(device, working, request, remedy)
+    group = runs if bm is not None else _group_size(runs, n, device)
+    shape, kept_as = (runs, len(times), n, n), dtype if keep_weights else None
+    _require_memory(shape, kept_as, len(observers), group, device)
 
     for_labels, for_start, for_gradient, for_noise = generators(problem.initial, seed, runs, 4)
     places, recorded = places_and_labels(problem.initial, labels, n, runs, for_labels)
-    starts = problem.initial.for_replicas(runs)
-    scalars = {name: np.empty(shape) for name in observers}
-    weights = torch.empty((*shape, n, n), dtype=dtype, device="cpu") if keep_weights else None
+    starts, record = problem.initial.for_replicas(runs), Record(observers, shape, kept_as)
+    end = min(times[-1], iterations[-1] * tau)
     with progress("pnsgd", int(iterations[-1]) * -(-runs // group)) as bar:
         for first in range(0, runs, group):
             these = slice(first, first + group)
             own = places if places.ndim == 1 else places[these]
             w = torch.from_numpy(start_matrices(problem, starts[these], own, for_start))
             w = w.to(device, dtype).contiguous()
-            for name, observer in observers.items() if first == 0 and iterations[0] else ():
-                observed(name, observer, w[:1])  # A faulty observer fails before the long work.
-            increments = (
-                None if bm is None else Increments(bm, w, 0, min(times[-1], iterations[-1] * tau))
-            )
+            if first == 0 and iterations[0]:
+                record.rehearse(w)
+            increments = None if bm is None else Increments(bm, w, 0, end)
             stepping = MatrixScheme(rule, law, problem.box, problem.sigma != 0, increments)
             if gradient is None:
                 slope = problem.objective.gradient_function(w, batch, for_gradient)
@@ -136,10 +124,7 @@ def pnsgd(
             state = Iteration(problem, matrices_at(w, stepping, for_noise), slope, rule, tau)
             for k, iteration in enumerate(iterations.tolist()):
                 state.run_to(iteration, bar)
-                for name, observer in observers.items():
-                    scalars[name][these, k] = observed(name, observer, w)
-                if weights is not None:
-                    weights[these, k] = w
+                record.take(these, k, w)
 
     attrs = provenance(
         "pnsgd",
@@ -159,7 +144,7 @@ def pnsgd(
         dtype=dtype,
         device=device,
     )
-    result = _dataset(times, iterations, recorded, scalars, weights, attrs)
+    result = record.dataset(times, iterations, recorded, attrs)
     return result.isel(replica=0).drop_vars("replica") if replicas is None else result
 
 
@@ -185,23 +170,21 @@ def _refuse_coarse_dtype(dtype: torch.dtype, problem: Problem, tau: float, itera
         )
 
 
-def _dataset(
-    times: Array,
-    iterations: Array,
-    labels: Array,
-    scalars: dict[str, Array],
-    weights: torch.Tensor | None,
-    attrs: dict[str, Any],
-) -> xr.Dataset:
-    variables = {name: (("replica", "time"), values) for name, values in scalars.items()}
-    stored = (
-        {} if weights is None else {"weights": (("replica", "time", "x", "y"), weights.numpy())}
-    )
-    coordinates = {
-        "replica": np.arange(len(scalars["objective"])),
-        "time": times,
-        "iteration": ("time", iterations),
-        **grid_coordinates(block_widths(None, labels.shape[-1])),
-        "label": (("replica", "x")[-labels.ndim :], labels),
-    }
-    return xr.Dataset({**stored, **variables}, coordinates, attrs)
+def _group_size(replicas: int, n: int, device: torch.device) -> int:
+    return min(replicas, max(1, _GROUP_ENTRIES.get(device.type, 1) // n**2))
+
+
+def _require_memory(
+    shape: tuple[int, ...],
+    dtype: torch.dtype | None,
+    scalars: int,
+    group: int,
+    device: torch.device,
+) -> None:
+    replicas, saves, n, _ = shape
+    kept = replicas * (saves * (n**2 * (dtype.itemsize if dtype else 0) + 8 * scalars) + 8 * n)
+    working = _WORKING_BYTES_PER_ENTRY * group * n**2
+    request = f"n={n} with {replicas} replicas at {saves} times"
+    remedy = "Lower n, save fewer times, or pass keep_weights=False with observe=."
+    checks.require_memory(kept + working, request, remedy)
+    devices.require_memory(device, working, request, remedy)

@@ -37,7 +37,7 @@ def as_graphon(graphon: GraphonLike, name: str = "graphon") -> Graphon:
         )
     if isinstance(graphon, str | os.PathLike):
         raise TypeError(
-            f"{name} must be a graphon, got the text {str(graphon)!r:.60}. "
+            f"{name} must be a graphon, got the text {checks.brief(str(graphon))}. "
             "Read a saved result with load(path) first."
         )
     if callable(graphon):

@@ -57,7 +57,7 @@ def half_graph() -> FunctionGraphon:
 def product(factor: Callable[[Array], Any] | None = None) -> FunctionGraphon:
     """W(x, y) = f(x)·f(y), for a function ``factor`` of NumPy arrays. By default W = xy."""
     if factor is not None and not callable(factor):
-        raise TypeError(f"factor must be a function f(x), got {factor!r:.60}.")
+        raise TypeError(f"factor must be a function f(x), got {checks.brief(factor)}.")
     return FunctionGraphon(ProductKernel(factor or np.positive), "product")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphon_mv.checks import ROUNDING, Array, is_instance
+from graphon_mv.checks import ROUNDING, Array, brief, is_instance
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.convert import GraphonLike, as_graphon
 from graphon_mv.graphons.functions import evaluate_symmetric, function_name
@@ -102,7 +102,7 @@ class Quantile(Law):
 
     def __init__(self, function: Callable[[Array, Array, Array], Any]) -> None:
         if not callable(function):
-            raise TypeError(f"Quantile takes a function f(u, x, y), got {function!r:.60}.")
+            raise TypeError(f"Quantile takes a function f(u, x, y), got {brief(function)}.")
         self.function = function
 
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:

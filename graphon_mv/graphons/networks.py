@@ -34,12 +34,12 @@ def from_networkx(
         What to call ``graph`` in an error.
     """
     if not isinstance(graph, nx.Graph):
-        raise TypeError(f"{name} must be a networkx graph, got {graph!r:.60}.")
+        raise TypeError(f"{name} must be a networkx graph, got {checks.brief(graph)}.")
     order = list(graph if nodes is None else nodes)
     if not order:
         raise ValueError(f"{name} has no nodes. A graphon needs at least one.")
     if len(set(order)) < len(order) or not all(node in graph for node in order):
-        raise ValueError(f"nodes must be distinct nodes of {name}, got {order!r:.60}.")
+        raise ValueError(f"nodes must be distinct nodes of {name}, got {checks.brief(order)}.")
     chosen = weight not in ("weight", None)
     if chosen and graph.size() and not nx.get_edge_attributes(graph, weight):
         raise ValueError(f"weight={weight!r} is on no edge of {name}. Pass None to count edges.")
@@ -63,7 +63,7 @@ def to_networkx(graphon: GraphonLike, *, nodes: Iterable[Hashable] | None = None
     values = _matrix(graphon)
     names = list(range(len(values)) if nodes is None else nodes)
     if not len(set(names)) == len(names) == len(values):
-        raise ValueError(f"nodes must be {len(values)} distinct names, got {names!r:.60}.")
+        raise ValueError(f"nodes must be {len(values)} distinct names, got {checks.brief(names)}.")
     rows, columns = np.nonzero(np.triu(values))
     checks.require_memory(400 * len(rows), f"graphon, with {len(rows)} edges,", "Use to_sparse().")
     graph = nx.empty_graph(names)

@@ -23,7 +23,7 @@ def read_box(box: Any) -> tuple[Array, Array]:
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"box must be a pair (lo, hi), each a number or one for each coordinate, "
-            f"got {box!r:.60}."
+            f"got {checks.brief(box)}."
         ) from error
     if any(isinstance(wall, Tensor) and wall.requires_grad for wall in (lo, hi)):
         raise ValueError("box requires grad, but the walls are constants. Detach it.")
@@ -38,7 +38,9 @@ def read_box(box: Any) -> tuple[Array, Array]:
             f"box has lo of shape {lo.shape} and hi of shape {hi.shape}. Give them one shape."
         ) from error
     if not (lo < hi).all():
-        raise ValueError(f"box must be (lo, hi) with lo < hi in each coordinate, got {box!r:.60}.")
+        raise ValueError(
+            f"box must be (lo, hi) with lo < hi in each coordinate, got {checks.brief(box)}."
+        )
     return lo, hi
 
 

@@ -19,7 +19,9 @@ def coefficients(sde: Any, names: Mapping[str, str] | None) -> Coefficients:
     """The function (t, y) ↦ (f, g) of an Itô SDE with diagonal noise."""
     _require_diagonal_ito(sde)
     if not isinstance(names, Mapping | None):
-        raise TypeError(f"names must be a dict such as {{'drift': 'h'}}, got {names!r:.60}.")
+        raise TypeError(
+            f"names must be a dict such as {{'drift': 'h'}}, got {checks.brief(names)}."
+        )
     names = dict(names or {})
     for role, name in names.items():
         checks.choice("Each key of names", role, _METHODS)
@@ -62,7 +64,7 @@ def _require_diagonal_ito(sde: Any) -> None:
     if not hasattr(sde, "noise_type") or not hasattr(sde, "sde_type"):
         raise TypeError(
             "sde must have the attributes noise_type = 'diagonal' and sde_type = 'ito', as for "
-            f"torchsde, got {sde!r:.60}."
+            f"torchsde, got {checks.brief(sde)}."
         )
     if sde.noise_type != "diagonal":
         raise ValueError(

@@ -121,10 +121,10 @@ def _times(ts: Any, dt: Any) -> list[float]:
     if times.ndim != 1 or not times.size:
         raise ValueError(
             f"ts must be a flat sequence that opens with the time of y0, such as [0, 1], "
-            f"got {ts!r:.60}."
+            f"got {checks.brief(ts)}."
         )
     if not np.isfinite(times).all() or (np.diff(times) <= 0).any():
         raise ValueError(
-            f"ts must be finite and increase, got {ts!r:.60}. Sort them and drop repeats."
+            f"ts must be finite and increase, got {checks.brief(ts)}. Sort them and drop repeats."
         )
     return times.tolist()

@@ -22,6 +22,8 @@ from graphon_mv.limit.marching import Stepper
 _LADDER = (8, 12, 16, 20, 26, 32, 40, 50, 64, 80, 100, 128, 160, 200, 256, 320, 400, 512, 640)
 #: Past this many modes, only Γ or a density that was asked for can call for more.
 _AMPLE = 160
+#: Past this many, the exponential of a full matrix costs more than the steps that it saves.
+_MOST_MATRIX_MODES = 300
 
 
 class Galerkin(Stepper):
@@ -47,6 +49,8 @@ class Galerkin(Stepper):
     #: D: a column, or one number for all lumps.
     diffusion: Tensor
     _rate: Tensor
+    #: Whether the drift that lumps share is in the exponential: dearer steps, but far fewer.
+    _shares_drift = False
 
     def __init__(
         self,
@@ -105,18 +109,23 @@ class Galerkin(Stepper):
 
     def attempt(self, step: float) -> float:
         frozen, seen = self.diffusion, []
+        exact = self._shares_drift and len(frozen) == 1 and self.basis.modes <= _MOST_MATRIX_MODES
+        shared = self._shared_transport() if exact else None
 
         def rate(share: float, state: Tensor) -> Tensor:
             self._next = state, *self._rates(self.time + share * step, state)
             _, transport, diffusion = self._next
+            if shared is not None:
+                transport = transport - state @ shared
             if self.autonomous:
                 return transport
             seen.append(diffusion)
             return transport - (diffusion - frozen) * self._decay * state
 
-        _, gap = exponential_step(
-            self.state, self._rate, rate, (frozen * self._decay).numpy(), step
-        )
+        first, linear = self._rate, -frozen * self._decay
+        if shared is not None:
+            first, linear = first - self.state @ shared, shared + linear[0].diag()
+        _, gap = exponential_step(self.state, first, rate, linear, step, diagonal=shared is None)
         # Ripples too fine to matter must still not pass for a lack of modes.
         ripples = 4 * self._tails_of(gap)[0] / max(self._allowed_tail(), 2e-5) * self.accuracy
         error = max(math.sqrt(self.lumps.care @ gap.square_() @ self._norm), ripples)
@@ -129,6 +138,8 @@ class Galerkin(Stepper):
     def accept(self, step: float) -> None:
         self._smoothing += step * float(self.diffusion.min())
         self.state, self._rate, self.diffusion = self._next
+        if self.steps % 100 == 0:
+            self._shares_drift = self._is_held_back_by_shared_drift()
         if self.steps % 200 == 0 and self.time > self.horizon / 100:
             self._look_ahead()
         tail, lower_tail = self._tails_of(self.state)
@@ -144,6 +155,21 @@ class Galerkin(Stepper):
 
     def outline(self) -> Tensor:
         return self.density @ self.basis.powers
+
+    def _is_held_back_by_shared_drift(self) -> bool:
+        """Whether steps have met the stability limit of an explicit drift, which is near D/b²."""
+        field, partials = self.lumps.field, self.lumps.partials(self.moments)
+        grid = torch.linspace(*field.problem.box, 17, dtype=torch.float64)
+        drifts = field.drift(partials, grid) / self.radius
+        speed, own = drifts.abs().max(), (drifts - self.lumps.area @ drifts).abs().max()
+        gain = 20 if self._shares_drift else 1  # To go on, the dearer steps must be much longer.
+        return bool(own < speed / 4 and self.step * speed**2 > gain * self.diffusion.min())
+
+    def _shared_transport(self) -> Tensor:
+        """The matrix by which the lumps' mean drift acts on a row of ``state``."""
+        partials = self.lumps.partials(self.moments) @ self.lumps.area
+        matrix = torch.tensordot(partials, torch.stack(list(self._transport.rates)), 1)
+        return torch.nn.functional.pad(matrix, (0, 0, 0, 2))
 
     def _look_ahead(self) -> None:
         """Give up early if half the present drift would be too much for the noise to come."""

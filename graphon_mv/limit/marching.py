@@ -43,6 +43,7 @@ class Stepper(ABC):
     def __init__(self, lumps: Lumps, accuracy: float, level: int) -> None:
         self.lumps, self.accuracy, self.level = lumps, accuracy, level
         self.time, self.horizon, self.steps = 0.0, 0.0, 0
+        self._milestone = 0.0, 0
         self.resting, self._longest = False, math.inf
         self._window: tuple[float, int, Tensor] | None = None
 
@@ -99,12 +100,19 @@ class Stepper(ABC):
             self.step = step * max(factor, 0.2)
             if self.step <= 1e-15 * self.time or self.step < 1e-30 * end:
                 raise non_finite(self.time)
-        if self.steps > most_steps:
+        if self.steps > most_steps or (self.steps % 2000 == 0 and self._is_hopeless()):
             raise ValueError(
-                f"times reach {end:g}, but {_MOST_STEPS:,} steps led only to t = {self.time:g}, "
-                "because the problem is stiff. Shorten times, soften the objective's penalties, "
-                "or use simulate_limit."
+                f"times reach {self.horizon:g}, but {self.steps:,} steps led only to "
+                f"t = {self.time:g}, because the problem is stiff. Shorten times, soften the "
+                "objective's penalties, or use simulate_limit."
             )
+
+    def _is_hopeless(self) -> bool:
+        """Whether, at the pace of the last steps, neither the horizon nor rest is within reach."""
+        (time, steps), self._milestone = self._milestone, (self.time, self.steps)
+        left = min(self.horizon - self.time, 1000 / self.pace if self.pace else math.inf)
+        # Early steps may be short only because the start is sharp.
+        return steps > 0 and left * (self.steps - steps) > 10 * _MOST_STEPS * (self.time - time)
 
     def _watch_for_rest(self) -> None:
         """Compare the state with that of a while ago, so that a long horizon costs nothing."""

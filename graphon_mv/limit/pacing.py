@@ -17,7 +17,9 @@ _STABLE = 0.8
 #: The finite difference that measures stiffness, as a share of the box's width.
 _NUDGE = 1e-3
 #: Particles in each cell at which an entrywise drift is examined.
-_WITNESSES = 16
+_WITNESSES = 8
+#: The distances over which it is examined, as shares of the box's width.
+_REACHES = 4.0 ** -np.arange(6)
 #: Stiffness is measured again after four of the longest stable steps, or this many short ones.
 _STEPS_BETWEEN_REVIEWS = 32
 #: The most steps that a run takes of its own accord.
@@ -115,12 +117,29 @@ class Pacer:
         moments[0].clamp_(lo + nudge, hi - nudge)
         for _ in range(iterations):
             stiffness = self._field_stiffness(moments, values, nudge)
-        if field.entrywise:
-            inward = values + torch.where(values < (lo + hi) / 2, nudge, -nudge)
-            pull = field.drift(system.partials[:, 0], torch.stack([values, inward]))
-            stiffness = max(stiffness, float((pull[1] - pull[0]).abs().mean(-1).max()) / nudge / 2)
         self._stable = _STABLE / stiffness if stiffness > 0 else math.inf
         self._due = system.time + 4 * self._stable
+        if field.entrywise:
+            entrywise = self._entrywise_step(values)
+            self._stable = min(self._stable, entrywise)
+            self._due = min(self._due, system.time + entrywise / 4)
+
+    def _entrywise_step(self, values: Tensor) -> float:
+        """The longest step within whose own reach the drift's slope in X times dt is under 1.
+
+        The slope at X alone will not do: it is 0 on the way into a steep well, and huge beside
+        the entropy's wall, where the drift itself is modest.
+        """
+        system, problem = self._system, self._system.field.problem
+        reaches = problem.width * _REACHES
+        moves = values.new_tensor([0, *reaches, *-reaches])[:, None, None]
+        drifts = system.field.drift(system.partials[:, 0], (values + moves).clamp_(*problem.box))
+        changes = (drifts[1:] - drifts[0]).abs_().view(2, len(reaches), -1).amax(dim=(0, 2))
+        speed, sigma = float(drifts[0].abs().max()), float(system.sigma_at(system.time).max())
+        with np.errstate(divide="ignore", over="ignore"):
+            stable = reaches / changes.cpu().numpy()
+            crossing = np.minimum(reaches / speed, (reaches / (2 * sigma)) ** 2)
+        return float(np.fmax.reduce([stable[0], *np.minimum(stable, crossing)]))
 
     def _hear_sigma(self, time: float) -> float:
         """Note the longest step that the wall rule allows at ``time``."""

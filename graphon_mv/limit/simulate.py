@@ -120,6 +120,8 @@ def simulate_limit(
         tolerance=None if fixed else goal,
         scheme=scheme,
         sampling=sampling,
+        density=bins or None,
+        paths=len(tags) or None,
         device=device,
         sampling_error=estimate.sampling_error,
         step_error=estimate.step_error,
@@ -154,7 +156,7 @@ def _tag_labels(paths: Any, rng: np.random.Generator) -> Array:
     if labels.ndim > 2 or labels.shape[-1] != 2 or not ((labels >= 0) & (labels <= 1)).all():
         raise ValueError(
             "paths must be a number or pairs of labels in [0, 1], as in [(0.1, 0.7)], "
-            f"got {paths!r:.60}."
+            f"got {checks.brief(paths)}."
         )
     return labels.reshape(-1, 2)
 

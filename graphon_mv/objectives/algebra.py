@@ -148,7 +148,7 @@ def as_objective(value: Any) -> Objective:
         return value
     if callable(value):
         raise TypeError(
-            f"An objective combines with objectives and numbers, got {value!r:.60}. "
+            f"An objective combines with objectives and numbers, got {checks.brief(value)}. "
             "Call it, as in edge(), or wrap a function of the matrix in functional()."
         )
     if getattr(value, "requires_grad", False):

@@ -137,7 +137,7 @@ def as_feature(value: Any, name: str) -> Feature:
     if not callable(value):
         raise TypeError(
             f"{name} must be a torch function of an entry, such as torch.exp, or a whole power, "
-            f"got {value!r:.60}."
+            f"got {checks.brief(value)}."
         )
     feature = UserFeature(value, name)
     feature.require_entrywise()

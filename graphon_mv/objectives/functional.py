@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import brief
 from graphon_mv.graphons.functions import function_name
 from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.objectives.base import Objective
@@ -77,7 +78,7 @@ def functional(fn: Callable[..., Any], *, features: Sequence[Any] | None = None)
     >>> spread = functional(lambda w, w2: w2.mean() - w.mean() ** 2, features=[1, 2])
     """
     if not callable(fn):
-        raise TypeError(f"fn must be a torch function of the matrix, got {fn!r:.60}.")
+        raise TypeError(f"fn must be a torch function of the matrix, got {brief(fn)}.")
     if features is None:
         return Functional(fn, (IDENTITY,))
     listed = features if isinstance(features, list | tuple | range) else [features]

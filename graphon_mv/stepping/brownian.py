@@ -81,7 +81,7 @@ def _require_brownian(bm: Any, shape: tuple[int, ...], start: float, end: float)
     shortest = shape[1:] if shape[:1] == (1,) and len(shape) > 2 else shape
     example = f"torchsde.BrownianInterval({start:g}, {end:g}, size={shortest}, entropy=0)"
     if not callable(bm) or not isinstance(getattr(bm, "shape", None), tuple):
-        raise TypeError(f"bm must be a Brownian object such as {example}, got {bm!r:.60}.")
+        raise TypeError(f"bm must be a Brownian object such as {example}, got {checks.brief(bm)}.")
     if tuple(bm.shape) not in (shape, shortest):
         raise ValueError(
             f"bm has shape {tuple(bm.shape)}, but the run needs an independent path for each "

@@ -18,7 +18,7 @@ from graphon_mv.stepping.noise import exponential_pair
 from graphon_mv.stepping.scalar_math import ONE, TWO, ZERO
 
 #: Particles that move together: few enough that their noise never leaves the L1 cache.
-BLOCK = 1024
+BLOCK = 2048
 
 #: The rows of a summary. Local times are the cell's means so far.
 MEAN, VARIANCE, LOCAL_TIME_LO, LOCAL_TIME_HI = range(4)

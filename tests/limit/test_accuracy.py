@@ -74,6 +74,15 @@ def test_a_dt_too_long_for_a_stiff_objective_is_split():
     assert worst_rms(limit.gamma - gmv.solve_fokker_planck(problem, 1).gamma) < 2e-3
 
 
+@pytest.mark.parametrize("start", [0.1, 3**-0.5])
+def test_a_dt_too_long_for_a_steep_well_is_split(start):
+    """The second start is where the well's curvature is 0."""
+    well = gmv.entrywise(lambda x: 10 * (x * x - 1) ** 2)
+    problem = gmv.Problem(well, start, sigma=0.1, box=(-2, 2))
+    limit = gmv.simulate_limit(problem, 2, particles=256, dt=0.5, rng=0)
+    assert limit.gamma.item() == pytest.approx(1, abs=1e-3)
+
+
 @pytest.mark.parametrize("options", [{}, {"particles": 256, "dt": 0.1}])
 def test_replicas_that_split_are_not_averaged(options):
     # Γ = 0 is a hilltop, from which sampling noise rolls each replica to one wall or the other.

@@ -259,3 +259,19 @@ def test_forms_of_times_and_files(engine, tmp_path):
     assert engine(turan(TWO_BLOCKS), 0).gamma.values[0].tolist() == TWO_BLOCKS
     gmv.save(result, tmp_path / "limit.nc")
     xr.testing.assert_identical(gmv.load(tmp_path / "limit.nc"), result)
+
+
+def test_a_steep_well_takes_few_steps_and_ends_in_its_gibbs_law():
+    well = gmv.entrywise(lambda x: (x * x - 1) ** 2 - x / 4)
+    limit = gmv.solve_fokker_planck(gmv.Problem(well, 0.1, sigma=1, box=(-2.5, 2.5)), 100)
+    x, weights = np.polynomial.legendre.leggauss(400)
+    x = 2.5 * x
+    mean = np.average(x, weights=weights * np.exp(-2 * ((x * x - 1) ** 2 - x / 4)))
+    assert limit.gamma.item() == pytest.approx(mean, abs=5e-6)
+    assert limit.attrs["steps"] < 1000  # An explicit drift would take tens of thousands.
+
+
+def test_a_hopelessly_stiff_run_is_refused_long_before_the_limit_on_steps():
+    problem = gmv.Problem(-1e4 * gmv.edge(), 0, sigma=1, box=(0, 1))
+    with pytest.raises(ValueError, match=r"but 4,000 steps led only .* simulate_limit"):
+        gmv.solve_fokker_planck(problem, 1)
