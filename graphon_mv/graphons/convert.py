@@ -10,7 +10,6 @@ from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.graphons.functions import FunctionGraphon
 from graphon_mv.graphons.step import StepGraphon, block_widths, common_refinement, midpoints
-from graphon_mv.graphons.tables import widths_of
 
 Graphon: TypeAlias = StepGraphon | FunctionGraphon
 
@@ -44,7 +43,7 @@ def as_graphon(graphon: GraphonLike, name: str = "graphon") -> Graphon:
         return FunctionGraphon(graphon, name)
     if isinstance(graphon, Number) or getattr(graphon, "ndim", None) == 0:
         return StepGraphon([[checks.number(name, graphon)]], name=name)
-    return StepGraphon(graphon, widths_of(graphon, name), name=name)
+    return StepGraphon(graphon, name=name)
 
 
 def as_step_graphon(

@@ -80,7 +80,9 @@ def histogram(
     require_variable(run, "run", "weights", "Pass pnsgd's result, with keep_weights=True.")
     point = check_labels("at", at)
     if point.shape != (2,):
-        raise ValueError(f"at must be one pair of labels, as in (0.1, 0.7), got {at!r:.60}.")
+        raise ValueError(
+            f"at must be one pair of labels, as in (0.1, 0.7), got {checks.brief(at)}."
+        )
     left, right = frames_of(limit, "limit", None), frames_of(run, "run", None)
     i, j = left.matched(right, time)
     matrices, widths = right.trajectory.kernels[:, j], left[i].widths

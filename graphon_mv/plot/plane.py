@@ -23,7 +23,7 @@ def triangle_bounds(edge_density: Any) -> tuple[Array, Array]:
     """
     e = checks.real_array("edge_density", edge_density)
     if not ((e >= 0) & (e <= 1)).all():
-        raise ValueError(f"edge_density must lie in [0, 1], got {edge_density!r:.60}.")
+        raise ValueError(f"edge_density must lie in [0, 1], got {checks.brief(edge_density)}.")
     k = np.floor(1 / np.maximum(1 - e, 1e-16))
     part = (1 + np.sqrt(np.maximum(1 - e - e / k, 0))) / (k + 1)
     least = k * (k - 1) * part**2 * ((k - 2) * part + 3 * (1 - k * part))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.checks import ROUNDING, Array, brief
 from graphon_mv.finite.callbacks import user_gradient
 from graphon_mv.finite.pnsgd import pnsgd
 from graphon_mv.graphons.laws import Dirac
@@ -125,7 +125,7 @@ class UserAlgorithm:
         if not (paired or timed):
             if not isinstance(given, list | tuple) and getattr(given, "ndim", 0) < 2:
                 raise TypeError(
-                    f"{name} gave {given!r:.60}. Return an array of shape (time, n, n), a list of "
+                    f"{name} gave {brief(given)}. Return an array of shape (time, n, n), a list of "
                     "matrices or graphs, or a result."
                 )
             given = self.times, given

@@ -118,7 +118,9 @@ def chaos_study(
 def _as_pair(at: Any) -> Array:
     pair = checks.real_array("at", at, decimal=True)
     if pair.shape != (2,) or not ((pair >= 0) & (pair <= 1)).all():
-        raise ValueError(f"at must be two labels in [0, 1], such as (0.25, 0.75), got {at!r:.60}.")
+        raise ValueError(
+            f"at must be two labels in [0, 1], such as (0.25, 0.75), got {checks.brief(at)}."
+        )
     return pair
 
 

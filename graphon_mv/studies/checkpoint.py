@@ -94,7 +94,7 @@ class Checkpoint:
 
 def _as_folder(folder: Any) -> Path:
     if not isinstance(folder, str | os.PathLike) or folder == "":
-        raise TypeError(f"checkpoint must be the path of a folder, got {folder!r:.60}.")
+        raise TypeError(f"checkpoint must be the path of a folder, got {checks.brief(folder)}.")
     path = Path(folder).expanduser().absolute()
     if path.exists() and not path.is_dir():
         raise ValueError(f"checkpoint={str(folder)!r} is a file. Name a folder, new or resumed.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from graphon_mv.checks import Array
+from graphon_mv.checks import Array, brief
 from graphon_mv.graphons.step import StepGraphon, difference
 from graphon_mv.metrics.cut_norm import cut_bracket
 from graphon_mv.metrics.distances import cut_distance, delta2
@@ -137,7 +137,7 @@ def _named(motifs: Any) -> Mapping[str, Objective]:
     if not isinstance(named, Mapping) or not all(isinstance(m, Objective) for m in named.values()):
         raise TypeError(
             'motifs must be a dict or a list of objectives, such as {"square": cycle(4)}, '
-            f"got {motifs!r:.60}."
+            f"got {brief(motifs)}."
         )
     return named
 

@@ -69,7 +69,7 @@ def problem_settings(problem: Problem, size: int = _PROBE_SIZE) -> dict[str, Any
         sigma = tuple(_outcome(problem.sigma_at, t, matrices) for t in _PROBE_TIMES)
     return {
         "objective": _objective_values(problem.objective, matrices),
-        "initial": _law_values(problem.initial),
+        "initial": (_law_values(problem.initial), problem.initial.run_labels),
         "sigma": sigma,
         "box": problem.box,
     }

@@ -81,13 +81,15 @@ def _axes(parameters: Any) -> dict[str, list[Any]]:
     if not isinstance(parameters, Mapping) or not parameters:
         raise TypeError(
             "parameters must map names to their values, as in {'sigma': [0.1, 0.2]}, "
-            f"got {parameters!r:.60}."
+            f"got {checks.brief(parameters)}."
         )
     axes = {}
     for name, given in parameters.items():
         values = given.values() if isinstance(given, Mapping) else given
         if isinstance(values, str | set) or not isinstance(values, Iterable):
-            raise TypeError(f"parameters[{name!r}] must be a list of values, got {given!r:.60}.")
+            raise TypeError(
+                f"parameters[{name!r}] must be a list of values, got {checks.brief(given)}."
+            )
         axes[name] = [_plain(value) for value in itertools.islice(values, MOST_POINTS + 1)]
     counts = {name: len(values) for name, values in axes.items()}
     if not 0 < np.prod([*counts.values()], dtype=float) <= MOST_POINTS:

@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 import xarray as xr
 
+from graphon_mv.checks import brief
 from graphon_mv.stepping.progress import progress
 from graphon_mv.studies.checkpoint import Checkpoint
 
@@ -20,7 +21,7 @@ def require_executor(executor: Any) -> Executor | None:
     """Refuse anything but None or an executor."""
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(
-            f"executor must be a concurrent.futures.Executor, got {executor!r:.60}. "
+            f"executor must be a concurrent.futures.Executor, got {brief(executor)}. "
             "Pass, say, ProcessPoolExecutor(4), or client.get_executor() for Dask."
         )
     return executor

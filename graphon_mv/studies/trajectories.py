@@ -8,8 +8,9 @@ import xarray as xr
 
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array
-from graphon_mv.graphons.convert import FUNCTION_RESOLUTION, as_graphon, as_step_graphon, widths_of
+from graphon_mv.graphons.convert import FUNCTION_RESOLUTION, as_graphon, as_step_graphon
 from graphon_mv.graphons.step import StepGraphon
+from graphon_mv.graphons.tables import widths_of
 from graphon_mv.stepping.clock import as_times
 
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -54,3 +56,19 @@ def test_files_that_cannot_be_read_are_named(tmp_path):
         gmv.load(path)
     with pytest.raises(TypeError, match=r"save\(result, path\)"):
         gmv.save(path, result)
+
+
+def test_files_of_format_1_open_whole_and_runs_go_on_from_them():
+    folder = Path(__file__).parents[1] / "data/format-1"
+    results = {path.stem: gmv.load(path) for path in folder.glob("*.nc")}
+    for name, result in results.items():
+        with xr.open_dataset(folder / f"{name}.nc") as stored:
+            assert set(result.variables) >= set(stored.variables)
+    # Each is triangle - edge from the constant 0.5, up to t = 0.5.
+    for name in "particles", "fokker_planck":
+        assert results[name].gamma[-1].item() == pytest.approx(0.56234713, abs=1e-3)
+        later = gmv.solve_fokker_planck(turan(results[name]), 0.5)
+        assert later.gamma.item() == pytest.approx(0.57110393, abs=1e-3)
+    again = gmv.pnsgd(turan(results["pnsgd"]), 0, step=0.1, replicas=2)
+    np.testing.assert_array_equal(again.weights[:, 0], results["pnsgd"].weights[:, -1])
+    assert results["study"].attrs["verdict"] == "converges"
