@@ -13,7 +13,7 @@ from graphon_mv.objectives.base import Objective
 from graphon_mv.objectives.density import HomDensity, add_orbit
 from graphon_mv.objectives.features import IDENTITY
 from graphon_mv.objectives.functional import Functional
-from graphon_mv.objectives.kernels import Entries, Kernels, Partials, upper_strips
+from graphon_mv.objectives.kernels import STRIPS_FROM, Entries, Kernels, Partials, upper_strips
 from graphon_mv.objectives.nodes import MatrixProduct
 from graphon_mv.objectives.sampling import Vertices, sampled_factors
 
@@ -91,10 +91,10 @@ class Gradient:
 
     def _strips(self, left: Tensor, right: Tensor) -> list[tuple[Tensor, ...]]:
         """Blocks of the buffer with their factors. Slices of W itself last from call to call."""
-        if left.size(2) < _SHALLOW:
+        if left.size(2) < _SHALLOW or left.size(1) < STRIPS_FROM:
             return [(self._out, left, right)]
         last = self._last_factors
-        if last is None or last[0] is not left or last[1] is not right:
+        if last is None or not (last[0].is_set_to(left) and last[1].is_set_to(right)):
             strips: list[tuple[Tensor, ...]] = [
                 (self._out[:, rows, columns], left[:, rows], right[..., columns])
                 for rows, columns in upper_strips(left.size(1))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.objectives.features import power
-from graphon_mv.objectives.kernels import Kernels
+from graphon_mv.objectives.kernels import STRIPS_FROM, Kernels
 
 
 class Node(ABC):
@@ -117,7 +117,10 @@ class Chain(MatrixProduct):
 
     def factors(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
         left, right = self.halves
-        return kernels[left], kernels[right]
+        second = kernels[right]
+        # A symmetric factor may be read by rows, which BLAS does up to twice as fast for a strip.
+        by_rows = right.T is right and second.size(-1) >= STRIPS_FROM
+        return kernels[left], second.mT if by_rows else second
 
     def evaluate(self, kernels: Kernels) -> Tensor:
         return kernels.compose(*self.factors(kernels), symmetric=self.T is self)
