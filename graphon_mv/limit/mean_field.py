@@ -1,5 +1,7 @@
 """How the cells feel one another: the drift and the noise, given the moments of their laws."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,6 +28,7 @@ class MeanField:
             feature for feature in problem.objective.features if feature is not IDENTITY
         )
         self.features = (IDENTITY, *self.entrywise)
+        self._plans: dict[int, Callable[[Tensor], tuple[Tensor, float]]] = {}
         self._zero = torch.zeros((), dtype=torch.float64, device=device)
         self._index = torch.tensor(cells.index.ravel(), device=device)
         self._upper = torch.tensor(cells.upper[0] * cells.size + cells.upper[1], device=device)
@@ -46,12 +49,12 @@ class MeanField:
 
     def partials(self, moments: Tensor) -> Tensor:
         """DₖF(M), in the shape of ``moments``."""
+        if not self.entrywise and self._widths is None and not moments.requires_grad:
+            return self._plain_derivative(moments)
         kernels = self._kernels(moments)
         partials = self.problem.objective.partials_at(kernels, self._widths)
-        wholes = [partials.get(feature, self._zero) for feature in self.features]
-        if len(wholes) > 1 or wholes[0].shape != kernels[IDENTITY].shape:
-            wholes = [torch.stack([whole.expand_as(kernels[IDENTITY]) for whole in wholes])]
-        return wholes[0].reshape(*moments.shape[:-1], -1).gather(-1, self._upper.expand_as(moments))
+        wholes = [partials.get(f, self._zero).expand_as(kernel) for f, kernel in kernels.items()]
+        return torch.stack(wholes).flatten(-2).gather(-1, self._upper.expand_as(moments))
 
     def drift(self, partials: Tensor, x: Tensor) -> Tensor:
         """The drift at values ``x`` of shape (..., cells, k). Without entrywise terms, k is 1."""
@@ -68,9 +71,18 @@ class MeanField:
         levels = self.problem.sigma_at(t, kernels).expand_as(kernels)
         return levels.flatten(-2)[:, self._unrefined].reshape(gamma.shape)
 
+    def _plain_derivative(self, gamma: Tensor) -> Tensor:
+        """DR(Γ) on equal cells, by the finite system's plan, which is several times faster."""
+        size, rows = self.cells.size, gamma.reshape(-1, self.cells.count)
+        batch = rows.size(0)
+        matrices = rows.gather(1, self._index.expand(batch, -1)).view(-1, size, size)
+        if batch not in self._plans:
+            self._plans[batch] = self.problem.objective.gradient_function(matrices, None, None)
+        upper, constant = self._plans[batch](matrices)
+        whole = upper.view(*gamma.shape[:-1], -1)
+        return whole.gather(-1, self._upper.expand_as(gamma)).add_(constant)
+
     def _kernels(self, moments: Tensor) -> dict[Feature, Tensor]:
         batch, size = moments.shape[:-1], self.cells.size
-        kernels = moments.gather(-1, self._index.expand(*batch, -1))
-        if not self.entrywise:
-            return {IDENTITY: kernels.view(*batch[1:], size, size)}
-        return dict(zip(self.features, kernels.view(*batch, size, size).unbind(), strict=True))
+        kernels = moments.gather(-1, self._index.expand(*batch, -1)).view(*batch, size, size)
+        return dict(zip(self.features, kernels.unbind(), strict=True))

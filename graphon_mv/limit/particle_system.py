@@ -50,6 +50,7 @@ class ParticleSystem:
         self.field, self.rule, self.time = sampling.field, sampling.rule, 0.0
         self.shape = sampling.replicas, self.field.cells.count, particles
         box = self.field.problem.box
+        self._lo = torch.tensor(box[0], dtype=torch.float64, device=sampling.device)
         self._walls = {dtype: inner_walls(box, dtype) for dtype in (torch.float32, torch.float64)}
         for_start, for_noise, for_tags = rng.spawn(3)
         start = torch.from_numpy(stratified_start(self.field, self.shape, for_start))
@@ -71,8 +72,9 @@ class ParticleSystem:
         return self._values(unit.double())
 
     def _values(self, unit: Tensor) -> Tensor:
-        lo, hi = self.field.problem.box
-        return (unit * (hi - lo)).add_(lo).clamp_(*self._walls[unit.dtype])
+        return torch.add(self._lo, unit, alpha=self.field.problem.width).clamp_(
+            *self._walls[unit.dtype]
+        )
 
     def statistic(self, row: int) -> Tensor:
         """A row of the particles' summary, of shape (replicas, cells), in the box's units."""

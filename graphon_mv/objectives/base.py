@@ -80,7 +80,7 @@ class Objective(ABC):
         return partials
 
     def gradient_function(
-        self, like: Tensor, batch: int | None, rng: np.random.Generator
+        self, like: Tensor, batch: int | None, rng: np.random.Generator | None
     ) -> Callable[[Tensor], tuple[Tensor, float]]:
         """A fast W ↦ DR(W), or with ``batch`` an unbiased estimate that samples from ``rng``.
 

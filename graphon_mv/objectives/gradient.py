@@ -29,11 +29,13 @@ class Gradient:
     """
 
     def __init__(
-        self, objective: Objective, like: Tensor, batch: int | None, rng: np.random.Generator
+        self, objective: Objective, like: Tensor, batch: int | None, rng: np.random.Generator | None
     ) -> None:
         if batch is not None:
             _require_sampler(objective, batch)
-        self._vertices = None if batch is None else Vertices(like, batch, rng)
+        self._vertices = (
+            None if batch is None else Vertices(like, batch, np.random.default_rng(rng))
+        )
         self._out = torch.zeros_like(like, memory_format=torch.contiguous_format)
         self._constant = 0.0
         self._products: list[tuple[float, plan.Orbit]] = []
