@@ -120,8 +120,11 @@ class ParticleSystem:
         particles.advance(drift, scale)
 
     def _drift(self, partials: Tensor, x: Tensor, dt: float) -> Tensor:
-        increments = (partials.flatten(1) * (dt / self.field.problem.width)).to(x.dtype)
-        return self.field.drift(increments, self._values(x) if self.field.entrywise else x)
+        """b·dt as a share of the box, for each row or, with entrywise terms, each particle."""
+        unit = dt / self.field.problem.width
+        if not self.field.entrywise:
+            return partials.view(-1, 1) * -unit
+        return self.field.drift((partials.flatten(1) * unit).to(x.dtype), self._values(x))
 
     def _scale(self, sigma: Tensor, dt: float) -> Tensor:
         return sigma.flatten() * (math.sqrt(dt) / self.field.problem.width)
