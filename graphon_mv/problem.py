@@ -76,7 +76,7 @@ class Problem:
         return Cells(block_widths(None, size))
 
     def inside_box(self, values: Array, x: Array, y: Array) -> Array:
-        """Values of the start, of shape (*x.shape, k), refused if outside by more than rounding."""
+        """Values of the start, several for each (x, y), refused if outside beyond rounding."""
         lo, hi = self.box
         slack = min(ROUNDING * max(abs(lo), abs(hi)), 1e-3 * self.width)
         if values.min() < lo - slack or values.max() > hi + slack:

@@ -47,7 +47,7 @@ def complete_multipartite(parts: Any) -> StepGraphon:
 
 
 def half_graph() -> FunctionGraphon:
-    """W(x, y) = 1 where |x - y| ≥ ½, and else 0.
+    """W(x, y) = 1 where ``|x - y|`` ≥ ½, and else 0.
 
     On a grid of 2k labels it is the half graph: vertex i is joined to k + j whenever i ≤ j.
     """

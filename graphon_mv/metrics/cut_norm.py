@@ -28,7 +28,7 @@ class Sets(NamedTuple):
 
 
 def cut_norm(kernel: GraphonLike) -> Bracket[Sets]:
-    """‖A‖□ = max |∫∫ A over S × T|, over sets S and T of labels.
+    """‖A‖□ = max ``|∫∫ A over S × T|``, over sets S and T of labels.
 
     For an n × n matrix that is the largest absolute sum over a submatrix, divided by n².
 

@@ -39,7 +39,7 @@ def coupling_study(
     checkpoint: Folder = None,
     rng: Seed = None,
 ) -> xr.Dataset:
-    """Measure √(meanᵢⱼ max_{s ≤ t} |Wᵢⱼ(s) - Xᵢⱼ(s)|²) as n grows and τ shrinks.
+    """Measure ``√(meanᵢⱼ max_{s ≤ t} |Wᵢⱼ(s) - Xᵢⱼ(s)|²)`` as n grows and τ shrinks.
 
     W is PNSGD on grid labels, and Xᵢⱼ is the limit's particle at the labels of i and j, with the
     start and the Brownian path of Wᵢⱼ. Between them lies S, the reflected SDE of n×n matrices:
