@@ -56,4 +56,4 @@ def worst_rms(error):
 def fast_derivative(objective, like, batch, rng):
     """The derivative as pnsgd takes it, in one piece. Only its upper triangle counts."""
     gradient = objective.gradient_function(like, batch, rng)
-    return lambda w: sum(gradient(w))
+    return lambda w: gradient(w).dense()

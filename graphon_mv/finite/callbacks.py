@@ -11,6 +11,7 @@ from torch import Tensor
 from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.objectives.base import Objective
+from graphon_mv.objectives.slope import Slope
 
 Observer: TypeAlias = Objective | Callable[[Tensor], Any]
 
@@ -19,7 +20,7 @@ _TAKEN = "weights", "objective", "replica", "time", "iteration", "x", "y", "widt
 
 def user_gradient(
     gradient: Callable[..., Any], objective: Objective, rng: np.random.Generator
-) -> Callable[[Tensor], tuple[Tensor, float]]:
+) -> Callable[[Tensor], Slope]:
     """Apply ``gradient(W)`` or ``gradient(W, rng)`` to each of a stack of matrices."""
     if not callable(gradient) or isinstance(gradient, Objective):
         raise TypeError(
@@ -53,7 +54,7 @@ def user_gradient(
             checked = True
         return slope
 
-    return lambda w: (torch.stack([estimate(matrix) for matrix in w]).contiguous(), 0.0)
+    return lambda w: Slope(torch.stack([estimate(matrix) for matrix in w]).contiguous())
 
 
 def _refuse_plain_gradient(estimate: Tensor, exact: Tensor) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from graphon_mv.objectives.slope import Slope
 from graphon_mv.problem import Problem
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.matrices import Matrices
@@ -21,7 +22,7 @@ class Iteration:
         self,
         problem: Problem,
         matrices: Matrices,
-        gradient: Callable[[Tensor], tuple[Tensor, float]],
+        gradient: Callable[[Tensor], Slope],
         rule: WallRule,
         tau: float,
     ) -> None:
@@ -41,8 +42,7 @@ class Iteration:
                 pieces, scale = self._noise_at(t) if varying else self._noise
                 dt = self._tau / pieces
                 for piece in range(pieces):
-                    slope, constant = self._gradient(self.w)
-                    self._matrices.advance(slope, scale, t + piece * dt, dt, constant)
+                    self._matrices.advance(self._gradient(self.w), scale, t + piece * dt, dt)
                 if (k % period == 0 or k + 1 == iteration) and not self._matrices.stayed_finite():
                     raise ValueError(
                         f"The gradient turned NaN or infinite by iteration {k} (t = {t:g}). "

@@ -10,6 +10,7 @@ from torch import Tensor
 from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.compiling import compiled
 from graphon_mv.interop.box import MOST_PIECES, require_inside
+from graphon_mv.objectives.slope import Slope
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.matrices import MatrixScheme, matrices_at
 
@@ -98,7 +99,7 @@ class Mover:
             self._w.view(parameter.shape).copy_(parameter)
         for piece in range(self._pieces):
             self._matrices.seek(done + piece)
-            self._matrices.advance(self._doubled, self._scale, 0, self._rate)
+            self._matrices.advance(Slope(self._doubled), self._scale, 0, self._rate)
         if not in_place:
             parameter.copy_(self._w.view(parameter.shape))
         torch.autograd.graph.increment_version(parameter)  # The kernel writes behind torch's back.

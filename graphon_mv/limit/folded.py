@@ -100,6 +100,6 @@ class FoldedSystem(ParticleSystem):
         dt = 2 * (end - self.time)
         self._y = torchsde.sdeint(self._sde, y, ts, bm=bm, method="euler", dt=dt)[-1]
         self.particles.x = self.to_unit(self._sde.values(self._y))
-        self.particles.summarise(self.particles.x, self.particles.summary)
+        self.particles.summarise(self.particles.x)
         self.time = end
         self._take_stock()

@@ -28,7 +28,7 @@ class MeanField:
             feature for feature in problem.objective.features if feature is not IDENTITY
         )
         self.features = (IDENTITY, *self.entrywise)
-        self._plans: dict[int, Callable[[Tensor], tuple[Tensor, float]]] = {}
+        self._derivatives: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
         self._zero = torch.zeros((), dtype=torch.float64, device=device)
         self._index = torch.tensor(cells.index.ravel(), device=device)
         self._upper = torch.tensor(cells.upper[0] * cells.size + cells.upper[1], device=device)
@@ -50,7 +50,9 @@ class MeanField:
     def partials(self, moments: Tensor) -> Tensor:
         """DₖF(M), in the shape of ``moments``."""
         if not self.entrywise and self._widths is None and not moments.requires_grad:
-            return self._plain_derivative(moments)
+            if (shape := moments.shape) not in self._derivatives:
+                self._derivatives[shape] = self._plain_derivative(moments)
+            return self._derivatives[shape](moments)
         kernels = self._kernels(moments)
         partials = self.problem.objective.partials_at(kernels, self._widths)
         wholes = [partials.get(f, self._zero).expand_as(kernel) for f, kernel in kernels.items()]
@@ -71,16 +73,24 @@ class MeanField:
         levels = self.problem.sigma_at(t, kernels).expand_as(kernels)
         return levels.flatten(-2)[:, self._unrefined].reshape(gamma.shape)
 
-    def _plain_derivative(self, gamma: Tensor) -> Tensor:
-        """DR(Γ) on equal cells, by the finite system's plan, which is several times faster."""
-        size, rows = self.cells.size, gamma.reshape(-1, self.cells.count)
-        batch = rows.size(0)
-        matrices = rows.gather(1, self._index.expand(batch, -1)).view(-1, size, size)
-        if batch not in self._plans:
-            self._plans[batch] = self.problem.objective.gradient_function(matrices, None, None)
-        upper, constant = self._plans[batch](matrices)
-        whole = upper.view(*gamma.shape[:-1], -1)
-        return whole.gather(-1, self._upper.expand_as(gamma)).add_(constant)
+    def _plain_derivative(self, like: Tensor) -> Callable[[Tensor], Tensor]:
+        """Γ ↦ DR(Γ) on equal cells, by the finite system's plan, which is several times faster."""
+        batch, size = like.shape[:-1], self.cells.size
+        unpack = self._index.expand(*batch, -1)
+        entries = like.new_empty(unpack.shape)
+        matrices = entries.view(-1, size, size)
+        pack = (
+            size**2 * torch.arange(len(matrices), device=like.device).view(*batch, 1) + self._upper
+        )
+        gradient = self.problem.objective.gradient_function(matrices, None, None)
+
+        def derivative(gamma: Tensor) -> Tensor:
+            torch.gather(gamma, -1, unpack, out=entries)
+            upper, constant, _ = gradient(matrices)
+            assert upper is not None
+            return upper.take(pack).add_(constant)
+
+        return derivative
 
     def _kernels(self, moments: Tensor) -> dict[Feature, Tensor]:
         batch, size = moments.shape[:-1], self.cells.size

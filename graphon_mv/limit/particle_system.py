@@ -1,6 +1,5 @@
 """Particles for dX = -DR(Γ) dt + σ dB + dL⁻ - dL⁺, where Γ is each replica's own mean."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,14 +49,21 @@ class ParticleSystem:
         self.field, self.rule, self.time = sampling.field, sampling.rule, 0.0
         self.shape = sampling.replicas, self.field.cells.count, particles
         box = self.field.problem.box
-        self._lo = torch.tensor(box[0], dtype=torch.float64, device=sampling.device)
-        self._walls = {dtype: inner_walls(box, dtype) for dtype in (torch.float32, torch.float64)}
+        self._walls = {
+            dtype: torch.tensor(
+                inner_walls(box, dtype), dtype=dtype, device=sampling.device
+            ).unbind()
+            for dtype in (torch.float32, torch.float64)
+        }
         for_start, for_noise, for_tags = rng.spawn(3)
         start = torch.from_numpy(stratified_start(self.field, self.shape, for_start))
         start = self.to_unit(start).to(sampling.device)
         x = start.to(sampling.dtype).expand(self.shape).contiguous()
-        self.particles = particles_at(x, self.rule, sampling.lattice, for_noise)
-        self.particles.summary[MEAN] = start.mean(dim=-1).expand(self.shape[:2]).flatten()
+        self.particles = particles_at(
+            x, self.rule, self.field.problem.width, sampling.lattice, for_noise
+        )
+        self.particles.summarise(start.expand(*self.shape[:2], -1).flatten(0, 1))
+        self._means = self.particles.summary[MEAN].view(1, *self.shape[:2])
         self.tagged = self._tag(sampling, for_tags) if len(sampling.tags) else None
         self._before: tuple[float, Tensor, Tensor] | None = None
         self._take_stock()
@@ -72,9 +78,8 @@ class ParticleSystem:
         return self._values(unit.double())
 
     def _values(self, unit: Tensor) -> Tensor:
-        return torch.add(self._lo, unit, alpha=self.field.problem.width).clamp_(
-            *self._walls[unit.dtype]
-        )
+        lo, hi = self._walls[unit.dtype]
+        return torch.lerp(lo, hi, unit)  # It never rounds past its ends.
 
     def statistic(self, row: int) -> Tensor:
         """A row of the particles' summary, of shape (replicas, cells), in the box's units."""
@@ -104,9 +109,9 @@ class ParticleSystem:
             last, partials, moments = self._before
             weight = -dt / (2 * last)
         else:
-            drift = self._drift(self.partials, self.particles.x, dt)
-            scale = self._scale(self.sigma_at(middle), dt)
-            moments = self._moments(*self.particles.predict(drift, scale))
+            gradient = self._gradient(self.partials, self.particles.x)
+            x, summary = self.particles.predict(gradient, self.sigma_at(middle), dt)
+            moments = self._moments(x, summary[MEAN].view_as(self._means))
             partials, weight = self.field.partials(moments), 0.5
         if callable(self.field.problem.sigma):
             gamma = self.moments[0].lerp(moments[0], weight).clamp_(*self.field.problem.box)
@@ -114,30 +119,27 @@ class ParticleSystem:
         return self.partials.lerp(partials, weight), self._sigma
 
     def _advance(self, particles: Particles, partials: Tensor, sigma: Tensor, dt: float) -> None:
-        drift, scale = self._drift(partials, particles.x, dt), self._scale(sigma, dt)
+        gradient = self._gradient(partials, particles.x)
         if self.field.entrywise:  # Heun: average the drift at X and where the same noise takes X.
-            drift = drift.lerp_(self._drift(partials, particles.predict(drift, scale)[0], dt), 0.5)
-        particles.advance(drift, scale)
+            ahead = particles.predict(gradient, sigma, dt)[0]
+            gradient = gradient.lerp_(self._gradient(partials, ahead), 0.5)
+        particles.advance(gradient, sigma, dt)
 
-    def _drift(self, partials: Tensor, x: Tensor, dt: float) -> Tensor:
-        """b·dt as a share of the box, for each row or, with entrywise terms, each particle."""
-        unit = dt / self.field.problem.width
+    def _gradient(self, partials: Tensor, x: Tensor) -> Tensor:
+        """Minus the drift, for each row or, with entrywise terms, each particle."""
         if not self.field.entrywise:
-            return partials.view(-1, 1) * -unit
-        return self.field.drift((partials.flatten(1) * unit).to(x.dtype), self._values(x))
+            return partials
+        return self.field.drift(partials.flatten(1).neg().to(x.dtype), self._values(x))
 
-    def _scale(self, sigma: Tensor, dt: float) -> Tensor:
-        return sigma.flatten() * (math.sqrt(dt) / self.field.problem.width)
-
-    def _moments(self, x: Tensor, summary: Tensor) -> Tensor:
-        moments = self.to_box(summary[MEAN])
-        if self.field.entrywise:
-            values = self._values(x)
-            moments = torch.stack([moments, *(f(values).mean(-1) for f in self.field.entrywise)])
-        return moments.view(-1, *self.shape[:2])
+    def _moments(self, x: Tensor, means: Tensor) -> Tensor:
+        gamma = self._values(means)
+        if not self.field.entrywise:
+            return gamma
+        values = self._values(x).view(1, *self.shape)
+        return torch.cat([gamma, *(f(values).mean(-1) for f in self.field.entrywise)])
 
     def _take_stock(self) -> None:
-        self.moments = self._moments(self.particles.x, self.particles.summary)
+        self.moments = self._moments(self.particles.x, self._means)
         self.partials = self.field.partials(self.moments)
 
     def _tag(self, sampling: Sampling, rng: np.random.Generator) -> Particles:
@@ -147,7 +149,7 @@ class ParticleSystem:
         x, y = (labels[home] for labels in cells.labels)
         values = problem.inside_box(problem.initial.quantiles(rng.random((len(x), 1)), x, y), x, y)
         start = self.to_unit(torch.tensor(values, device=sampling.device))
-        return particles_at(start[None], self.rule, False, rng)
+        return particles_at(start[None], self.rule, problem.width, False, rng)
 
 
 def stratified_start(

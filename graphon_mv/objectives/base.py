@@ -12,6 +12,7 @@ from graphon_mv.graphons.convert import GraphonLike
 from graphon_mv.objectives.arguments import as_tensors, require_defined
 from graphon_mv.objectives.features import IDENTITY, Feature
 from graphon_mv.objectives.kernels import Entries, Kernels, Partials, Weight
+from graphon_mv.objectives.slope import Slope
 
 
 class Objective(ABC):
@@ -81,12 +82,11 @@ class Objective(ABC):
 
     def gradient_function(
         self, like: Tensor, batch: int | None, rng: np.random.Generator | None
-    ) -> Callable[[Tensor], tuple[Tensor, float]]:
+    ) -> Callable[[Tensor], Slope]:
         """A fast W ↦ DR(W), or with ``batch`` an unbiased estimate that samples from ``rng``.
 
         Every W is contiguous and symmetric, with the shape (replicas, n, n), dtype and device of
-        ``like``. DR comes as a buffer and a constant to add to it, which spares a pass over the
-        matrix. Only the upper triangle of the buffer counts, and only until the next call.
+        ``like``. Each result holds only until the next call.
         """
         from graphon_mv.objectives.gradient import Gradient
 

@@ -1,7 +1,8 @@
 """DR for every step of the finite system: the plan of an objective, written into one buffer."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,11 +15,19 @@ from graphon_mv.objectives.density import HomDensity, add_orbit
 from graphon_mv.objectives.features import IDENTITY
 from graphon_mv.objectives.functional import Functional
 from graphon_mv.objectives.kernels import STRIPS_FROM, Entries, Kernels, Partials, upper_strips
-from graphon_mv.objectives.nodes import MatrixProduct
+from graphon_mv.objectives.nodes import Chain, MatrixProduct
 from graphon_mv.objectives.sampling import Vertices, sampled_factors
+from graphon_mv.objectives.slope import Factors, Slope
 
-#: With fewer terms than this in each entry of a product, strips cost more than they save.
+if TYPE_CHECKING:
+    from graphon_mv.objectives.gram import Gram
+
+#: With fewer terms than this in each entry of a product, halving it costs more than it saves.
 _SHALLOW = 64
+#: `Gram` beats a whole product from rows of this many bytes, and from this many in all × size.
+_GRAM_ROW, _GRAM_WORK = 320, 2**24
+#: Samples of up to this rank in all are left as factors, for the step to multiply.
+_MOST_FACTORS = 16
 
 
 class Gradient:
@@ -37,15 +46,26 @@ class Gradient:
             None if batch is None else Vertices(like, batch, np.random.default_rng(rng))
         )
         self._out = torch.zeros_like(like, memory_format=torch.contiguous_format)
+        size = like.size(1)
+        self._halves = like.is_cpu and size >= STRIPS_FROM
+        self._grams = (
+            like.is_cpu and size * like.itemsize >= _GRAM_ROW and like.nbytes * size >= _GRAM_WORK
+        )
         self._constant = 0.0
         self._products: list[tuple[float, plan.Orbit]] = []
         self._others: list[tuple[float, Callable[[Kernels, float, Partials], None]]] = []
         self._sort(objective, 1.0)
         # Long products go first, as they may compute the short ones on their way.
         self._products.sort(key=lambda product: -product[1].node.size)
-        self._last_factors: tuple[Tensor, Tensor, list[tuple[Tensor, ...]]] | None = None
+        self._thin: list[plan.Orbit] = []
+        if batch is not None:
+            ranks = [batch * len(set(orbit.sides)) for _, orbit in self._products]
+            if sum(ranks) <= _MOST_FACTORS:
+                weights = np.divide([weight for weight, _ in self._products], ranks)
+                self._weights = torch.tensor(weights.repeat(ranks)).to(like)
+                self._thin, self._products = [orbit for _, orbit in self._products], []
 
-    def __call__(self, matrix: Tensor) -> tuple[Tensor, float]:
+    def __call__(self, matrix: Tensor) -> Slope:
         kernels = Kernels(Entries({IDENTITY: matrix}), None, self._vertices)
         if self._others:
             partials = Partials()
@@ -56,7 +76,14 @@ class Gradient:
         for weight, orbit in self._products:
             self._add_product(keep, weight, orbit, kernels)
             keep = 1
-        return self._out, self._constant
+        if self._vertices is None or not self._thin:
+            return Slope(self._out, self._constant)
+        pairs = [sampled_factors(orbit, kernels, self._vertices) for orbit in self._thin]
+        left, right = (
+            pairs[0] if len(pairs) == 1 else (torch.cat(s, 1) for s in zip(*pairs, strict=True))
+        )
+        factors = Factors(left, right, self._weights)
+        return Slope(self._out if keep else None, self._constant, factors)
 
     def _sort(self, objective: Objective, weight: float) -> None:
         for scale, term in as_sum(objective).terms:
@@ -83,26 +110,27 @@ class Gradient:
         if self._vertices is not None:
             left, right = sampled_factors(orbit, kernels, self._vertices)
             left = left.mT
-        elif isinstance(node, MatrixProduct) and node not in kernels:
-            left, right = node.factors(kernels)
-        else:
+        elif not isinstance(node, MatrixProduct) or node in kernels:
             (out if keep else out.zero_()).add_(kernels[node], alpha=weight)
             return
-        for block, rows, columns in self._strips(left, right):
-            block.baddbmm_(rows, columns, beta=keep, alpha=weight / left.size(2))
+        elif self._grams and isinstance(node, Chain) and node.root is not None:
+            self._gram.add(kernels[node.root], keep, weight / out.size(1))
+            return
+        else:
+            left, right = node.factors(kernels)
+        depth = left.size(2)
+        if self._halves and depth >= _SHALLOW:
+            for rows, columns in upper_strips(out.size(1)):
+                strip = left[:, rows], right[..., columns]
+                out[:, rows, columns].baddbmm_(*strip, beta=keep, alpha=weight / depth)
+        else:
+            out.baddbmm_(left, right, beta=keep, alpha=weight / depth)
 
-    def _strips(self, left: Tensor, right: Tensor) -> list[tuple[Tensor, ...]]:
-        """Blocks of the buffer with their factors. Slices of W itself last from call to call."""
-        if left.size(2) < _SHALLOW or left.size(1) < STRIPS_FROM:
-            return [(self._out, left, right)]
-        last = self._last_factors
-        if last is None or not (last[0].is_set_to(left) and last[1].is_set_to(right)):
-            strips: list[tuple[Tensor, ...]] = [
-                (self._out[:, rows, columns], left[:, rows], right[..., columns])
-                for rows, columns in upper_strips(left.size(1))
-            ]
-            last = self._last_factors = left, right, strips
-        return last[2]
+    @cached_property
+    def _gram(self) -> "Gram":
+        from graphon_mv.objectives.gram import Gram  # It loads numba and BLAS.
+
+        return Gram(self._out)
 
 
 def _require_sampler(objective: Objective, batch: int) -> None:

@@ -115,6 +115,12 @@ class Chain(MatrixProduct):
         middle = len(self.links) // 2
         return chain(*self.links[:middle]), chain(*self.links[middle:])
 
+    @cached_property
+    def root(self) -> Node | None:
+        """A, if the product is A·Aᵀ."""
+        left, right = self.halves
+        return left if left.T is right else None
+
     def factors(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
         left, right = self.halves
         second = kernels[right]

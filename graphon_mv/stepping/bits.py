@@ -1,7 +1,7 @@
 """Random bits as a function of a counter, so that a seed gives the same noise on any threads.
 
 Philox-4x32-10 (Salmon, Moraes, Dror and Shaw) hashes the counter. For a block of noise it seeds a
-few short streams of xoshiro128++ (Blackman and Vigna), whose words cost a third as much.
+few short streams of SFC64 (Doty-Humphrey), whose bits cost a tenth as much.
 """
 
 from typing import Any
@@ -10,13 +10,17 @@ import numpy as np
 
 from graphon_mv.checks import Array
 from graphon_mv.compiling import inlined
+from graphon_mv.stepping.lanes import arange, convert, view
+from graphon_mv.stepping.transfers import store
 
 # Words ride in 64-bit lanes, in which a 32×32-bit product is one vector instruction.
 _LOW, _WORD = np.uint64(0xFFFFFFFF), np.uint64(32)
 _MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
 _KEY_STEPS = np.uint64(0x9E3779B9), np.uint64(0xBB67AE85)
 #: Streams that run side by side in a block.
-_LANES = 16
+_STREAMS = 8
+#: A batch is this many 32-bit words, and twice as many draws: enough to overlap their arithmetic.
+WORDS = 32
 
 
 def new_key(rng: np.random.Generator) -> int:
@@ -37,51 +41,40 @@ def _round(words: tuple[Any, ...], key: Any, number: int) -> tuple[Any, ...]:
 
 
 @inlined
-def philox(key: int, a: int, b: int, c: int, d: int) -> tuple[Any, ...]:
-    """Four words, each random in its low 32 bits, for the counter (a, b, c, d)."""
-    words: tuple[Any, ...] = np.uint64(a), np.uint64(b), np.uint64(c), np.uint64(d)
+def philox(key: int, a: Any, b: int, c: int, d: int) -> tuple[Any, ...]:
+    """Four words, each random in its low 32 bits, for the counter (a, b, c, d).
+
+    ``a`` is a uint64, or lanes of them.
+    """
+    zero = a ^ a
+    words: tuple[Any, ...] = a, zero + np.uint64(b), zero + np.uint64(c), zero + np.uint64(d)
     for number in range(10):
         words = _round(words, np.uint64(key), number)
     return words
 
 
 @inlined
-def _rotate(word: Any, bits: int) -> Any:
-    return np.uint32(np.uint32(word << bits) | word >> (32 - bits))
+def sfc64(state: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """The next output of SFC64, and the next state: three uint64, or lanes of them, and a count."""
+    a, b, c, count = state
+    output = a + b + count
+    return output, (b ^ b >> 11, c + (c << 3), (c << 24 | c >> 40) + output, count + 1)
 
 
 @inlined
-def xoshiro(state: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """The next word of xoshiro128++, and the next state."""
-    a, b, c, d = state
-    word = np.uint32(_rotate(np.uint32(a + d), 7) + a)
-    c, d = np.uint32(c ^ a), np.uint32(d ^ b)
-    return word, (np.uint32(a ^ d), np.uint32(b ^ c), np.uint32(c ^ b << 9), _rotate(d, 11))
+def _seeds(key: int, block: int, step: int, stream: int) -> tuple[Any, ...]:
+    """States of SFC64 with all 192 bits hashed, so they need no warming up."""
+    lane = convert(arange(_STREAMS), np.uint64)
+    a, b, c, d = philox(key, lane, block, step, stream)
+    e, f, _, _ = philox(key, lane + _STREAMS, block, step, stream)
+    return a << 32 | b & _LOW, c << 32 | d & _LOW, e << 32 | f & _LOW, lane ^ lane
 
 
 @inlined
-def fill_noise(
-    pair: Any, out: Array, size: int, words: Array, key: int, block: int, step: int, stream: int
-) -> None:
-    """Fill the first ``size`` entries of ``out``, and up to 3 more, with independent draws.
-
-    ``pair`` turns a word into two draws. ``words`` is working space: ``size`` / 2 + 128 of uint32.
-    """
-    # The count is hidden from LLVM, which would unroll a constant loop and then not vectorise it.
-    lanes, quarter = min(_LANES, len(words)), (size + 3) // 4
-    for i in range(lanes):
-        seeds = philox(key, i, block, step, stream)
-        for k in range(4):
-            words[k * _LANES + i] = seeds[k]
-    for first in range(4 * _LANES, 4 * _LANES + 2 * quarter, 4 * _LANES):
-        fresh = words[first:]
-        for i in range(lanes):
-            state = words[i], words[_LANES + i], words[2 * _LANES + i], words[3 * _LANES + i]
-            for k in range(4):
-                fresh[k * _LANES + i], state = xoshiro(state)
-            words[i], words[_LANES + i], words[2 * _LANES + i], words[3 * _LANES + i] = state
-    # Two words at a time, so that one's long latency hides the other's.
-    early, late = words[4 * _LANES :], words[4 * _LANES + quarter :]
-    second, third, fourth = out[quarter:], out[2 * quarter :], out[3 * quarter :]
-    for i in range(quarter):
-        (out[i], second[i]), (third[i], fourth[i]) = pair(early[i]), pair(late[i])
+def fill_words(out: Array, size: int, key: int, block: int, step: int, stream: int) -> None:
+    """Put random bits into the first half of each batch of ``out``, for ``size`` draws or more."""
+    state = _seeds(key, block, step, stream)
+    for start in range(0, size, 2 * WORDS):
+        for place in range(0, WORDS, 2 * _STREAMS):
+            output, state = sfc64(state)
+            store(out, start + place, view(output, np.float32), 2 * _STREAMS)

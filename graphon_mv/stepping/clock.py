@@ -1,5 +1,6 @@
 """Saved times, and the steps between them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def steps_between(start: float, end: float, dt: float, name: str = "dt") -> int:
     """The fewest equal steps of at most ``dt`` that cross an interval, with no sliver."""
     _refuse_endless(end - start, dt, name)
     slack = min(ROUNDING * max(abs(start), abs(end)) / dt, 0.5)
-    return max(int(np.ceil((end - start) / dt - slack)), int(end > start))
+    return max(math.ceil((end - start) / dt - slack), int(end > start))
 
 
 def _refuse_endless(duration: float, step: float, name: str) -> None:

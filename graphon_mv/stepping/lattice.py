@@ -16,16 +16,20 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.compiling import inlined
+from graphon_mv.stepping.lanes import arange, join, shuffle, view
 from graphon_mv.stepping.noise import as_uniforms, exponential, gaussian, to_uniform
-from graphon_mv.stepping.scalar_math import ZERO
+from graphon_mv.stepping.transfers import store
 
 #: α for the normal and for the exponential, in units of 2⁻³²: the golden and the silver ratio.
 _STRIDES = round(2**31 * (math.sqrt(5) - 1)), round(2**32 * (math.sqrt(2) - 1))
+#: Ranks whose noise is made at once.
+_RANKS = 16
+_side_by_side = shuffle(k // 2 + k % 2 * _RANKS for k in range(2 * _RANKS))
 
 
 def table_length(cells: int, particles: int) -> int:
     """Room for enough different starting places that cells seldom share their noise."""
-    return particles + min(8 * (cells - 1), 4096)
+    return -(-(particles + min(8 * (cells - 1), 4096)) // _RANKS) * _RANKS
 
 
 @inlined
@@ -40,11 +44,11 @@ def bucket_count(particles: int) -> int:
 @inlined
 def fill_table(table: Array, shifts: tuple[Any, ...]) -> None:
     """The normal and the exponential of rank k, side by side at 2k and 2k + 1."""
-    for k in range(len(table) // 2):
-        first = np.uint32(k) * np.uint32(_STRIDES[0]) + shifts[0]
-        second = np.uint32(k) * np.uint32(_STRIDES[1]) + shifts[1]
-        table[2 * k] = gaussian(to_uniform(first, 24, 8))
-        table[2 * k + 1] = exponential(to_uniform(second, 24, 8))
+    for start in range(0, len(table) // 2, _RANKS):
+        rank = view(arange(_RANKS), np.uint32) + start
+        normal = gaussian(to_uniform(rank * _STRIDES[0] + shifts[0], 24, 8))
+        spread = exponential(to_uniform(rank * _STRIDES[1] + shifts[1], 24, 8))
+        store(table, 2 * start, _side_by_side(join(normal, spread)), 2 * _RANKS)
 
 
 @inlined
@@ -59,10 +63,10 @@ def sort_into_buckets(
     low, high = max(mean - reach, 0.0), min(mean + reach, 1.0)
     real = x.dtype.type
     origin, density = real(low), real(len(places) / max(high - low, 1e-30))
-    last = real(len(places) - 1)
+    zero, last = real(0), real(len(places) - 1)
     for i in range(len(x)):
         bucket = (x[i] - origin) * density
-        bucket = bucket if bucket > ZERO else ZERO  # In this order even a NaN gets a bucket.
+        bucket = bucket if bucket > zero else zero  # In this order even a NaN gets a bucket.
         buckets[i] = np.int32(bucket if bucket < last else last)
     for k in range(len(places)):
         places[k] = 0

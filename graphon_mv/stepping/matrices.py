@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.objectives.slope import Slope
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.bits import new_key
 from graphon_mv.stepping.brownian import Increments
-from graphon_mv.stepping.matrix_kernel import TILE, move_matrices
+from graphon_mv.stepping.matrix_kernel import TILE, move_tile, tile_count
 from graphon_mv.stepping.noise import NoiseLaw, draw_uniforms, exponential, torch_generator
-from graphon_mv.stepping.threads import Kernel
 from graphon_mv.stepping.walls import WallRule, inner_walls
+from graphon_mv.threads import Kernel, threads_for
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,8 @@ class Matrices(ABC):
         w.clamp_(*self._walls)
 
     @abstractmethod
-    def advance(
-        self, gradient: Tensor, scale: Tensor, t: float, tau: float, constant: float = 0.0
-    ) -> None:
-        """Step from t to t + τ, with g = ``constant`` + the upper triangle of ``gradient``.
-
-        ``scale`` is σ·√τ, of shape (replicas, 1, 1) or like ``w``. Both are contiguous.
-        """
+    def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
+        """Step from t to t + τ. ``scale`` is σ·√τ: contiguous, (replicas, 1, 1) or like ``w``."""
 
     @abstractmethod
     def seek(self, step: int) -> None:
@@ -64,30 +60,19 @@ class _Compiled(Matrices):
     def __init__(self, w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> None:
         super().__init__(w, scheme)
         self._key, self._steps, self._total, self._w = new_key(rng), 0, 0.0, w.numpy()
-        formulas = scheme.rule.step, scheme.noise.pair
-        self._kernel = Kernel(move_matrices, formulas, w.dtype, w.numel() // 2)
-        space = self._kernel.working_space
-        self._rest = (
-            *self._walls,
-            scheme.noisy,
-            scheme.rule.uses_spread,
-            space(2, TILE**2, dtype=np.float32),
-            space(TILE**2, dtype=np.uint32),
-            space(TILE, TILE, dtype=self._w.dtype.type),
-        )
+        formulas = scheme.rule.step, scheme.noise.fill
+        tiles = len(w) * tile_count(w.shape[1])
+        self._kernel = Kernel(move_tile, formulas, w.dtype, threads_for(w.numel() // 2), tiles)
+        noise = self._kernel.working_space(2, TILE**2, dtype=torch.float32)
+        self._rest = self._key, *self._walls, scheme.noisy, scheme.rule.uses_spread, noise
+        self._absent = np.empty((len(w), 0, 0), self._w.dtype)
+        self._no_factors = self._absent, self._absent, self._absent.ravel()
 
-    def advance(
-        self, gradient: Tensor, scale: Tensor, t: float, tau: float, constant: float = 0.0
-    ) -> None:
+    def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
+        upper = self._absent if slope.upper is None else slope.upper.numpy()
+        factors = self._no_factors if slope.factors is None else map(Tensor.numpy, slope.factors)
         self._total += self._kernel(
-            self._w,
-            gradient.numpy(),
-            scale.numpy(),
-            tau,
-            constant,
-            self._key,
-            self._steps,
-            *self._rest,
+            self._w, upper, slope.constant, *factors, scale.numpy(), tau, self._steps, *self._rest
         )
         self._steps += 1
 
@@ -106,11 +91,9 @@ class _OnTensors(Matrices):
         self._upper = torch.ones(w.shape[1:], dtype=torch.bool, device=w.device).triu()
         self._total = w.new_zeros((), dtype=torch.float64)
 
-    def advance(
-        self, gradient: Tensor, scale: Tensor, t: float, tau: float, constant: float = 0.0
-    ) -> None:
+    def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
         scheme = self._scheme
-        increment = spread = -tau * (gradient + constant)
+        increment = spread = -tau * slope.dense()
         if scheme.increments is not None:
             increment = increment + scale / math.sqrt(tau) * scheme.increments.between(t, t + tau)
         elif scheme.noisy:

@@ -4,85 +4,124 @@ from typing import Any
 
 from graphon_mv.checks import Array
 from graphon_mv.compiling import inlined
-from graphon_mv.stepping.bits import fill_noise
-from graphon_mv.stepping.noise import exponential_pair
-from graphon_mv.stepping.scalar_math import TWO
+from graphon_mv.stepping.lanes import convert, total, zeros
+from graphon_mv.stepping.noise import fill_exponential
+from graphon_mv.stepping.squares import (
+    AREA,
+    SIDE,
+    from_upper,
+    load_square,
+    outer,
+    store_square,
+    transpose,
+)
+from graphon_mv.stepping.transfers import load
 
-#: The side of a square that is updated, and then transposed, within the cache.
+#: The side of a tile, whose noise is drawn at once and stays in the L1 cache.
 TILE = 64
 
 
 @inlined
-def move_matrices(
+def move_tile(
     rule: Any,
-    pair: Any,
+    fill: Any,
     thread: int,
-    threads: int,
+    part: int,
     w: Array,
-    gradient: Array,
+    upper: Array,
+    constant: float,
+    left_factor: Array,
+    right_factor: Array,
+    weights: Array,
     scale: Array,
     tau: float,
-    constant: float,
-    key: int,
     step: int,
+    key: int,
     lo: float,
     hi: float,
     noisy: bool,
     uses_spread: bool,
     noise: Array,
-    words: Array,
-    copies: Array,
 ) -> float:
-    """Step this thread's tiles of ``w``, of shape (replicas, n, n), and sum their increments.
+    """Step one tile of ``w``, of shape (replicas, n, n), and sum its increments.
 
-    g is ``constant`` + the upper triangle of ``gradient``. ``scale`` is σ·√τ, of shape
-    (replicas, 1, 1) or like ``w``. The last three arrays are working space, one for each thread.
+    The five arguments after ``w`` are a `Slope`, with empty arrays for its absent parts. ``scale``
+    is σ·√τ, of shape (replicas, 1, 1) or like ``w``. ``noise`` is working space for each thread.
     """
-    replicas, n, _ = w.shape
-    real, side = w.dtype.type, -(-n // TILE)
-    tiles = side * (side + 1) // 2
-    normal, spread, copy = noise[thread, 0], noise[thread, 1], copies[thread]
-    total = 0.0
-    for task in range(
-        replicas * tiles * thread // threads, replicas * tiles * (thread + 1) // threads
-    ):
-        replica, (top, left) = task // tiles, _corner(task % tiles, side)
-        bottom, right = min(top + TILE, n), min(left + TILE, n)
-        height = bottom - top
-        size = height * (right - left) if top < left else height * (height + 1) // 2
-        if noisy:
-            fill_noise(pair, normal, size, words[thread], key, task, step, 0)
-            if uses_spread:
-                fill_noise(exponential_pair, spread, size, words[thread], key, task, step, 1)
-        used = 0
-        for i in range(top, bottom):
-            first = max(i, left)
-            row, slope = w[replica, i, first:right], gradient[replica, i, first:right]
-            z, e, kept = normal[used:], spread[used:], copy[i - top, first - left :]
-            level = scale[replica, 0, 0]
-            if scale.shape[1] > 1:
-                level, own = real(1), scale[replica, i, first:right]
-                for k in range(len(row)):
-                    z[k], e[k] = z[k] * own[k], e[k] * own[k] * own[k]
-            increments = real(0)
-            for k in range(len(row)):
-                increment = level * z[k] - real(tau) * (slope[k] + real(constant))
-                end = rule(row[k], increment, TWO * level * level * e[k], real(lo), real(hi))[0]
-                row[k] = kept[k] = end
-                increments += increment
-            total += increments
-            used += len(row)
-        for j in range(left, right):
-            row = w[replica, j, top : min(bottom, j)]
-            for k in range(len(row)):
-                row[k] = copy[k, j - left]
-    return total
+    n, draws = w.shape[1], (noise[thread, 0], noise[thread, 1])
+    replica, tile = divmod(part, tile_count(n))
+    top, left = _corner(tile, n)
+    bottom, right = min(top + TILE, n), min(left + TILE, n)
+    rows, columns = -((top - bottom) // SIDE), -((left - right) // SIDE)
+    size = AREA * (rows * columns if top < left else rows * (rows + 1) // 2)
+    if noisy:
+        fill(draws[0], size, key, part, step, 0)
+        if uses_spread:
+            fill_exponential(draws[1], size, key, part, step, 1)
+    slope = upper[replica], constant, left_factor[replica], right_factor[replica], weights
+    given = rule, w[replica], slope, scale[replica], tau, lo, hi, draws
+    used, increments = 0, 0.0
+    for i in range(top, bottom, SIDE):
+        for j in range(max(i, left), right, SIDE):
+            if j + SIDE <= n:
+                increments += _move_square(*given, used, i, j, SIDE, SIDE)
+            else:
+                increments += _move_square(*given, used, i, j, min(n - i, SIDE), n - j)
+            used += AREA
+    return increments
 
 
 @inlined
-def _corner(tile: int, side: int) -> tuple[int, int]:
+def _move_square(
+    rule: Any,
+    w: Array,
+    slope: tuple[Any, ...],
+    scale: Array,
+    tau: float,
+    lo: float,
+    hi: float,
+    draws: tuple[Array, Array],
+    used: int,
+    i: int,
+    j: int,
+    height: int,
+    width: int,
+) -> float:
+    """Step the square whose corner is (i, j), with i ≤ j, and its mirror image."""
+    upper, constant, left_factor, right_factor, weights = slope
+    real, n = w.dtype.type, len(w)
+    g = zeros(AREA, real) + constant
+    if len(upper):
+        g = g + load_square(upper, i, j, height, width)
+    for k in range(len(weights)):
+        column = load(left_factor, k * n + i, SIDE, height) * weights[k]
+        g = g + outer(column, load(right_factor, k * n + j, SIDE, width))
+    level = zeros(AREA, real) + scale[0, 0]
+    if len(scale) > 1:
+        level = load_square(scale, i, j, height, width)
+    normal = convert(load(draws[0], used, AREA, AREA), real)
+    spread = 2 * level * level * convert(load(draws[1], used, AREA, AREA), real)
+    increment = level * normal - tau * g
+    end = rule(load_square(w, i, j, height, width), increment, spread, lo, hi)[0]
+    if i == j:
+        store_square(w, i, j, height, width, from_upper(end))
+    else:
+        store_square(w, i, j, height, width, end)
+        store_square(w, j, i, width, height, transpose(end))
+    return total(increment)
+
+
+@inlined
+def tile_count(n: int) -> int:
+    """The tiles that cover an upper triangle."""
+    side = -(-n // TILE)
+    return side * (side + 1) // 2
+
+
+@inlined
+def _corner(tile: int, n: int) -> tuple[int, int]:
     """The first row and column of a tile, counting along the rows of the upper triangle."""
-    row = 0
+    row, side = 0, -(-n // TILE)
     while tile >= side - row:
         tile, row = tile - (side - row), row + 1
     return row * TILE, (row + tile) * TILE

@@ -13,18 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import Array
 from graphon_mv.compiling import inlined
-from graphon_mv.stepping.scalar_math import HALF, ONE, TWO, quarter_turn
+from graphon_mv.stepping.bits import WORDS, fill_words
+from graphon_mv.stepping.elementary import quarter_turn, scaled_log
+from graphon_mv.stepping.lanes import convert, view
+from graphon_mv.stepping.transfers import load, store
 
-Pair: TypeAlias = Callable[[Any], tuple[Any, Any]]
-
-_ROOT_2, _ROOT_3 = np.sqrt([2, 3]).astype(np.float32)
+#: ``fill(out, size, key, block, step, stream)`` makes ``size`` draws, rounded up to whole batches.
+Fill: TypeAlias = Callable[[Array, int, int, int, int, int], None]
 
 
 @inlined
 def gaussian(v: Tensor) -> Tensor:
     """N(0, 1)."""
-    return torch.erfinv(v) * _ROOT_2
+    return torch.erfinv(v) * 2**0.5
 
 
 @inlined
@@ -36,39 +39,73 @@ def rademacher(v: Tensor) -> Tensor:
 @inlined
 def uniform(v: Tensor) -> Tensor:
     """Uniform on (-√3, √3)."""
-    return v * _ROOT_3
+    return v * 3**0.5
 
 
 @inlined
 def exponential(v: Tensor) -> Tensor:
     """Exp(1)."""
-    return -torch.log((v + ONE) * HALF)
+    return -torch.log(v * 0.5 + 0.5)
 
 
 @inlined
-def to_uniform(word: Any, bits: int, skip: int) -> Any:
-    """The midpoint of one of 2^``bits`` equal parts of (-1, 1), by the bits from ``skip`` on."""
-    part = np.int32(np.uint32(word) >> np.uint32(skip) & np.uint32((1 << bits) - 1))
-    return np.float32(part) * np.float32(2 / (1 << bits)) + np.float32(1 / (1 << bits) - 1)
+def to_uniform(words: Any, bits: int, skip: int, lo: float = -1.0) -> Any:
+    """The midpoint of one of 2^``bits`` equal parts of (lo, 1), by the bits from ``skip`` on."""
+    part, size = view(words >> skip & (1 << bits) - 1, np.int32), (1 - lo) / (1 << bits)
+    return convert(part, np.float32) * size + (lo + size / 2)
 
 
 @inlined
-def gaussian_pair(word: Any) -> tuple[Any, Any]:
-    """Box-Muller, with 22 bits for the radius and 10 for the angle."""
-    radius = np.sqrt(TWO * exponential(to_uniform(word, 22, 10)))
-    cosine, sine = quarter_turn(to_uniform(word, 9, 1))
-    return radius * sine, (radius if word & 1 else -radius) * cosine
+def _in_place(stage: Any, out: Array, size: int) -> None:
+    """Replace the halves of each batch by ``stage`` of them, the first being words.
+
+    Short loops are faster than one long one, whose constants would not fit the registers.
+    """
+    for start in range(0, size, 2 * WORDS):
+        words = view(load(out, start, WORDS, WORDS), np.uint32)
+        first, second = stage(words, load(out, start + WORDS, WORDS, WORDS))
+        store(out, start, first, WORDS)
+        store(out, start + WORDS, second, WORDS)
 
 
-def _from_halves(law: Callable[[Any], Any]) -> Pair:
-    def pair(word: Any) -> tuple[Any, Any]:
-        return law(to_uniform(word, 16, 16)), law(to_uniform(word, 16, 0))
-
-    pair.__name__ = pair.__qualname__ = f"{law.__name__}_pair"
-    return inlined(pair)
+@inlined
+def _squared_radius(words: Any, _: Any) -> tuple[Any, Any]:
+    return view(words, np.float32), scaled_log(to_uniform(words, 22, 10, 0.0), -2.0)
 
 
-exponential_pair = _from_halves(exponential)
+@inlined
+def _turn(words: Any, squared_radius: Any) -> tuple[Any, Any]:
+    radius = torch.sqrt(squared_radius)
+    cosine, sine = quarter_turn(to_uniform(words, 9, 1))
+    return radius * sine, view(view(radius, np.uint32) ^ words << 31, np.float32) * cosine
+
+
+@inlined
+def fill_gaussian(out: Array, size: int, key: int, block: int, step: int, stream: int) -> None:
+    """Box-Muller, with 22 bits for the radius, 9 for half a turn, and 1 for the cosine's sign."""
+    fill_words(out, size, key, block, step, stream)
+    _in_place(_squared_radius, out, size)
+    _in_place(_turn, out, size)
+
+
+def _from_halves(name: str, law: Callable[[Any], Any], lo: float = -1.0) -> Fill:
+    """Each draw is ``law`` of a uniform on (lo, 1), from half a word."""
+
+    @inlined
+    def stage(words: Any, _: Any) -> tuple[Any, Any]:
+        return law(to_uniform(words, 16, 16, lo)), law(to_uniform(words, 16, 0, lo))
+
+    def fill(out: Array, size: int, key: int, block: int, step: int, stream: int) -> None:
+        fill_words(out, size, key, block, step, stream)
+        _in_place(stage, out, size)
+
+    fill.__name__ = fill.__qualname__ = name  # numba's cache pickles it by this name.
+    return inlined(fill)
+
+
+fill_exponential = _from_halves("fill_exponential", inlined(lambda u: -torch.log(u)), lo=0.0)
+fill_rademacher = _from_halves("fill_rademacher", rademacher)
+fill_uniform = _from_halves("fill_uniform", uniform)
 
 
 @dataclass(frozen=True)
@@ -76,15 +113,15 @@ class NoiseLaw:
     """A law with mean 0 and variance 1."""
 
     from_uniform: Callable[[Tensor], Tensor]
-    pair: Pair
+    fill: Fill
     #: Clipping acts like reflection in a box that is wider by ``overshoot``·σ·√τ at each wall.
     overshoot: float
 
 
 NOISE_LAWS = {
-    "gaussian": NoiseLaw(gaussian, gaussian_pair, overshoot=0.5826),
-    "rademacher": NoiseLaw(rademacher, _from_halves(rademacher), overshoot=0.5),
-    "uniform": NoiseLaw(uniform, _from_halves(uniform), overshoot=0.516),
+    "gaussian": NoiseLaw(gaussian, fill_gaussian, overshoot=0.5826),
+    "rademacher": NoiseLaw(rademacher, fill_rademacher, overshoot=0.5),
+    "uniform": NoiseLaw(uniform, fill_uniform, overshoot=0.516),
 }
 
 

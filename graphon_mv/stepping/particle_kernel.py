@@ -1,24 +1,26 @@
 """The hot loop of the limit: noise, the wall rule and the cells' statistics, in one pass.
 
 ``x`` has shape (rows, particles), with one row for each cell of each replica, in the box [0, 1].
-``drift`` is b·dt, of shape (rows, 1) or like ``x``, and ``scale`` is σ·√dt for each row. Arguments
-after ``step`` are settings, then working space with one entry for each thread.
+The free increment is ``root``·σ·Z - ``pace``·``gradient``, where ``gradient`` has shape (rows, 1)
+or that of ``x``, and ``sigma`` (rows,). Arguments after ``step`` are settings, then working space
+with one entry for each thread.
 """
 
 from typing import Any
 
 import numpy as np
-import torch
 
 from graphon_mv.checks import Array
 from graphon_mv.compiling import inlined
-from graphon_mv.stepping.bits import fill_noise, philox
+from graphon_mv.stepping.bits import philox
+from graphon_mv.stepping.lanes import convert, first, total, zeros
 from graphon_mv.stepping.lattice import bucket_count, fill_table, read_table, sort_into_buckets
-from graphon_mv.stepping.noise import exponential_pair
-from graphon_mv.stepping.scalar_math import ONE, TWO, ZERO
+from graphon_mv.stepping.noise import fill_exponential
+from graphon_mv.stepping.transfers import load, store
 
 #: Particles that move together: few enough that their noise never leaves the L1 cache.
 BLOCK = 2048
+_LANES = 8
 
 #: The rows of a summary. Local times are the cell's means so far.
 MEAN, VARIANCE, LOCAL_TIME_LO, LOCAL_TIME_HI = range(4)
@@ -27,44 +29,32 @@ MEAN, VARIANCE, LOCAL_TIME_LO, LOCAL_TIME_HI = range(4)
 @inlined
 def move_independently(
     rule: Any,
-    pair: Any,
+    fill: Any,
     thread: int,
-    threads: int,
+    group: int,
     x: Array,
     summary: Array,
-    drift: Array,
-    scale: Array,
-    key: int,
+    gradient: Array,
+    sigma: Array,
+    pace: float,
+    root: float,
     step: int,
+    key: int,
     uses_spread: bool,
     noise: Array,
-    words: Array,
 ) -> float:
-    """Move this thread's rows one step, on independent noise."""
-    rows, particles = x.shape
+    """Move a group of rows one step, on independent noise."""
+    rows, particles = _rows_of(group, x), x.shape[1]
     normal, spread = noise[thread, 0], noise[thread, 1]
-    together = max(1, BLOCK // particles)  # Short rows draw their noise at once.
-    groups = -(-rows // together)
-    for group in range(groups * thread // threads, groups * (thread + 1) // threads):
-        members = min(together, rows - group * together)
-        sums = _NO_SUMS
-        for begin in range(0, particles, BLOCK):
-            size = min(BLOCK, particles - begin)
-            fill_noise(pair, normal, members * size, words[thread], key, group, step, begin)
-            if uses_spread:
-                fill_noise(
-                    exponential_pair,
-                    spread,
-                    members * size,
-                    words[thread],
-                    key,
-                    group,
-                    step,
-                    ~begin,
-                )
-            for k in range(members):
-                row, own = group * together + k, (normal[k * size :], spread[k * size :])
-                sums = _move_block(rule, x, summary, drift, scale, row, begin, own, sums)
+    given, moments = (rule, x, summary, gradient, sigma, pace, root), _NO_MOMENTS
+    for begin in range(0, particles, BLOCK):
+        size = min(BLOCK, particles - begin)
+        fill(normal, len(rows) * size, key, group, step, begin)
+        if uses_spread:
+            fill_exponential(spread, len(rows) * size, key, group, step, ~begin)
+        for k, row in enumerate(rows):
+            own = normal[k * size :], spread[k * size :]
+            moments = _move_block(*given, row, begin, own, moments)
     return 0.0
 
 
@@ -73,37 +63,55 @@ def move_on_lattice(
     rule: Any,
     _: Any,
     thread: int,
-    threads: int,
+    group: int,
     x: Array,
     summary: Array,
-    drift: Array,
-    scale: Array,
-    key: int,
+    gradient: Array,
+    sigma: Array,
+    pace: float,
+    root: float,
     step: int,
+    key: int,
     cells: int,
     noise: Array,
     tables: Array,
+    stamps: Array,
     buckets: Array,
     places: Array,
 ) -> float:
-    """Move this thread's rows one step, on lattice noise."""
-    rows, particles = x.shape
+    """Move a group of rows one step, on lattice noise. ``stamps`` tell whose table is at hand."""
+    particles, given = x.shape[1], (rule, x, summary, gradient, sigma, pace, root)
     own, table, bucket = (noise[thread, 0], noise[thread, 1]), tables[thread], buckets[thread]
-    place, first = places[thread, : bucket_count(particles)], rows * thread // threads
-    for row in range(first, rows * (thread + 1) // threads):
-        if row == first or row % cells == 0:
-            fill_table(table, philox(key, 0, row // cells, step, 0))
-        word = np.int64(np.uint32(philox(key, 1, row, step, 0)[0]))
+    place = places[thread, : bucket_count(particles)]
+    for row in _rows_of(group, x):
+        replica = row // cells
+        stamp = step * len(x) + replica + 1
+        if stamps[thread, 0] != stamp:
+            fill_table(table, philox(key, np.uint64(0), replica, step, 0))
+            stamps[thread, 0] = stamp
+        word = np.int64(np.uint32(philox(key, np.uint64(1), row, step, 0)[0]))
         start = word * (len(table) // 2 - particles + 1) >> 32
         sort_into_buckets(x[row], summary[MEAN, row], summary[VARIANCE, row], bucket, place, start)
-        sums = _NO_SUMS
+        moments = _NO_MOMENTS
         for begin in range(0, particles, BLOCK):
             read_table(table, bucket[begin : min(begin + BLOCK, particles)], place, *own)
-            sums = _move_block(rule, x, summary, drift, scale, row, begin, own, sums)
+            moments = _move_block(*given, row, begin, own, moments)
     return 0.0
 
 
-_NO_SUMS = 0.0, 0.0
+@inlined
+def rows_together(particles: int) -> int:
+    """The rows in a group: short ones share a block of noise."""
+    return max(1, BLOCK // particles)
+
+
+@inlined
+def _rows_of(group: int, x: Array) -> range:
+    together = rows_together(x.shape[1])
+    return range(group * together, min((group + 1) * together, len(x)))
+
+
+_NO_MOMENTS = 0.0, 0.0
 
 
 @inlined
@@ -111,31 +119,66 @@ def _move_block(
     rule: Any,
     x: Array,
     summary: Array,
-    drift: Array,
-    scale: Array,
+    gradient: Array,
+    sigma: Array,
+    pace: float,
+    root: float,
     row: int,
     begin: int,
     noise: tuple[Array, Array],
-    sums: tuple[float, float],
+    moments: tuple[float, float],
 ) -> tuple[float, float]:
-    """Move a block of a row. ``sums`` carry the row's moments until its last block ends them."""
+    """Move a block of a row. ``moments`` carry the row's own until its last block ends them."""
     particles, real = x.shape[1], x.dtype.type
-    block, (normal, spread) = x[row, begin : begin + BLOCK], noise
-    level, centre = scale[row], real(summary[MEAN, row])  # Centring keeps float32 sums accurate.
-    shared, own = drift[row, 0], drift[row, begin:]
-    shift = square = push_up = push_down = real(0)
-    for i in range(len(block)):
-        increment = (own[i] if drift.shape[1] > 1 else shared) + level * normal[i]
-        end, up, down = rule(block[i], increment, TWO * level * level * spread[i], ZERO, ONE)
-        block[i] = end
-        shift, square = shift + (end - centre), square + (end - centre) * (end - centre)
-        push_up, push_down = push_up + up, push_down + down
+    block, centre = x[row, begin : begin + BLOCK], real(summary[MEAN, row])
+    shared = -pace * gradient[row, 0]
+    own = gradient[row, begin:] if gradient.shape[1] > 1 else gradient[row, :0]
+    given = rule, block, shared, own, pace, root * sigma[row], noise, centre
+    zero, whole = zeros(_LANES, real), len(block) // _LANES * _LANES
+    sums: tuple[Any, ...] = zero, zero, zero, zero
+    for start in range(0, whole, _LANES):
+        sums = _move_lanes(*given, start, _LANES, sums)
+    if whole < len(block):
+        sums = _move_lanes(*given, whole, len(block) - whole, sums)
     share = 1 / particles
-    summary[LOCAL_TIME_LO, row] += push_up * share
-    summary[LOCAL_TIME_HI, row] += push_down * share
-    first, second = sums[0] + shift * share, sums[1] + square * share
+    summary[LOCAL_TIME_LO, row] += total(sums[2]) * share
+    summary[LOCAL_TIME_HI, row] += total(sums[3]) * share
+    shift, square = moments[0] + total(sums[0]) * share, moments[1] + total(sums[1]) * share
     if begin + BLOCK < particles:
-        return first, second
-    summary[MEAN, row] = torch.clamp(centre + first, ZERO, ONE)
-    summary[VARIANCE, row] = max(second - first * first, 0.0)
-    return _NO_SUMS
+        return shift, square
+    summary[MEAN, row] = np.minimum(np.maximum(centre + shift, 0.0), 1.0)
+    summary[VARIANCE, row] = max(square - shift * shift, 0.0)
+    return _NO_MOMENTS
+
+
+@inlined
+def _move_lanes(
+    rule: Any,
+    block: Array,
+    shared: float,
+    own: Array,
+    pace: float,
+    level: float,
+    noise: tuple[Array, Array],
+    centre: float,
+    start: int,
+    count: int,
+    sums: tuple[Any, ...],
+) -> tuple[Any, ...]:
+    """Move ``count`` particles, and add to the sums of X - centre, its square, ΔL⁻ and ΔL⁺."""
+    real = block.dtype.type
+    drift = zeros(_LANES, real) + shared
+    if len(own):
+        drift = convert(load(own, start, _LANES, count), real) * -pace
+    normal = convert(load(noise[0], start, _LANES, _LANES), real)
+    spread = convert(load(noise[1], start, _LANES, _LANES), real) * (2 * level * level)
+    x = load(block, start, _LANES, count)
+    end, up, down = rule(x, drift + level * normal, spread, 0.0, 1.0)
+    store(block, start, end, count)
+    shift = first(end - centre, count)  # Centring keeps float32 sums accurate.
+    return (
+        sums[0] + shift,
+        sums[1] + shift * shift,
+        sums[2] + first(up, count),
+        sums[3] + first(down, count),
+    )

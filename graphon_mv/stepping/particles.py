@@ -1,5 +1,7 @@
 """One step of many particles in the box [0, 1]: compiled, or by torch on any device."""
 
+import copy
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -13,99 +15,127 @@ from graphon_mv.stepping.lattice import bucket_count, draw_lattice, table_length
 from graphon_mv.stepping.noise import (
     draw_uniforms,
     exponential,
+    fill_gaussian,
     gaussian,
-    gaussian_pair,
     torch_generator,
 )
-from graphon_mv.stepping.particle_kernel import BLOCK, move_independently, move_on_lattice
-from graphon_mv.stepping.threads import Kernel
+from graphon_mv.stepping.particle_kernel import (
+    BLOCK,
+    LOCAL_TIME_LO,
+    MEAN,
+    VARIANCE,
+    move_independently,
+    move_on_lattice,
+    rows_together,
+)
 from graphon_mv.stepping.walls import WallRule
+from graphon_mv.threads import Kernel, threads_for
 
 
 class Particles(ABC):
-    """Rows of particles, each row in one cell.
+    """Rows of particles, each row in one cell, of a box whose ``width`` is scaled to 1.
 
     Attributes
     ----------
     x : tensor of shape (rows, particles)
     summary : float64 tensor of shape (4, rows)
-        Each row's mean, variance, and mean local times at 0 and at 1.
+        Each row's mean, variance, and mean local times at 0 and at 1. A step or `summarise`
+        updates it in place.
     """
 
-    def __init__(self, x: Tensor, rule: WallRule) -> None:
-        self.x, self.rule = x.flatten(0, 1), rule
+    def __init__(self, x: Tensor, rule: WallRule, width: float) -> None:
+        self.x, self.rule, self._width = x.flatten(0, 1), rule, width
         self.summary = x.new_zeros((4, len(self.x)), dtype=torch.float64)
-        self.summarise(self.x, self.summary)
         self._steps = 0
 
-    def advance(self, drift: Tensor, scale: Tensor) -> None:
-        """Step with b·dt = ``drift``, of shape (rows, 1) or like x, and σ·√dt = ``scale``."""
-        self._move(self.x, self.summary, drift.to(self.x.dtype), scale.to(self.x.dtype))
+    def advance(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
+        """Take a step of dX = -``gradient`` dt + σ dB + dL⁻ - dL⁺, in the box's own units.
+
+        ``sigma`` has one value for each row, in any shape, and ``gradient`` one for each row or
+        for each particle.
+        """
+        self._move(gradient, sigma, dt / self._width, math.sqrt(dt) / self._width)
         self._steps += 1
 
-    def predict(self, drift: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    def predict(self, gradient: Tensor, sigma: Tensor, dt: float) -> tuple[Tensor, Tensor]:
         """The ``x`` and ``summary`` that `advance` would give, on the noise that it will use."""
-        x, summary = self.x.clone(), self.summary.clone()
-        self._move(x, summary, drift.to(x.dtype), scale.to(x.dtype))
-        return x, summary
+        twin = copy.copy(self)
+        twin.x, twin.summary = self.x.clone(), self.summary.clone()
+        twin.advance(gradient, sigma, dt)
+        return twin.x, twin.summary
 
-    def summarise(self, x: Tensor, summary: Tensor) -> None:
-        """Write the mean and the variance of each row."""
+    def summarise(self, x: Tensor) -> None:
+        """Note the mean and the variance of each row of ``x``."""
         centre = x[:, :1]  # Deviations keep their digits, even where the particles coincide.
         shift = (x - centre).mean(dim=1).double()
-        summary[0] = centre[:, 0] + shift
-        summary[1] = ((x - centre).square_().mean(dim=1) - shift**2).relu()
+        self.summary[MEAN] = centre[:, 0] + shift
+        self.summary[VARIANCE] = ((x - centre).square_().mean(dim=1) - shift**2).relu()
 
     @abstractmethod
-    def _move(self, x: Tensor, summary: Tensor, drift: Tensor, scale: Tensor) -> None:
-        """Update ``x`` and ``summary`` in place, with the noise of the current step."""
+    def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
+        """Update ``x`` and ``summary`` in place, by ``root``·σ·Z - ``pace``·``gradient``."""
 
 
-def particles_at(x: Tensor, rule: WallRule, lattice: bool, rng: np.random.Generator) -> Particles:
+def particles_at(
+    x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
+) -> Particles:
     """Particles that start at ``x``, of shape (replicas, cells, particles), and move in it."""
-    return (_Compiled if devices.has_kernels(x.device) else _OnTensors)(x, rule, lattice, rng)
+    kind = _Compiled if devices.has_kernels(x.device) else _OnTensors
+    return kind(x, rule, width, lattice, rng)
 
 
 class _Compiled(Particles):
-    def __init__(self, x: Tensor, rule: WallRule, lattice: bool, rng: np.random.Generator) -> None:
-        super().__init__(x, rule)
+    def __init__(
+        self, x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
+    ) -> None:
+        super().__init__(x, rule, width)
         self._key = new_key(rng)
         task = move_on_lattice if lattice else move_independently
-        self._kernel = Kernel(task, (rule.step, gaussian_pair), x.dtype, x.numel())
-        _, cells, particles = x.shape
+        (_, cells, particles), threads = x.shape, threads_for(x.numel())
+        groups = -(-len(self.x) // rows_together(particles))
+        self._kernel = Kernel(task, (rule.step, fill_gaussian), x.dtype, threads, groups)
         space = self._kernel.working_space
-        noise = space(2, BLOCK, dtype=np.float32)
-        self._rest: tuple[Any, ...] = rule.uses_spread, noise, space(BLOCK, dtype=np.uint32)
+        noise = space(2, BLOCK, dtype=torch.float32)
+        self._rest: tuple[Any, ...] = rule.uses_spread, noise
         if lattice:
             tables = np.zeros((len(noise), 2 * table_length(cells, particles)), dtype=np.float32)
             sorting = (
-                space(size, dtype=np.uint32) for size in (particles, bucket_count(particles))
+                space(size, dtype=torch.uint32) for size in (particles, bucket_count(particles))
             )
-            self._rest = cells, noise, tables, *sorting
+            self._rest = cells, noise, tables, space(1, dtype=torch.int64), *sorting
 
-    def _move(self, x: Tensor, summary: Tensor, drift: Tensor, scale: Tensor) -> None:
-        arrays = x.numpy(), summary.numpy(), drift.contiguous().numpy(), scale.contiguous().numpy()
-        self._kernel(*arrays, self._key, self._steps, *self._rest)
+    def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
+        x, summary = self.x.numpy(), self.summary.numpy()
+        given = gradient.numpy().ravel().reshape(len(x), -1), sigma.numpy().ravel(), pace, root
+        self._kernel(x, summary, *given, self._steps, self._key, *self._rest)
 
 
 class _OnTensors(Particles):
-    def __init__(self, x: Tensor, rule: WallRule, lattice: bool, rng: np.random.Generator) -> None:
-        super().__init__(x, rule)
+    def __init__(
+        self, x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
+    ) -> None:
+        super().__init__(x, rule, width)
         self._lattice, self._generator = lattice, torch_generator(rng, x.device)
-        self._drawn_for = -1
+        self._drawn: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def _move(self, x: Tensor, summary: Tensor, drift: Tensor, scale: Tensor) -> None:
-        if self._drawn_for != self._steps:
-            self._drawn_for = self._steps
-            if self._lattice:
-                v = draw_lattice(x, self._generator)
-            else:
-                v = draw_uniforms((1 + self.rule.uses_spread, *x.shape), self._generator)
-            self._normal, self._exponential = gaussian(v[0]), exponential(v[-1])
-        scale = scale[:, None]
+    def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
+        x, (normal, spread) = self.x, self._noise()
+        drift = (gradient.reshape(len(x), -1) * -pace).to(x.dtype)
+        scale = (sigma.reshape(-1, 1) * root).to(x.dtype)
         end, push_up, push_down = self.rule.step(
-            x, drift + scale * self._normal, 2 * scale**2 * self._exponential, 0.0, 1.0
+            x, drift + scale * normal, 2 * scale**2 * spread, 0.0, 1.0
         )
         x.copy_(end)
-        self.summarise(x, summary)
-        summary[2:] += torch.stack([push_up.mean(dim=1), push_down.mean(dim=1)])
+        self.summarise(x)
+        self.summary[LOCAL_TIME_LO:] += torch.stack([push_up.mean(dim=1), push_down.mean(dim=1)])
+
+    def _noise(self) -> tuple[Tensor, Tensor]:
+        """This step's normals and exponentials, which a prediction shares with it."""
+        if self._steps not in self._drawn:
+            self._drawn.clear()
+            if self._lattice:
+                v = draw_lattice(self.x, self._generator)
+            else:
+                v = draw_uniforms((1 + self.rule.uses_spread, *self.x.shape), self._generator)
+            self._drawn[self._steps] = gaussian(v[0]), exponential(v[-1])
+        return self._drawn[self._steps]

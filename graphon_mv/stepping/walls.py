@@ -2,7 +2,7 @@
 
 Each takes the position ``x``, the free ``increment`` D = b·dt + σ·ΔB, and ``spread`` = 2σ²·dt·E
 for a unit exponential E. Each returns the new position x + D + ΔL⁻ - ΔL⁺, then ΔL⁻ and ΔL⁺.
-The same code runs on tensors and, on scalars, inside the compiled kernels.
+The same code runs on tensors and, on lanes, inside the compiled kernels.
 """
 
 import math
@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from graphon_mv.compiling import inlined
-from graphon_mv.stepping.scalar_math import HALF, TWO
 
 Step: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
@@ -32,10 +31,10 @@ def mirror(x: Tensor, increment: Tensor, spread: Tensor, lo: Any, hi: Any) -> St
     """Fold ``x + increment`` back into the box, however many times it crosses."""
     height, width = x + increment - lo, hi - lo
     # Unfolded, the walls repeat along the line. This counts the copies of hi that are passed.
-    laps = torch.round(height * HALF / width)
-    folded = abs(height - laps * width * TWO)
-    push_down = laps * (height - laps * width) * TWO
-    return torch.clamp(lo + folded, lo, hi), torch.relu(folded - height + push_down), push_down
+    laps = torch.round(height / (2 * width))
+    signed = height - laps * (2 * width)
+    folded, push_down = abs(signed), laps * (height + signed)
+    return torch.clamp_max(lo + folded, hi), folded - height + push_down, push_down
 
 
 @inlined
@@ -45,7 +44,7 @@ def bridge(x: Tensor, increment: Tensor, spread: Tensor, lo: Any, hi: Any) -> St
     With r = √(D² + 2σ²·dt·E), the free path's minimum is x - (r - D)/2 in law, and its maximum
     x + (r + D)/2. The step is exact for a frozen drift, unless it feels both walls.
     """
-    middle, reach = x + increment * HALF, torch.sqrt(increment * increment + spread) * HALF
+    middle, reach = x + increment * 0.5, torch.sqrt(increment * increment + spread) * 0.5
     push_up = torch.relu(lo - (middle - reach))
     raised = x + increment + push_up
     # A step that does feel both walls can still end outside, and then L⁺ takes up the rest.

@@ -4,24 +4,22 @@ import pytest
 import torch
 from scipy import special, stats
 
-from graphon_mv.stepping.bits import fill_noise, philox, xoshiro
-from graphon_mv.stepping.noise import NOISE_LAWS, draw_uniforms, exponential_pair, gaussian
+from graphon_mv.stepping.bits import philox, sfc64
+from graphon_mv.stepping.lanes import arange, convert
+from graphon_mv.stepping.noise import NOISE_LAWS, draw_uniforms, fill_exponential, gaussian
+from graphon_mv.stepping.transfers import load, store
 
 LAWS = {"gaussian": stats.norm(), "uniform": stats.uniform(-(3**0.5), 2 * 3**0.5)}
 
 
-def draws(pair, size=2**20, counter=(0, 0, 0)):
-    @numba.njit
-    def fill(out, words, block, step, stream):
-        fill_noise(pair, out, len(out), words, 7, block, step, stream)
-
+def draws(fill, size=2**20, counter=(0, 0, 0)):
     out = np.empty(size, dtype=np.float32)
-    fill(out, np.empty(size, dtype=np.uint32), *counter)
+    numba.njit(lambda out, c: fill(out, len(out), 7, c[0], c[1], c[2]))(out, counter)
     return out.astype(float)
 
 
 def test_philox_gives_the_published_answers():
-    run = numba.njit(lambda key, c: philox(key, c[0], c[1], c[2], c[3]))
+    run = numba.njit(lambda key, c: philox(key, np.uint64(c[0]), c[1], c[2], c[3]))
 
     def words(key, counter):
         return [word & 0xFFFFFFFF for word in run(np.uint64(key), counter)]
@@ -36,18 +34,31 @@ def test_philox_gives_the_published_answers():
     ]
 
 
-def test_xoshiro_gives_the_published_answers():
-    run, state, words = numba.njit(xoshiro), (1, 2, 3, 4), []
-    for _ in range(5):
-        word, state = run(tuple(map(np.uint32, state)))
-        words.append(word)
-    assert words == [641, 1573767, 3222811527, 3517856514, 836907274]
+def test_each_lane_of_sfc64_is_numpys_generator():
+    @numba.njit
+    def run(seeds, out):
+        count = convert(arange(8), np.uint64)
+        state = load(seeds, 0, 8, 8), load(seeds, 8, 8, 8), load(seeds, 16, 8, 8), count
+        for k in range(len(out)):
+            output, state = sfc64(state)
+            store(out[k], 0, output, 8)
+
+    seeds, out = np.random.PCG64(0).random_raw((3, 8)), np.empty((50, 8), np.uint64)
+    run(seeds, out)
+    for lane in range(8):
+        theirs = np.random.SFC64()
+        state = np.array([*seeds[:, lane], lane], dtype=np.uint64)
+        theirs.state = theirs.state | {"state": {"state": state}}
+        np.testing.assert_array_equal(out[:, lane], theirs.random_raw(50))
 
 
 def test_the_compiled_normal_quantile_matches_scipy_out_to_the_last_uniform():
     @numba.njit
     def quantiles(v):
-        return np.array([gaussian(u) for u in v])
+        out = np.empty_like(v)
+        for k in range(0, len(v), 8):
+            store(out, k, gaussian(load(v, k, 8, len(v) - k)), len(v) - k)
+        return out
 
     k = np.concatenate([np.arange(0, 2**23, 997), 2**23 - 1 - np.arange(1000)])
     v = ((2 * k + 1) / 2**24).astype(np.float32)
@@ -59,7 +70,7 @@ def test_the_compiled_normal_quantile_matches_scipy_out_to_the_last_uniform():
 def test_kernels_and_tensors_draw_from_the_law(name):
     law = NOISE_LAWS[name]
     on_tensors = law.from_uniform(draw_uniforms((2**20,), torch.Generator().manual_seed(0)))
-    for z in draws(law.pair), on_tensors.double().numpy():
+    for z in draws(law.fill), on_tensors.double().numpy():
         assert abs(z.mean()) < 4.5 / 2**10
         if name == "rademacher":
             assert set(z) == {-1, 1}
@@ -69,11 +80,11 @@ def test_kernels_and_tensors_draw_from_the_law(name):
 
 
 def test_exponentials_are_exponential():
-    assert stats.kstest(draws(exponential_pair), stats.expon.cdf).pvalue > 1e-5
+    assert stats.kstest(draws(fill_exponential), stats.expon.cdf).pvalue > 1e-5
 
 
 def test_the_two_normals_of_a_word_are_independent():
-    quarters = draws(NOISE_LAWS["gaussian"].pair).reshape(4, -1)
+    quarters = draws(NOISE_LAWS["gaussian"].fill).reshape(-1, 4, 32).swapaxes(0, 1).reshape(4, -1)
     features = np.concatenate([quarters, quarters**2])
     correlations = np.corrcoef(features) - np.eye(8)
     assert np.abs(correlations).max() < 4.5 * 5**0.5 / 2**9  # corr(Z, Z²) has variance 5/n.

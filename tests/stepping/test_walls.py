@@ -6,9 +6,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from graphon_mv.stepping.lanes import total, zeros
 from graphon_mv.stepping.walls import WALL_RULES, bridge, mirror
 
-COMPILED = {name: numba.njit(rule.step) for name, rule in WALL_RULES.items()}
+
+def on_lanes(rule):
+    @numba.njit
+    def step(x, increment, spread, lo, hi):
+        zero = zeros(8, np.float64)
+        end, up, down = rule(zero + x, zero + increment, zero + spread, lo, hi)
+        return total(end) / 8, total(up) / 8, total(down) / 8
+
+    return step
+
+
+COMPILED = {name: on_lanes(rule.step) for name, rule in WALL_RULES.items()}
 steps = st.tuples(
     st.floats(0, 1), st.floats(-20, 20), st.floats(0, 5), st.floats(-3, 3), st.floats(0.1, 4)
 )
@@ -27,7 +39,9 @@ def test_box_skorokhod_identity_and_the_compiled_twin(name, step):
     assert lo <= end <= lo + width
     assert min(up, down) >= 0
     assert end == pytest.approx(arguments[0] + increment + up - down, abs=1e-10)
-    assert COMPILED[name](*arguments) == pytest.approx((end, up, down), abs=1e-10)
+    compiled = COMPILED[name](*arguments)
+    assert compiled == pytest.approx((end, up, down), abs=1e-10)
+    assert min(compiled[1:]) >= 0
 
 
 @given(steps)
