@@ -1,11 +1,9 @@
 """DR of four motifs, beside torch autograd through ``einsum``. Both work in float64."""
 
-import timeit
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from timing import Row
+from timing import Row, in_turns
 from torch import Tensor
 
 import graphon_mv as gmv
@@ -27,12 +25,6 @@ def by_autograd(equation: str, matrix: Tensor) -> Tensor:
     return torch.autograd.grad(total / len(matrix) ** (vertices - 2), leaf)[0]
 
 
-def seconds(job: Callable[[], Tensor], quick: bool) -> float:
-    """The best time of one call."""
-    calls = max(1, int((0.02 if quick else 0.1) / timeit.timeit(job, number=1)))
-    return min(timeit.repeat(job, number=calls, repeat=3 if quick else 5)) / calls
-
-
 def run(quick: bool) -> list[Row]:
     """(job, our seconds, peer's name, peer's seconds) for each motif and size."""
     rows = []
@@ -46,6 +38,6 @@ def run(quick: bool) -> list[Row]:
                 partial(by_autograd, equation, matrix),
             )
             torch.testing.assert_close(ours(), peer())
-            times = seconds(ours, quick), seconds(peer, quick)
-            rows.append((f"DR of {name}, n = {n}", times[0], "torch autograd", times[1]))
+            ours_took, peer_took = in_turns({0: ours, 1: peer}, 2 if quick else 5).values()
+            rows.append((f"DR of {name}, n = {n}", ours_took, "torch autograd", peer_took))
     return rows

@@ -5,7 +5,7 @@ from functools import partial
 import finite_peers as peers
 import numpy as np
 import torch
-from timing import Row, against, seconds
+from timing import Row, against, in_turns
 
 import graphon_mv as gmv
 
@@ -22,9 +22,11 @@ JOBS = [
 ]
 
 
-def per_step(run: peers.Run, steps: int) -> float:
+def per_step(runs: dict[str, peers.Run], steps: int, rounds: int) -> dict[str, float]:
     """Seconds a step, without what a run of no steps costs."""
-    return (seconds(partial(run, steps), 3) - seconds(partial(run, 0), 3)) / steps
+    jobs = {(name, k): partial(run, k) for name, run in runs.items() for k in (0, steps)}
+    took = in_turns(jobs, rounds)
+    return {name: (took[name, steps] - took[name, 0]) / steps for name in runs}
 
 
 def steps(quick: bool) -> list[Row]:
@@ -35,7 +37,7 @@ def steps(quick: bool) -> list[Row]:
         matrix = gmv.as_step_graphon(gmv.ripple, n).values
         problem = gmv.Problem(OBJECTIVE, matrix, sigma=peers.SIGMA, box=(0, 1))
         settings = {"step": peers.TAU, "replicas": replicas, "batch": batch, "dtype": torch.float32}
-        ours = per_step(lambda k, p=problem, s=settings: gmv.pnsgd(p, k * peers.TAU, **s), count)
+        ours = {"ours": lambda k, p=problem, s=settings: gmv.pnsgd(p, k * peers.TAU, **s)}
         start = np.tile(matrix.astype(np.float32), (replicas, 1, 1))
         others = {
             f"{name}, {'autodiff' if autodiff else 'by hand'}": loop(start, bool(batch), autodiff)
@@ -43,8 +45,8 @@ def steps(quick: bool) -> list[Row]:
             for autodiff in (False, True)[: 1 + (n >= 1024)]
         }
         job = f"PNSGD step, n = {n}" + f", {replicas} replicas" * (replicas > 1)
-        theirs = {name: per_step(run, count) for name, run in others.items()}
-        rows += against(job + ", batch=1" * bool(batch), ours, theirs)
+        each = per_step(ours | others, count, 2 if quick else 5)
+        rows += against(job + ", batch=1" * bool(batch), each.pop("ours"), each)
     return rows
 
 
@@ -52,6 +54,9 @@ def descent(quick: bool) -> list[Row]:
     """Seconds for the poster's gradient descent, where all the time is overhead."""
     start = gmv.as_step_graphon(gmv.ripple, 7).values
     problem = gmv.Problem(OBJECTIVE, start, sigma=0, box=(0, 1))
-    ours = seconds(lambda: gmv.pnsgd(problem, 6.6, step=1e-4), 1 if quick else 3)
-    bare = seconds(lambda: peers.numpy_descent(start, 1e-4, 66_000), 3)
-    return against("PGD, n = 7, 66,000 iterations", ours, {"bare NumPy loop": bare})
+    runs = {
+        "ours": partial(gmv.pnsgd, problem, 6.6, step=1e-4),
+        "bare NumPy loop": partial(peers.numpy_descent, start, 1e-4, 66_000),
+    }
+    took = in_turns(runs, 1 if quick else 5)
+    return against("PGD, n = 7, 66,000 iterations", took.pop("ours"), took)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import limit_peers as peers
 import numpy as np
-from timing import Row, against, once, seconds
+from timing import Row, against, in_turns, once
 
 import graphon_mv as gmv
 
@@ -31,13 +31,18 @@ def particle_steps(quick: bool) -> list[Row]:
         "torchsde": peers.torchsde_euler(particles, dt, steps),
         "torch loop": peers.torch_loop(particles, dt, steps),
     }
-    theirs = {name: seconds(run, 2) / steps for name, run in others.items()}
-    rows = []
-    for scheme in "bridge", "mirror":
-        settings = {"particles": particles, "replicas": 1, "dt": dt, "sampling": "independent"}
-        run = partial(gmv.simulate_limit, PROBLEM, dt * steps, scheme=scheme, rng=0, **settings)
-        rows += against(f"Step of 1,081,344 particles, {scheme}", seconds(run) / steps, theirs)
-    return rows
+    settings = {"particles": particles, "replicas": 1, "dt": dt, "sampling": "independent"}
+    ours = {
+        scheme: partial(gmv.simulate_limit, PROBLEM, dt * steps, scheme=scheme, rng=0, **settings)
+        for scheme in ("bridge", "mirror")
+    }
+    each = {name: took / steps for name, took in in_turns(others | ours, 2 if quick else 7).items()}
+    theirs = {name: each[name] for name in others}
+    return [
+        row
+        for scheme in ours
+        for row in against(f"Step of 1,081,344 particles, {scheme}", each[scheme], theirs)
+    ]
 
 
 def to_an_error(quick: bool) -> list[Row]:
@@ -57,8 +62,8 @@ def to_an_error(quick: bool) -> list[Row]:
             gmv.solve_fokker_planck, PROBLEM, TIMES, tolerance=1e-5
         ),
     }
-    rows = []
+    rows, ours = [], in_turns(engines, 5)
     for name, solve in engines.items():
         reached = error(solve().gamma.values[:, peers.ROWS, peers.COLUMNS])
-        rows += against(f"Ripple by {name} (error {reached:.1e})", seconds(solve), theirs)
+        rows += against(f"Ripple by {name} (error {reached:.1e})", ours[name], theirs)
     return rows

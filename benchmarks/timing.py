@@ -1,17 +1,33 @@
 """The stopwatch that the benchmarks share."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 #: A job, our seconds, a peer's name and its seconds.
 Row = tuple[str, float, str, float]
+Key = TypeVar("Key")
+
+#: A quick run repeats until its turn has lasted this many seconds.
+_SHORTEST_TURN = 0.1
 
 
-def seconds(run: Callable[[], object], repeats: int = 5) -> float:
-    """The best of several runs, after one that compiles and warms up."""
-    time.sleep(0.2)  # The last library's threads stop spinning.
-    run()
-    return min(once(run) for _ in range(repeats))
+def in_turns(runs: Mapping[Key, Callable[[], object]], rounds: int) -> dict[Key, float]:
+    """The best seconds of each run, after one that compiles and warms up.
+
+    They take turns, so that a slow spell of the machine cannot fall on just one of them.
+    """
+    calls = {}
+    for key, run in runs.items():
+        run()
+        calls[key] = math.ceil(_SHORTEST_TURN / once(run))
+    best = dict.fromkeys(runs, math.inf)
+    for _ in range(rounds):
+        for key, run in runs.items():
+            time.sleep(0.1)  # The last library's threads stop spinning.
+            best[key] = min(best[key], *(once(run) for _ in range(calls[key])))
+    return best
 
 
 def once(run: Callable[[], object]) -> float:

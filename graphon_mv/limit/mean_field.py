@@ -62,7 +62,8 @@ class MeanField:
         """The drift at values ``x`` of shape (..., cells, k). Without entrywise terms, k is 1."""
         drift = partials[0].unsqueeze(-1).neg()
         for k, feature in enumerate(self.entrywise, start=1):
-            drift = torch.addcmul(drift, partials[k].unsqueeze(-1), feature.slope(x), value=-1)
+            # addcmul would not vectorise with two operands that broadcast.
+            drift = (partials[k].unsqueeze(-1).neg() * feature.slope(x)).add_(drift)
         return drift
 
     def sigma(self, t: float, gamma: Tensor) -> Tensor:

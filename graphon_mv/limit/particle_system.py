@@ -49,12 +49,8 @@ class ParticleSystem:
         self.field, self.rule, self.time = sampling.field, sampling.rule, 0.0
         self.shape = sampling.replicas, self.field.cells.count, particles
         box = self.field.problem.box
-        self._walls = {
-            dtype: torch.tensor(
-                inner_walls(box, dtype), dtype=dtype, device=sampling.device
-            ).unbind()
-            for dtype in (torch.float32, torch.float64)
-        }
+        self._lo, self._hi = torch.tensor(box, dtype=torch.float64, device=sampling.device)
+        self._walls = {dtype: inner_walls(box, dtype) for dtype in (torch.float32, torch.float64)}
         for_start, for_noise, for_tags = rng.spawn(3)
         start = torch.from_numpy(stratified_start(self.field, self.shape, for_start))
         start = self.to_unit(start).to(sampling.device)
@@ -75,11 +71,11 @@ class ParticleSystem:
 
     def to_box(self, unit: Tensor) -> Tensor:
         """From [0, 1] to the box, in float64."""
-        return self._values(unit.double())
+        return torch.lerp(self._lo, self._hi, unit.double())  # It never rounds past its ends.
 
-    def _values(self, unit: Tensor) -> Tensor:
-        lo, hi = self._walls[unit.dtype]
-        return torch.lerp(lo, hi, unit)  # It never rounds past its ends.
+    def _values(self, x: Tensor) -> Tensor:
+        """`to_box` in the dtype of ``x``, and several times faster on many particles."""
+        return torch.add(self._lo, x, alpha=self.field.problem.width).clamp_(*self._walls[x.dtype])
 
     def statistic(self, row: int) -> Tensor:
         """A row of the particles' summary, of shape (replicas, cells), in the box's units."""
@@ -132,7 +128,7 @@ class ParticleSystem:
         return self.field.drift(partials.flatten(1).neg().to(x.dtype), self._values(x))
 
     def _moments(self, x: Tensor, means: Tensor) -> Tensor:
-        gamma = self._values(means)
+        gamma = self.to_box(means)
         if not self.field.entrywise:
             return gamma
         values = self._values(x).view(1, *self.shape)

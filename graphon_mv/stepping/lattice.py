@@ -18,13 +18,16 @@ from graphon_mv.checks import Array
 from graphon_mv.compiling import inlined
 from graphon_mv.stepping.lanes import arange, join, shuffle, view
 from graphon_mv.stepping.noise import as_uniforms, exponential, gaussian, to_uniform
-from graphon_mv.stepping.transfers import store
+from graphon_mv.stepping.transfers import load, store
 
 #: α for the normal and for the exponential, in units of 2⁻³²: the golden and the silver ratio.
 _STRIDES = round(2**31 * (math.sqrt(5) - 1)), round(2**32 * (math.sqrt(2) - 1))
 #: Ranks whose noise is made at once.
 _RANKS = 16
 _side_by_side = shuffle(k // 2 + k % 2 * _RANKS for k in range(2 * _RANKS))
+_even, _odd = (shuffle(range(first, 2 * _RANKS, 2)) for first in (0, 1))
+#: Entries of the table that are fetched before they are taken apart.
+FETCHED = 256
 
 
 def table_length(cells: int, particles: int) -> int:
@@ -43,12 +46,12 @@ def bucket_count(particles: int) -> int:
 
 @inlined
 def fill_table(table: Array, shifts: tuple[Any, ...]) -> None:
-    """The normal and the exponential of rank k, side by side at 2k and 2k + 1."""
-    for start in range(0, len(table) // 2, _RANKS):
+    """The normal and the exponential of each rank, side by side in one uint64."""
+    for start in range(0, len(table), _RANKS):
         rank = view(arange(_RANKS), np.uint32) + start
         normal = gaussian(to_uniform(rank * _STRIDES[0] + shifts[0], 24, 8))
         spread = exponential(to_uniform(rank * _STRIDES[1] + shifts[1], 24, 8))
-        store(table, 2 * start, _side_by_side(join(normal, spread)), 2 * _RANKS)
+        store(table, start, view(_side_by_side(join(normal, spread)), np.uint64), _RANKS)
 
 
 @inlined
@@ -78,13 +81,20 @@ def sort_into_buckets(
 
 
 @inlined
-def read_table(table: Array, buckets: Array, places: Array, normal: Array, spread: Array) -> None:
-    """Give each particle the next unused noise of its bucket."""
-    for i in range(len(buckets)):
-        bucket = buckets[i]
-        place = places[bucket]
-        places[bucket] = place + 1
-        normal[i], spread[i] = table[np.uint64(2 * place)], table[np.uint64(2 * place + 1)]
+def read_table(
+    table: Array, buckets: Array, places: Array, pairs: Array, normal: Array, spread: Array
+) -> None:
+    """Give each particle the next unused noise of its bucket. ``pairs`` is working space."""
+    for begin in range(0, len(buckets), FETCHED):
+        some = buckets[begin : begin + FETCHED]
+        for i in range(len(some)):
+            bucket = some[i]
+            place = places[bucket]
+            places[bucket], pairs[i] = place + 1, table[place]
+        for start in range(0, len(some), _RANKS):
+            both = view(load(pairs, start, _RANKS, _RANKS), np.float32)
+            store(normal, begin + start, _even(both), _RANKS)
+            store(spread, begin + start, _odd(both), _RANKS)
 
 
 def draw_lattice(x: Tensor, generator: torch.Generator) -> Tensor:

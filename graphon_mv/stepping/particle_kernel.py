@@ -78,6 +78,7 @@ def move_on_lattice(
     stamps: Array,
     buckets: Array,
     places: Array,
+    pairs: Array,
 ) -> float:
     """Move a group of rows one step, on lattice noise. ``stamps`` tell whose table is at hand."""
     particles, given = x.shape[1], (rule, x, summary, gradient, sigma, pace, root)
@@ -90,11 +91,12 @@ def move_on_lattice(
             fill_table(table, philox(key, np.uint64(0), replica, step, 0))
             stamps[thread, 0] = stamp
         word = np.int64(np.uint32(philox(key, np.uint64(1), row, step, 0)[0]))
-        start = word * (len(table) // 2 - particles + 1) >> 32
+        start = word * (len(table) - particles + 1) >> 32
         sort_into_buckets(x[row], summary[MEAN, row], summary[VARIANCE, row], bucket, place, start)
         moments = _NO_MOMENTS
         for begin in range(0, particles, BLOCK):
-            read_table(table, bucket[begin : min(begin + BLOCK, particles)], place, *own)
+            some = bucket[begin : min(begin + BLOCK, particles)]
+            read_table(table, some, place, pairs[thread], *own)
             moments = _move_block(*given, row, begin, own, moments)
     return 0.0
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.bits import new_key
-from graphon_mv.stepping.lattice import bucket_count, draw_lattice, table_length
+from graphon_mv.stepping.lattice import FETCHED, bucket_count, draw_lattice, table_length
 from graphon_mv.stepping.noise import (
     draw_uniforms,
     exponential,
@@ -98,11 +98,15 @@ class _Compiled(Particles):
         noise = space(2, BLOCK, dtype=torch.float32)
         self._rest: tuple[Any, ...] = rule.uses_spread, noise
         if lattice:
-            tables = np.zeros((len(noise), 2 * table_length(cells, particles)), dtype=np.float32)
-            sorting = (
-                space(size, dtype=torch.uint32) for size in (particles, bucket_count(particles))
+            self._rest = (
+                cells,
+                noise,
+                np.zeros((len(noise), table_length(cells, particles)), dtype=np.uint64),
+                space(1, dtype=torch.int64),
+                space(particles, dtype=torch.uint32),
+                space(bucket_count(particles), dtype=torch.uint32),
+                space(FETCHED, dtype=torch.uint64),
             )
-            self._rest = cells, noise, tables, space(1, dtype=torch.int64), *sorting
 
     def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
         x, summary = self.x.numpy(), self.summary.numpy()
