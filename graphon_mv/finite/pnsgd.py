@@ -26,7 +26,7 @@ from graphon_mv.stepping.walls import WALL_RULES
 #: Replicas run in groups of about this many entries, which fit a CPU's cache or fill a GPU.
 _GROUP_ENTRIES = {"cpu": 2**18, "cuda": 2**26}
 _WORKING_BYTES_PER_ENTRY = 72
-#: Observers cost several steps, so they are tried beforehand only if the first save is further off.
+#: The objective costs several steps, so it is tried beforehand only for a first save after these.
 _FEW_ITERATIONS = 128
 
 
@@ -115,8 +115,8 @@ def pnsgd(
             own = places if places.ndim == 1 else places[these]
             w = torch.from_numpy(start_matrices(problem, starts[these], own, for_start))
             w = w.to(device, dtype).contiguous()
-            if first == 0 and iterations[0] > _FEW_ITERATIONS:
-                record.rehearse(w)
+            if first == 0 and iterations[0]:
+                record.rehearse(w, observers if iterations[0] > _FEW_ITERATIONS else observe or ())
             increments = None if bm is None else Increments(bm, w, 0, end)
             stepping = MatrixScheme(rule, law, problem.box, problem.sigma != 0, increments)
             if gradient is None:

@@ -1,5 +1,6 @@
 """What the finite system leaves behind at the saved times."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,10 @@ class Record:
         self._scalars = {name: np.empty(shape[:2]) for name in observers}
         self._weights = None if dtype is None else torch.empty(shape, dtype=dtype, device="cpu")
 
-    def rehearse(self, w: Tensor) -> None:
+    def rehearse(self, w: Tensor, names: Iterable[str]) -> None:
         """Let a faulty observer fail before the long work."""
-        for name, observer in self._observers.items():
-            observed(name, observer, w[:1])
+        for name in names:
+            observed(name, self._observers[name], w[:1])
 
     def take(self, replicas: slice, time: int, w: Tensor) -> None:
         """Note the matrices of some replicas, at the saved time with this index."""

@@ -1,9 +1,7 @@
 """One run of the particle system, and what is recorded from it."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -25,8 +23,7 @@ class Run:
     fields: dict[str, Array]
     paths: dict[str, Array]
     objective: Array
-    #: The last law, for the one run that is kept.
-    law: Callable[[], tuple[Array, Array]]
+    law: tuple[Array, Array]
     particles: int
     steps: int
     #: The times stepped onto, if the run chose them.
@@ -76,7 +73,7 @@ class Runner:
         fields = {name: np.stack(values) for name, values in records.items()}
         paths = {name: fields.pop(name) for name in list(fields) if name.startswith("path")}
         objective, chosen = fields.pop("objective"), None if len(grid) <= taken else np.array(grid)
-        return Run(fields, paths, objective, partial(_atoms, system), particles, taken, chosen)
+        return Run(fields, paths, objective, _atoms(system), particles, taken, chosen)
 
     def _snapshot(self, system: ParticleSystem) -> dict[str, torch.Tensor]:
         replicas, gammas = system.shape[0], system.moments[0]

@@ -128,7 +128,7 @@ def simulate_limit(
         estimated_error=estimate.total_error,
     )
     result = limit_dataset(
-        cells, times, run.fields, objective=run.objective, law=run.law(), attrs=attrs
+        cells, times, run.fields, objective=run.objective, law=run.law, attrs=attrs
     )
     if not len(tags):
         return result

@@ -6,7 +6,15 @@ from scipy import special, stats
 
 from graphon_mv.stepping.bits import philox, sfc64
 from graphon_mv.stepping.lanes import arange, convert
-from graphon_mv.stepping.noise import NOISE_LAWS, draw_uniforms, fill_exponential, gaussian
+from graphon_mv.stepping.noise import (
+    NOISE_LAWS,
+    _squared_radius,
+    _turn,
+    draw_uniforms,
+    fill_exponential,
+    fill_gaussian,
+    gaussian,
+)
 from graphon_mv.stepping.transfers import load, store
 
 LAWS = {"gaussian": stats.norm(), "uniform": stats.uniform(-(3**0.5), 2 * 3**0.5)}
@@ -88,3 +96,42 @@ def test_the_two_normals_of_a_word_are_independent():
     features = np.concatenate([quarters, quarters**2])
     correlations = np.corrcoef(features) - np.eye(8)
     assert np.abs(correlations).max() < 4.5 * 5**0.5 / 2**9  # corr(Z, Z²) has variance 5/n.
+
+
+def test_no_draw_is_related_to_another_in_its_block_or_in_the_next_blocks_steps_or_streams():
+    @numba.njit
+    def blocks(out):
+        for k in range(len(out)):
+            fill_gaussian(out[k], out.shape[1], 7, k % 32, k // 32 % 32, k // 1024)
+
+    out = np.empty((4096, 256), dtype=np.float32)
+    blocks(out)
+
+    def strongest_echo(z):
+        echoes = np.fft.irfft(np.abs(np.fft.rfft(stats.zscore(z))) ** 2)[1:]
+        return np.abs(echoes).max() / len(z) ** 0.5
+
+    # The largest of half a million normals passes 6.7 once in 10⁵ tries.
+    z = out.ravel().astype(float)
+    assert max(strongest_echo(z), strongest_echo(z**2)) < 6.7
+    assert strongest_echo(z + 0.01 * np.roll(z, 256)) > 6.7
+
+
+def test_over_all_words_the_gaussian_has_its_moments_to_five_digits():
+    @numba.njit
+    def pairs(words):
+        out = np.empty((2, len(words)), dtype=np.float32)
+        for k in range(0, len(words), 8):
+            lanes = load(words, k, 8, 8)
+            first, second = _turn(lanes, _squared_radius(lanes, lanes)[1])
+            store(out[0], k, first, 8)
+            store(out[1], k, second, 8)
+        return out
+
+    # Each of the 2²² radii with one angle, and each of the 2¹⁰ angles with one radius.
+    radii = np.hypot(*pairs(np.arange(2**22, dtype=np.uint32) << 10 | 512).astype(float))
+    circle = pairs(np.arange(2**10, dtype=np.uint32)).astype(float) / radii[0]
+    for power in 1, 2, 3, 4:
+        moments = (radii**power).mean() * (circle**power).mean(axis=1)
+        assert moments == pytest.approx([stats.norm.moment(power)] * 2, rel=2e-5, abs=1e-12)
+    assert 5.5 < radii.max() < 5.7
