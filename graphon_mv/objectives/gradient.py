@@ -1,8 +1,7 @@
 """DR for every step of the finite system: the plan of an objective, written into one buffer."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,20 +13,16 @@ from graphon_mv.objectives.base import Objective
 from graphon_mv.objectives.density import HomDensity, add_orbit
 from graphon_mv.objectives.features import IDENTITY
 from graphon_mv.objectives.functional import Functional
-from graphon_mv.objectives.kernels import STRIPS_FROM, Entries, Kernels, Partials, upper_strips
+from graphon_mv.objectives.halves import HalvedKernels, Halves, worth_halving
+from graphon_mv.objectives.kernels import Entries, Kernels, Partials
 from graphon_mv.objectives.nodes import Chain, MatrixProduct
 from graphon_mv.objectives.sampling import Vertices, sampled_factors
 from graphon_mv.objectives.slope import Factors, Slope
 
-if TYPE_CHECKING:
-    from graphon_mv.objectives.gram import Gram
-
-#: With fewer terms than this in each entry of a product, halving it costs more than it saves.
-_SHALLOW = 64
-#: `Gram` beats a whole product from rows of this many bytes, and from this many in all × size.
-_GRAM_ROW, _GRAM_WORK = 320, 2**24
 #: Samples of up to this rank in all are left as factors, for the step to multiply.
 _MOST_FACTORS = 16
+#: Below this size, transposing a sample costs more than halving its product saves.
+_HALVED_SAMPLES_FROM = 256
 
 
 class Gradient:
@@ -46,11 +41,7 @@ class Gradient:
             None if batch is None else Vertices(like, batch, np.random.default_rng(rng))
         )
         self._out = torch.zeros_like(like, memory_format=torch.contiguous_format)
-        size = like.size(1)
-        self._halves = like.is_cpu and size >= STRIPS_FROM
-        self._grams = (
-            like.is_cpu and size * like.itemsize >= _GRAM_ROW and like.nbytes * size >= _GRAM_WORK
-        )
+        self._halves = Halves(self._out) if worth_halving(like) else None
         self._constant = 0.0
         self._products: list[tuple[float, plan.Orbit]] = []
         self._others: list[tuple[float, Callable[[Kernels, float, Partials], None]]] = []
@@ -66,7 +57,11 @@ class Gradient:
                 self._thin, self._products = [orbit for _, orbit in self._products], []
 
     def __call__(self, matrix: Tensor) -> Slope:
-        kernels = Kernels(Entries({IDENTITY: matrix}), None, self._vertices)
+        entries = Entries({IDENTITY: matrix})
+        if self._halves is None:
+            kernels = Kernels(entries, None, self._vertices)
+        else:
+            kernels = HalvedKernels(entries, self._vertices, self._halves)
         if self._others:
             partials = Partials()
             for weight, add_partials in self._others:
@@ -106,31 +101,20 @@ class Gradient:
 
     def _add_product(self, keep: int, weight: float, orbit: plan.Orbit, kernels: Kernels) -> None:
         """out ← keep·out + weight·(the orbit's kernel)."""
-        out, node = self._out, orbit.node
+        out, node, halves = self._out, orbit.node, self._halves
         if self._vertices is not None:
             left, right = sampled_factors(orbit, kernels, self._vertices)
-            left = left.mT
+            if halves is not None and out.size(1) >= _HALVED_SAMPLES_FROM:
+                halves[None].add(left.mT, right.mT, keep, weight)
+            else:
+                out.baddbmm_(left.mT, right, beta=keep, alpha=weight / right.size(1))
         elif not isinstance(node, MatrixProduct) or node in kernels:
             (out if keep else out.zero_()).add_(kernels[node], alpha=weight)
-            return
-        elif self._grams and isinstance(node, Chain) and node.root is not None:
-            self._gram.add(kernels[node.root], keep, weight / out.size(1))
-            return
+        elif halves is not None and isinstance(node, Chain):
+            halves[None].add(*node.rows(kernels), keep, weight)
         else:
             left, right = node.factors(kernels)
-        depth = left.size(2)
-        if self._halves and depth >= _SHALLOW:
-            for rows, columns in upper_strips(out.size(1)):
-                strip = left[:, rows], right[..., columns]
-                out[:, rows, columns].baddbmm_(*strip, beta=keep, alpha=weight / depth)
-        else:
-            out.baddbmm_(left, right, beta=keep, alpha=weight / depth)
-
-    @cached_property
-    def _gram(self) -> "Gram":
-        from graphon_mv.objectives.gram import Gram  # It loads numba and BLAS.
-
-        return Gram(self._out)
+            out.baddbmm_(left, right, beta=keep, alpha=weight / right.size(1))
 
 
 def _require_sampler(objective: Objective, batch: int) -> None:

@@ -115,11 +115,10 @@ class Chain(MatrixProduct):
         middle = len(self.links) // 2
         return chain(*self.links[:middle]), chain(*self.links[middle:])
 
-    @cached_property
-    def root(self) -> Node | None:
-        """A, if the product is A·Aᵀ."""
+    def rows(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        """A and Bᵀ, which are one object if they are equal."""
         left, right = self.halves
-        return left if left.T is right else None
+        return kernels[left], kernels[right.T]
 
     def factors(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
         left, right = self.halves

@@ -58,6 +58,21 @@ def test_the_upper_triangle_is_the_derivative(objective, replicas, size, dtype):
         assert error <= 100 * torch.finfo(dtype).eps * expected.abs().max()
 
 
+@pytest.mark.parametrize("batch", [None, 17])
+def test_half_products_agree_with_whole_ones_for_every_motif(batch, monkeypatch):
+    monkeypatch.setattr("graphon_mv.objectives.gradient._HALVED_SAMPLES_FROM", 0)
+    stack = matrices(2, 9)
+    for motif in nx.graph_atlas_g()[:209]:
+        slopes = []
+        for halved in False, True:
+            monkeypatch.setattr(
+                "graphon_mv.objectives.gradient.worth_halving", lambda _, answer=halved: answer
+            )
+            rng = np.random.default_rng(0)
+            slopes.append(fast_derivative(gmv.hom_density(motif), stack, batch, rng)(stack).triu())
+        torch.testing.assert_close(*slopes, rtol=1e-12, atol=0)
+
+
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("objective", OBJECTIVES, ids=str)
 def test_estimates_are_unbiased(objective, batch):

@@ -1,0 +1,47 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from graphon_mv.objectives.upper_product import UpperProduct
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 101, 101), (2, 90, 7), (3, 331, 200)])
+def test_it_adds_each_entry_of_the_upper_triangle_once(shape, threads, dtype, set_threads):
+    set_threads(threads)
+    a, b = torch.tensor(np.random.default_rng(0).random((2, *shape)), dtype=dtype)
+    expected = ((0.5 * a @ b.mT + 2 * a @ a.mT + b @ a.mT) / shape[2]).triu()
+    for mirrored in False, True:
+        out = torch.full((*shape[:2], shape[1]), torch.nan, dtype=dtype)
+        product = UpperProduct(out, mirrored)
+        product.add(a, b, 0, 0.5)
+        product.add(a, a, 1, 2.0)
+        product.add(b.mT.contiguous().mT, a, 1, 1.0)
+        torch.testing.assert_close(out.triu(), expected)
+    assert torch.equal(out, out.mT)
+
+
+def test_factors_of_another_shape_never_reach_blas():
+    product, factor = UpperProduct(torch.empty(2, 9, 9)), torch.ones(2, 9, 3)
+    for left, right in (factor, factor[..., :2]), (factor[:1], factor[:1]):
+        with pytest.raises(ValueError, match="do not fit"):
+            product.add(left, right, 0, 1.0)
+
+
+def test_blas_keeps_its_thread_counts(set_threads):
+    def products(_):
+        factor = torch.ones(1, 100, 100, dtype=torch.float64)
+        product = UpperProduct(torch.empty_like(factor))
+        for _ in range(200):
+            product.add(factor, factor, 0, 1.0)
+
+    set_threads(1)
+    with threadpool_limits(2, "blas"):
+        before = threadpool_info()
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(products, range(6)))
+        assert threadpool_info() == before
