@@ -109,7 +109,10 @@ def pnsgd(
     places, recorded = places_and_labels(problem.initial, labels, n, runs, for_labels)
     starts, record = problem.initial.for_replicas(runs), Record(observers, shape, kept_as)
     end = min(times[-1], iterations[-1] * tau)
-    with progress("pnsgd", int(iterations[-1]) * -(-runs // group)) as bar:
+    with (
+        progress("pnsgd", int(iterations[-1]) * -(-runs // group)) as bar,
+        torch.autocast(device.type, enabled=False),  # A caller's would override ``dtype``.
+    ):
         for first in range(0, runs, group):
             these = slice(first, first + group)
             own = places if places.ndim == 1 else places[these]

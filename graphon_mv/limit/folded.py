@@ -36,7 +36,8 @@ class FoldedSDE:
         field, (x, slope) = self._field, self._fold(y)
         x = x.unflatten(0, (-1, field.cells.count))
         moments = torch.stack([feature(x).mean(-1) for feature in field.features])
-        return field.drift(field.partials(moments), x).flatten(0, 1).to(y.dtype) * slope
+        drift = field.drift(field.unbuffered_partials(moments), x)
+        return drift.flatten(0, 1).to(y.dtype) * slope
 
     def g(self, t: Tensor, y: Tensor) -> Tensor:
         """The noise level of Y."""

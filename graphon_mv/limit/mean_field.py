@@ -48,11 +48,15 @@ class MeanField:
         return self.problem.objective.value_at(self._kernels(moments), self._widths)
 
     def partials(self, moments: Tensor) -> Tensor:
-        """DₖF(M), in the shape of ``moments``."""
+        """DₖF(M), in the shape of ``moments``. It keeps buffers, so it serves one run."""
         if not self.entrywise and self._widths is None and not moments.requires_grad:
             if (shape := moments.shape) not in self._derivatives:
                 self._derivatives[shape] = self._plain_derivative(moments)
             return self._derivatives[shape](moments)
+        return self.unbuffered_partials(moments)
+
+    def unbuffered_partials(self, moments: Tensor) -> Tensor:
+        """`partials` for an object that may be copied, or shared between threads or processes."""
         kernels = self._kernels(moments)
         partials = self.problem.objective.partials_at(kernels, self._widths)
         wholes = [partials.get(f, self._zero).expand_as(kernel) for f, kernel in kernels.items()]

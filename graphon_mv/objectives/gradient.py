@@ -28,8 +28,9 @@ _HALVED_SAMPLES_FROM = 256
 class Gradient:
     """W ↦ the upper triangle of DR(W), as `Objective.gradient_function` describes.
 
-    A term that ends in a matrix product is added to the buffer by that product, scaled. The
-    others go through `Objective.add_partials`.
+    A term that ends in a matrix product is added to the buffer by that product, scaled, unless
+    it is a sample so thin that it is left as `Factors`. The others go through
+    `Objective.add_partials`.
     """
 
     def __init__(

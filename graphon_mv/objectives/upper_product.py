@@ -5,7 +5,6 @@ threads of its own, which fight torch's, so each of our threads calls it for a b
 """
 
 import math
-import threading
 from typing import Any
 
 import llvmlite.binding
@@ -13,11 +12,11 @@ import numpy as np
 import torch
 from numba import types
 from numba.extending import get_cython_function_address
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.compiling import inlined
+from graphon_mv.objectives.blas_threads import one_blas_thread
 from graphon_mv.threads import Kernel, threads_for
 
 #: Bands start at multiples of this, which BLAS's own blocks divide.
@@ -29,7 +28,7 @@ _SQUARE = 32
 class UpperProduct:
     """Writes to ``out``, a contiguous CPU tensor of shape (replicas, n, n).
 
-    Below the diagonal it leaves finite numbers without meaning, or, if ``mirrored``, the image.
+    Below the diagonal it may write numbers without meaning, or, if ``mirrored``, the mirror image.
     """
 
     def __init__(self, out: Tensor, mirrored: bool = False) -> None:
@@ -52,34 +51,8 @@ class UpperProduct:
         if first.shape != second.shape or first.shape[:2] != self._out.shape[:2]:
             raise ValueError(f"{first.shape} and {second.shape} do not fit {self._out.shape}.")
         scalars = keep, weight / first.shape[2]
-        with _one_blas_thread:
+        with one_blas_thread:
             self._kernel(self._out, first, second, right is left, *scalars, *self._rest)
-
-
-class _OneBlasThread:
-    """Holds BLAS's own pools at one thread, for as long as any Python thread is inside.
-
-    A BLAS that runs on OpenMP needs no telling: it shares our pool.
-    """
-
-    def __init__(self) -> None:
-        self._pools = ThreadpoolController().select(threading_layer="pthreads").lib_controllers
-        self._lock, self._inside = threading.Lock(), 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._inside:
-                self._sizes = [pool.get_num_threads() for pool in self._pools]
-                for pool in self._pools:
-                    pool.set_num_threads(1)
-            self._inside += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._inside -= 1
-            if not self._inside:
-                for pool, size in zip(self._pools, self._sizes, strict=True):
-                    pool.set_num_threads(size)
 
 
 def _routine(name: str, arguments: int) -> Any:
@@ -92,7 +65,6 @@ def _routine(name: str, arguments: int) -> Any:
 _SSYRK, _DSYRK = _routine("ssyrk", 10), _routine("dsyrk", 10)
 _SGEMM, _DGEMM = _routine("sgemm", 13), _routine("dgemm", 13)
 _LOWER, _TRANSPOSED, _PLAIN = (np.frombuffer(letter, np.uint8) for letter in (b"L", b"T", b"N"))
-_one_blas_thread = _OneBlasThread()
 
 
 @inlined

@@ -36,6 +36,10 @@ class Matrices(ABC):
         self.w, self._scheme = w, scheme
         self._walls = inner_walls(scheme.box, w.dtype)
         w.clamp_(*self._walls)
+        # The bridge cancels a step against its push. Longer ones end at the wall all the same,
+        # and would leave no digits.
+        reach = (scheme.box[1] - scheme.box[0]) / math.sqrt(torch.finfo(w.dtype).eps)
+        self._reach = reach if scheme.rule.uses_spread else math.inf
 
     @abstractmethod
     def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
@@ -64,7 +68,8 @@ class _Compiled(Matrices):
         tiles = len(w) * tile_count(w.shape[1])
         self._kernel = Kernel(move_tile, formulas, w.dtype, threads_for(w.numel() // 2), tiles)
         noise = self._kernel.working_space(2, TILE**2, dtype=torch.float32)
-        self._rest = self._key, *self._walls, scheme.noisy, scheme.rule.uses_spread, noise
+        limits = *self._walls, self._reach
+        self._rest = self._key, *limits, scheme.noisy, scheme.rule.uses_spread, noise
         self._absent = np.empty((len(w), 0, 0), self._w.dtype)
         self._no_factors = self._absent, self._absent, self._absent.ravel()
 
@@ -100,7 +105,8 @@ class _OnTensors(Matrices):
             increment = increment + scale * scheme.noise.from_uniform(self._uniforms())
         if scheme.rule.uses_spread:
             spread = 2 * scale**2 * exponential(self._uniforms())
-        end = scheme.rule.step(self.w, increment, spread, *self._walls)[0]
+        bounded = increment.clamp(-self._reach, self._reach)
+        end = scheme.rule.step(self.w, bounded, spread, *self._walls)[0]
         torch.where(self._upper, end, end.mT, out=self.w)
         self._total += increment.triu().sum()
 

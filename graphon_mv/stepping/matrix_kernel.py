@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from graphon_mv.checks import Array
 from graphon_mv.compiling import inlined
 from graphon_mv.stepping.lanes import convert, total, zeros
@@ -39,6 +41,7 @@ def move_tile(
     key: int,
     lo: float,
     hi: float,
+    reach: float,
     noisy: bool,
     uses_spread: bool,
     noise: Array,
@@ -46,7 +49,8 @@ def move_tile(
     """Step one tile of ``w``, of shape (replicas, n, n), and sum its increments.
 
     The five arguments after ``w`` are a `Slope`, with empty arrays for its absent parts. ``scale``
-    is σ·√τ, of shape (replicas, 1, 1) or like ``w``. ``noise`` is working space for each thread.
+    is σ·√τ, of shape (replicas, 1, 1) or like ``w``. ``reach`` is the longest increment that
+    the rule is given. ``noise`` is working space for each thread.
     """
     n, draws = w.shape[1], (noise[thread, 0], noise[thread, 1])
     replica, tile = divmod(part, tile_count(n))
@@ -59,7 +63,7 @@ def move_tile(
         if uses_spread:
             fill_exponential(draws[1], size, key, part, step, 1)
     slope = upper[replica], constant, left_factor[replica], right_factor[replica], weights
-    given = rule, w[replica], slope, scale[replica], tau, lo, hi, draws
+    given = rule, w[replica], slope, scale[replica], tau, lo, hi, reach, draws
     used, increments = 0, 0.0
     for i in range(top, bottom, SIDE):
         for j in range(max(i, left), right, SIDE):
@@ -80,6 +84,7 @@ def _move_square(
     tau: float,
     lo: float,
     hi: float,
+    reach: float,
     draws: tuple[Array, Array],
     used: int,
     i: int,
@@ -102,7 +107,8 @@ def _move_square(
     normal = convert(load(draws[0], used, AREA, AREA), real)
     spread = 2 * level * level * convert(load(draws[1], used, AREA, AREA), real)
     increment = level * normal - tau * g
-    end = rule(load_square(w, i, j, height, width), increment, spread, lo, hi)[0]
+    bounded = torch.clamp(increment, -reach, reach)
+    end = rule(load_square(w, i, j, height, width), bounded, spread, lo, hi)[0]
     if i == j:
         store_square(w, i, j, height, width, from_upper(end))
     else:

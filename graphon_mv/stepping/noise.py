@@ -1,8 +1,8 @@
 """Laws of the noise.
 
-Each is a map from a uniform v on (-1, 1), which serves tensors and kernels alike. Kernels make
-independent noise two draws at a time, from one random 32-bit word. Every law stays exactly
-symmetric, and the Gaussian's tails end near 5.5 standard deviations.
+Each is a map from a uniform v on (-1, 1), which serves tensors and the lattice. Each also has a
+``fill`` for kernels, which makes independent draws two at a time from one random 32-bit word. The
+symmetric laws stay exactly so, and the Gaussian's tails end near 5.5 standard deviations.
 """
 
 from collections.abc import Callable
@@ -137,5 +137,5 @@ def draw_uniforms(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
 
 
 def as_uniforms(words: Tensor) -> Tensor:
-    """`to_uniform` for tensors, with all 24 bits of a float32."""
+    """Midpoints of 2²⁴ equal parts of (-1, 1), by the high bits of 32-bit words."""
     return (words.int() >> 7 | 1).float() * 2.0**-24

@@ -2,7 +2,7 @@
 
 ``x`` has shape (rows, particles), with one row for each cell of each replica, in the box [0, 1].
 The free increment is ``root``·σ·Z - ``pace``·``gradient``, where ``gradient`` has shape (rows, 1)
-or that of ``x``, and ``sigma`` (rows,). Arguments after ``step`` are settings, then working space
+or that of ``x``, and ``sigma`` (rows,). The two tasks end with their settings, then working space
 with one entry for each thread.
 """
 

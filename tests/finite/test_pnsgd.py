@@ -229,3 +229,13 @@ def test_float32_is_refused_where_it_would_lose_the_steps():
     with pytest.raises(ValueError, match=r"Use torch\.float64"):
         gmv.pnsgd(problem, 0.1, n=2, step=1e-5, dtype=torch.float32)
     assert gmv.pnsgd(problem, 0.1, n=2, step=1e-5).weights.max() == pytest.approx(100.03, abs=1e-9)
+
+
+@pytest.mark.parametrize("n", [32, 200])
+def test_a_callers_autocast_changes_nothing(n):
+    objective = gmv.cycle(4) + gmv.hom_density(nx.house_graph())
+    problem = gmv.Problem(objective, 0.5, sigma=0.2, box=(0, 1))
+    settings = {"n": n, "step": 0.1, "dtype": torch.float32, "rng": 0}
+    with torch.autocast("cpu"):
+        inside = gmv.pnsgd(problem, 0.3, **settings)
+    xr.testing.assert_equal(inside, gmv.pnsgd(problem, 0.3, **settings))

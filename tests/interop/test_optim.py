@@ -223,3 +223,15 @@ def test_a_parameter_spoilt_between_steps_is_refused():
 def test_refusals(change, error, message):
     with pytest.raises(error, match=message):
         PNSGD(**{"params": [matrix()], **NOISY, **change})
+
+
+@pytest.mark.parametrize("scheme", ["projection", "bridge"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [1e9, -1e9, 1e21, -1e30])
+def test_a_huge_gradient_ends_at_the_wall(size, dtype, scheme, device):
+    w = matrix(9, dtype=dtype, device=device)
+    optimizer = PNSGD([w], **NOISY | {"box": (-1, 1)}, scheme=scheme)
+    w.grad = torch.full_like(w, size)
+    optimizer.step()
+    rounding = 2 * torch.finfo(dtype).eps ** 0.5
+    torch.testing.assert_close(w.detach(), -w.grad.sign(), rtol=0, atol=rounding)

@@ -1,5 +1,6 @@
 """The particle engine against values that are known without it."""
 
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -122,6 +123,16 @@ def test_torchsde_agrees_with_the_kernel_and_tells_another_sigma_apart():
         misses(folded, gmv.simulate_limit(turan(sigma=0.35), [0.25, 0.5], **settings).gamma.values)
         > 6
     )
+
+
+def test_as_sde_keeps_nothing_from_one_call_to_the_next():
+    problem = gmv.Problem(gmv.triangle(), gmv.ripple, sigma=0, box=(0, 1))
+    sde = gmv.as_sde(problem, resolution=8, particles=1)
+    with torch.inference_mode():
+        first = sde.f(0, sde.y0)
+    # DR is quadratic.
+    for each in sde, pickle.loads(pickle.dumps(sde)):
+        torch.testing.assert_close(each.f(0, sde.y0 / 2), first / 4)
 
 
 def test_stock_torchsde_integrates_as_sde():

@@ -1,9 +1,6 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 import torch
-from threadpoolctl import threadpool_info, threadpool_limits
 
 from graphon_mv.objectives.upper_product import UpperProduct
 
@@ -30,18 +27,3 @@ def test_factors_of_another_shape_never_reach_blas():
     for left, right in (factor, factor[..., :2]), (factor[:1], factor[:1]):
         with pytest.raises(ValueError, match="do not fit"):
             product.add(left, right, 0, 1.0)
-
-
-def test_blas_keeps_its_thread_counts(set_threads):
-    def products(_):
-        factor = torch.ones(1, 100, 100, dtype=torch.float64)
-        product = UpperProduct(torch.empty_like(factor))
-        for _ in range(200):
-            product.add(factor, factor, 0, 1.0)
-
-    set_threads(1)
-    with threadpool_limits(2, "blas"):
-        before = threadpool_info()
-        with ThreadPoolExecutor(3) as pool:
-            list(pool.map(products, range(6)))
-        assert threadpool_info() == before
