@@ -106,7 +106,8 @@ class Gradient:
         if self._vertices is not None:
             left, right = sampled_factors(orbit, kernels, self._vertices)
             if halves is not None and out.size(1) >= _HALVED_SAMPLES_FROM:
-                halves[None].add(left.mT, right.mT, keep, weight)
+                rows = left.mT
+                halves[None].add(rows, rows if right is left else right.mT, keep, weight)
             else:
                 out.baddbmm_(left.mT, right, beta=keep, alpha=weight / right.size(1))
         elif not isinstance(node, MatrixProduct) or node in kernels:

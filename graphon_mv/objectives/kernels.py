@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from graphon_mv.objectives.sampling import Vertices
 
 #: The least size at which a symmetric product is worth cutting into strips.
-STRIPS_FROM = 192
+STRIPS_FROM = 257
 
 #: A coefficient: one number, or one for each kernel, of shape (..., 1, 1).
 Weight: TypeAlias = float | Tensor
@@ -81,7 +81,7 @@ class Kernels:
         size = left.shape[-1]
         if self.widths is not None:
             left = left * self.widths
-        if symmetric and size > 256:
+        if symmetric and size >= STRIPS_FROM:
             product = left.new_empty(left.shape)
             for rows, columns in upper_strips(size):
                 block = product[..., rows, columns] = left[..., rows, :] @ right[..., columns]
@@ -132,5 +132,5 @@ def distinct(features: Iterable[Feature]) -> tuple[Feature, ...]:
 @cache
 def upper_strips(size: int) -> tuple[tuple[slice, slice], ...]:
     """(rows, columns) that cover the upper triangle, each wide enough to keep BLAS at speed."""
-    width = size if size < STRIPS_FROM else 64 if size <= 512 else 128 * max(1, size // 1536)
+    width = 64 if size <= 512 else 128 * max(1, size // 1536)
     return tuple((slice(j + width), slice(j, j + width)) for j in range(0, size, width))

@@ -103,12 +103,12 @@ class _OnTensors(Matrices):
             increment = increment + scale / math.sqrt(tau) * scheme.increments.between(t, t + tau)
         elif scheme.noisy:
             increment = increment + scale * scheme.noise.from_uniform(self._uniforms())
+        self._total += increment.triu().sum()
         if scheme.rule.uses_spread:
             spread = 2 * scale**2 * exponential(self._uniforms())
-        bounded = increment.clamp(-self._reach, self._reach)
-        end = scheme.rule.step(self.w, bounded, spread, *self._walls)[0]
+            increment = increment.clamp(-self._reach, self._reach)
+        end = scheme.rule.step(self.w, increment, spread, *self._walls)[0]
         torch.where(self._upper, end, end.mT, out=self.w)
-        self._total += increment.triu().sum()
 
     def seek(self, step: int) -> None:
         self._generator.manual_seed(self._seed + step)
