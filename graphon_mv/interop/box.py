@@ -82,6 +82,8 @@ class Box:
         lower, upper = _rounded_inwards(lo, hi, y0)
         self._lo, self._hi = lower.expand_as(y0), upper.expand_as(y0)
         self._inverse_width, self._narrowest = 1 / (upper - lower), float((hi - lo).min())
+        # Only two walls bound the bridge's step, which it squares and cancels against its push.
+        self._needs_float64 = rule.uses_spread and bool(np.isinf(hi - lo).any())
 
     def admit(self, y0: Tensor) -> Tensor:
         """``y0`` with its rounding errors moved inside, and its gradient left whole."""
@@ -121,6 +123,8 @@ class Box:
         if self.rule.step is walls.mirror:
             return _mirror(x, increment, lo, hi)
         spread = spread[near]
+        if self._needs_float64:
+            increment = increment.double()
         if not self.rule.uses_spread or spread.all():
             return self.rule.step(x, increment, spread, lo, hi)
         # Without noise the bridge is the projection, which has no square root of 0 to derive.

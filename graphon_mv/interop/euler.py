@@ -76,7 +76,13 @@ class ReflectedEuler:
             _refuse_non_finite(self.t, drift=drift, diffusion=diffusion, state=y)
         near = self._box.near_walls(self.y, increment, spread)
         if len(near[0]):
-            y[near], *pushes = self._box.step(near, self.y, increment, spread)
+            reflected, *pushes = self._box.step(near, self.y, increment, spread)
+            y[near] = reflected = reflected.to(y.dtype)
+            if not math.isfinite(reflected.detach().sum()):
+                raise ValueError(
+                    f"At t = {self.t:g} a step of sde overflows {y.dtype} at a wall. "
+                    "Lower dt, or rescale the state."
+                )
             for total, push in zip(self.local_times, pushes, strict=False):
                 total.index_put_(near, push.double(), accumulate=True)
         self.y, self.t = y, end

@@ -127,6 +127,32 @@ def test_float32_stays_inside_the_true_box(scheme):
     assert 0.7 <= ys.double().min() <= ys.double().max() <= 1.1
 
 
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_strong_drift_holds_float32_in_the_exponential_layer(side):
+    speed, sigma = 1e5, 0.3
+    y0, box = full(side * 0.5, 20_000, dtype=torch.float32), sorted((0, side * INF))
+    end = gmv.sdeint(SDE(-side * speed, sigma), y0, [0, 0.01], box=box, dt=0.01, rng=0)[-1]
+    assert errors_off(side * end, sigma**2 / (2 * speed)) < 4.5
+
+
+@pytest.mark.parametrize("speed", [1e7, 1e25])
+def test_a_huge_float32_step_ends_at_the_wall(speed):
+    y0 = full(0.5, 100, dtype=torch.float32)
+    y, up, _ = gmv.sdeint(
+        SDE(-speed, 0.3), y0, [0, 0.01], box=(0.2, None), dt=0.01, local_times=True, rng=0
+    )
+    torch.testing.assert_close(y[-1], torch.full_like(y0, 0.2))
+    torch.testing.assert_close(up[-1], torch.full_like(y0, speed * 0.01 - 0.3))
+
+
+@pytest.mark.parametrize(
+    ("drift", "sigma", "dtype"), [(0.0, 1e25, torch.float32), (-1e200, 1.0, torch.float64)]
+)
+def test_a_step_that_overflows_at_the_wall_is_refused(drift, sigma, dtype):
+    with pytest.raises(ValueError, match="At t = 0 a step of sde overflows"):
+        gmv.sdeint(SDE(drift, sigma), full(1.0, dtype=dtype), [0, 1], box=(0, None), dt=1, rng=0)
+
+
 def test_without_noise_the_wall_takes_up_the_drift():
     result = gmv.sdeint(SDE(1.0, 0.0), full(0.0), [0, 3], box=(-1, 1), dt=0.4, local_times=True)
     assert [float(path[-1]) for path in result] == pytest.approx([1, 0, 2])
