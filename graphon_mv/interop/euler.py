@@ -72,16 +72,16 @@ class ReflectedEuler:
         if self._box.rule.uses_spread:
             spread = diffusion.square() * (next(self._exponentials) * (2 * dt))
         y = self.y + increment
-        if not math.isfinite(y.detach().sum()):  # Checked before a wall can hide it.
+        if _non_finite_entry(y):  # Checked before a wall can hide it.
             _refuse_non_finite(self.t, drift=drift, diffusion=diffusion, state=y)
         near = self._box.near_walls(self.y, increment, spread)
         if len(near[0]):
             reflected, *pushes = self._box.step(near, self.y, increment, spread)
-            y[near] = reflected = reflected.to(y.dtype)
-            if not math.isfinite(reflected.detach().sum()):
+            y[near] = reflected.to(y.dtype)
+            if where := _non_finite_entry(y):
                 raise ValueError(
-                    f"At t = {self.t:g} a step of sde overflows {y.dtype} at a wall. "
-                    "Lower dt, or rescale the state."
+                    f"At t = {self.t:g} a step of sde overflows {y.dtype} at a wall, in entry "
+                    f"{where}. Lower dt, or rescale the state."
                 )
             for total, push in zip(self.local_times, pushes, strict=False):
                 total.index_put_(near, push.double(), accumulate=True)
@@ -102,11 +102,16 @@ def _exponentials(*shape: Any, **options: Any) -> Tensor:
     return torch.rand(*shape, **options).neg_().log1p_().neg_()
 
 
+def _non_finite_entry(values: Tensor) -> tuple[int, ...] | None:
+    if math.isfinite(values.detach().sum()):  # Far quicker than a search, but it can overflow.
+        return None
+    bad = (~values.isfinite()).nonzero()
+    return tuple(bad[0].tolist()) if len(bad) else None
+
+
 def _refuse_non_finite(t: float, **suspects: Tensor) -> None:
     for name, values in suspects.items():
-        bad = (~values.isfinite()).nonzero()
-        if len(bad):
-            where = tuple(bad[0].tolist())
+        if where := _non_finite_entry(values):
             raise ValueError(
                 f"The {name} of sde turned {values[where].item():g} at t = {t:g}, in entry "
                 f"{where}. Lower dt, or choose a box on which f and g are finite."

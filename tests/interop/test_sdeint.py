@@ -153,6 +153,18 @@ def test_a_step_that_overflows_at_the_wall_is_refused(drift, sigma, dtype):
         gmv.sdeint(SDE(drift, sigma), full(1.0, dtype=dtype), [0, 1], box=(0, None), dt=1, rng=0)
 
 
+def test_an_overflow_names_its_entry():
+    sde = SDE(0.0, torch.tensor([1.0, 1e25]))
+    with pytest.raises(ValueError, match=r"overflows .* in entry \(0, 1\)"):
+        gmv.sdeint(sde, full(1.0, d=2, dtype=torch.float32), [0, 1], box=(0, None), dt=1, rng=0)
+
+
+def test_finite_values_whose_sum_overflows_are_kept():
+    y0 = full(2.0**126, 100, dtype=torch.float32)
+    ys = gmv.sdeint(SDE(-1e37, 0.0), y0, [0, 1], box=(2.0**126, None), dt=1, scheme="projection")
+    assert torch.equal(ys[-1], y0)
+
+
 def test_without_noise_the_wall_takes_up_the_drift():
     result = gmv.sdeint(SDE(1.0, 0.0), full(0.0), [0, 3], box=(-1, 1), dt=0.4, local_times=True)
     assert [float(path[-1]) for path in result] == pytest.approx([1, 0, 2])
