@@ -15,7 +15,7 @@ from graphon_mv.graphons.functions import FunctionGraphon, function_name
 from graphon_mv.graphons.laws import Law, Replicas
 from graphon_mv.graphons.starts import as_law
 from graphon_mv.graphons.step import StepGraphon, block_widths
-from graphon_mv.objectives.base import Objective
+from graphon_mv.objectives.objective import Objective
 
 #: Cells a side for a start that has no blocks of its own.
 DEFAULT_RESOLUTION = 32

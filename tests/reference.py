@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import graphon_mv as gmv
+from graphon_mv.objectives.buffered.gradient import Gradient
 
 RIPPLE_TIMES = [0.5, 1, 2, 4]
 
@@ -55,5 +56,5 @@ def worst_rms(error):
 
 def fast_derivative(objective, like, batch, rng):
     """The derivative as pnsgd takes it, in one piece. Only its upper triangle counts."""
-    gradient = objective.gradient_function(like, batch, rng)
+    gradient = Gradient(objective, like, batch, rng)
     return lambda w: gradient(w).dense()

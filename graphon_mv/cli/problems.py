@@ -5,7 +5,7 @@ import sys
 
 from graphon_mv.cli.arguments import Source
 from graphon_mv.graphons.families import ripple
-from graphon_mv.objectives.motifs import edge, triangle
+from graphon_mv.objectives.motifs.named import edge, triangle
 from graphon_mv.problem import Problem
 
 

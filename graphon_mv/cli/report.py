@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv.cli.arguments import Step
-from graphon_mv.cli.cross_check import STANDARD_ERRORS
 from graphon_mv.problem import Problem
+from graphon_mv.studies.cross_check import STANDARD_ERRORS
 
 
 def verify_report(

@@ -8,20 +8,20 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from graphon_mv import plot
+from graphon_mv.batch.tasks import task_rng
 from graphon_mv.checks import ROUNDING
 from graphon_mv.cli.arguments import Step
-from graphon_mv.cli.cross_check import cross_check
 from graphon_mv.cli.output import PAPER, Outcome, Status
 from graphon_mv.cli.problems import load_problem, turan
 from graphon_mv.cli.report import verify_report
 from graphon_mv.graphons.convert import coarsen
 from graphon_mv.metrics.cut_norm import require_size
-from graphon_mv.studies.algorithm import Pnsgd
-from graphon_mv.studies.arguments import study_times
-from graphon_mv.studies.convergence import convergence_study
-from graphon_mv.studies.default_limit import default_limit
-from graphon_mv.studies.pace import measure_pace, step_scale, steps_for
-from graphon_mv.studies.tasks import task_rng
+from graphon_mv.studies.common.algorithm import Pnsgd
+from graphon_mv.studies.common.arguments import study_times
+from graphon_mv.studies.common.default_step import measure_pace, step_scale, steps_for
+from graphon_mv.studies.convergence.default_limit import default_limit
+from graphon_mv.studies.convergence.study import convergence_study
+from graphon_mv.studies.cross_check import cross_check
 
 #: The third panel averages W⁽ⁿ⁾ over this many blocks a side.
 _BLOCKS = 32

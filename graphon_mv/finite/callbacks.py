@@ -10,8 +10,8 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
-from graphon_mv.objectives.base import Objective
-from graphon_mv.objectives.slope import Slope
+from graphon_mv.objectives.buffered.parts import Slope
+from graphon_mv.objectives.objective import Objective
 
 Observer: TypeAlias = Objective | Callable[[Tensor], Any]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from graphon_mv.objectives.slope import Slope
+from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.problem import Problem
 from graphon_mv.stepping import devices
-from graphon_mv.stepping.matrices import Matrices
+from graphon_mv.stepping.matrix_step import Matrices
 from graphon_mv.stepping.walls import WallRule
 
 _ITERATIONS_PER_REPORT = 16

@@ -13,14 +13,16 @@ from graphon_mv.finite.callbacks import Observer, checked_observers, user_gradie
 from graphon_mv.finite.iteration import Iteration
 from graphon_mv.finite.record import Record
 from graphon_mv.finite.start import generators, places_and_labels, start_matrices, vertex_count
+from graphon_mv.objectives.buffered.gradient import Gradient
+from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.problem import Problem, require_problem
+from graphon_mv.progress import progress
 from graphon_mv.results.provenance import provenance, storable
 from graphon_mv.stepping import devices
-from graphon_mv.stepping.brownian import Increments
 from graphon_mv.stepping.clock import as_times, iterations_at
-from graphon_mv.stepping.matrices import MatrixScheme, matrices_at
-from graphon_mv.stepping.noise import NOISE_LAWS
-from graphon_mv.stepping.progress import progress
+from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
+from graphon_mv.stepping.noise.brownian import Increments
+from graphon_mv.stepping.noise.laws import NOISE_LAWS
 from graphon_mv.stepping.walls import WALL_RULES
 
 #: Replicas run in groups of about this many entries, which fit a CPU's cache or fill a GPU.
@@ -122,8 +124,9 @@ def pnsgd(
                 record.rehearse(w, observers if iterations[0] > _FEW_ITERATIONS else observe or ())
             increments = None if bm is None else Increments(bm, w, 0, end)
             stepping = MatrixScheme(rule, law, problem.box, problem.sigma != 0, increments)
+            slope: Callable[[torch.Tensor], Slope]
             if gradient is None:
-                slope = problem.objective.gradient_function(w, batch, for_gradient)
+                slope = Gradient(problem.objective, w, batch, for_gradient)
             else:
                 slope = user_gradient(gradient, problem.objective, for_gradient)
             state = Iteration(problem, matrices_at(w, stepping, for_noise), slope, rule, tau)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import are_equal, equal_refinement
-from graphon_mv.limit.probe import refuse_hidden_entrywise_terms
+from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
+from graphon_mv.objectives.buffered.gradient import Gradient
 from graphon_mv.objectives.features import IDENTITY, Feature
 from graphon_mv.problem import Problem
 
@@ -87,7 +88,7 @@ class MeanField:
         pack = (
             size**2 * torch.arange(len(matrices), device=like.device).view(*batch, 1) + self._upper
         )
-        gradient = self.problem.objective.gradient_function(matrices, None, None)
+        gradient = Gradient(self.problem.objective, matrices, None, None)
 
         def derivative(gamma: Tensor) -> Tensor:
             torch.gather(gamma, -1, unpack, out=entries)

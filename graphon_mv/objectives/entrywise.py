@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from graphon_mv.objectives.base import Objective
+from graphon_mv.objectives.evaluation import Kernels, Partials, Weight
 from graphon_mv.objectives.features import Entropy, Feature, as_feature
-from graphon_mv.objectives.kernels import Kernels, Partials, Weight
+from graphon_mv.objectives.objective import Objective
 
 
 class Entrywise(Objective):

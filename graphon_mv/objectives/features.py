@@ -12,7 +12,7 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.graphons.functions import function_name
-from graphon_mv.objectives.user import UserFunction
+from graphon_mv.objectives.user_function import UserFunction
 
 
 class Feature(ABC):

@@ -10,11 +10,11 @@ from torch import Tensor
 from graphon_mv.checks import brief
 from graphon_mv.graphons.functions import function_name
 from graphon_mv.graphons.step import equal_refinement
-from graphon_mv.objectives.base import Objective
 from graphon_mv.objectives.entrywise import Entrywise
+from graphon_mv.objectives.evaluation import Kernels, Partials, Weight, distinct
 from graphon_mv.objectives.features import IDENTITY, Feature, as_feature
-from graphon_mv.objectives.kernels import Kernels, Partials, Weight, distinct
-from graphon_mv.objectives.user import UserFunction
+from graphon_mv.objectives.objective import Objective
+from graphon_mv.objectives.user_function import UserFunction
 
 
 class Functional(Objective):

@@ -11,7 +11,7 @@ from matplotlib.colors import Colormap, Normalize
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.graphons.step import StepGraphon
-from graphon_mv.studies.trajectories import Trajectory, as_trajectory, shared_times
+from graphon_mv.results.trajectories import Trajectory, as_trajectory, shared_times
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array
-from graphon_mv.objectives.motifs import edge, triangle
+from graphon_mv.objectives.motifs.named import edge, triangle
 from graphon_mv.plot.canvas import axes
-from graphon_mv.studies.trajectories import as_trajectory
+from graphon_mv.results.trajectories import as_trajectory
 
 _REGION = "feasible densities"
 

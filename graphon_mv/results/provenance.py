@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphon_mv.graphons.functions import function_name
-from graphon_mv.objectives.base import Objective
+from graphon_mv.objectives.objective import Objective
 from graphon_mv.problem import Problem
 
 #: Raise this, and add a migration to `load`, whenever a stored name changes its meaning.

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv.compiling import inlined
+from graphon_mv.native.compiling import inlined
 
 Step: TypeAlias = tuple[Tensor, Tensor, Tensor]
 

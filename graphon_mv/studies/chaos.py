@@ -9,17 +9,21 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv import checks
+from graphon_mv.batch.checkpoint import Checkpoint, Folder
+from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.checks import Array, Seed
 from graphon_mv.graphons.step import block_of, block_widths, midpoints
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
-from graphon_mv.studies.algorithm import Pnsgd
-from graphon_mv.studies.arguments import as_sizes, checked_options, study_times
-from graphon_mv.studies.checkpoint import Checkpoint, Folder
-from graphon_mv.studies.entries import law_distances, pooled_correlations, pooled_covariances
-from graphon_mv.studies.pace import steps_for
-from graphon_mv.studies.reference import solve_limit
-from graphon_mv.studies.tasks import require_executor, run_tasks, task_rng
+from graphon_mv.studies.common.algorithm import Pnsgd
+from graphon_mv.studies.common.arguments import as_sizes, checked_options, study_times
+from graphon_mv.studies.common.default_step import steps_for
+from graphon_mv.studies.common.reference import solve_limit
+from graphon_mv.studies.entry_statistics import (
+    law_distances,
+    pooled_correlations,
+    pooled_covariances,
+)
 
 _OPTIONS = "batch", "gradient", "noise", "scheme", "dtype", "device"
 #: An odd count keeps round numbers, such as a start of 0.5, off the bins' edges.

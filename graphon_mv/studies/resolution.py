@@ -8,16 +8,16 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv import checks
+from graphon_mv.batch.checkpoint import Checkpoint, Folder
+from graphon_mv.batch.fingerprints import problem_settings
+from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.checks import Array, Seed
+from graphon_mv.comparison import gaps
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
 from graphon_mv.stepping.clock import as_times
-from graphon_mv.studies.arguments import as_sizes, kernels_at
-from graphon_mv.studies.checkpoint import Checkpoint, Folder
-from graphon_mv.studies.compare import gaps
-from graphon_mv.studies.fingerprints import problem_settings
-from graphon_mv.studies.reference import label_errors, solve_limit
-from graphon_mv.studies.tasks import require_executor, run_tasks, task_rng
+from graphon_mv.studies.common.arguments import as_sizes, kernels_at
+from graphon_mv.studies.common.reference import label_errors, solve_limit
 
 #: The default tolerance, as a share of the box's width.
 _TOLERANCE = 4e-4

@@ -8,10 +8,10 @@ import pytest
 import xarray as xr
 
 import graphon_mv as gmv
-from graphon_mv.cli import cross_check as checking
 from graphon_mv.cli.arguments import parse
 from graphon_mv.cli.verify import status_of, verify_figure
-from graphon_mv.studies.pace import measure_pace, small_limit
+from graphon_mv.studies import cross_check as checking
+from graphon_mv.studies.common.default_step import measure_pace, small_limit
 
 from reference import turan
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from graphon_mv.stepping.lanes import total, zeros
+from graphon_mv.native.lanes import total, zeros
 from graphon_mv.stepping.walls import WALL_RULES, bridge, mirror
 
 

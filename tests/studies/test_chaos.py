@@ -6,7 +6,7 @@ import xarray as xr
 from scipy import stats
 
 import graphon_mv as gmv
-from graphon_mv.studies.entries import law_distances, pooled_covariances
+from graphon_mv.studies.entry_statistics import law_distances, pooled_covariances
 
 from reference import reflected_density, turan
 

@@ -1,0 +1,1 @@
+"""Many independent tasks: executors, checkpoints and sweeps."""

@@ -1,1 +1,0 @@
-"""Reflecting walls for the torch ecosystem."""

@@ -1,0 +1,1 @@
+"""What the engines without sampling share."""

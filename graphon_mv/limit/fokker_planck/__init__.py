@@ -1,0 +1,1 @@
+"""The limit by the Fokker-Planck equation of each cell."""

@@ -1,0 +1,1 @@
+"""The limit by interacting particles."""

@@ -1,0 +1,106 @@
+"""The particle system as an SDE without walls, which stock torchsde can integrate.
+
+If dY = b(X)·fold′(Y) dt + σ dB on the line, then X = fold(Y) is the reflected process. This
+shares no wall rule, noise or time stepping with the compiled kernel, so it is a check on it.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv import checks
+from graphon_mv.checks import Seed
+from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.particles.system import ParticleSystem, Sampling, stratified_start
+from graphon_mv.problem import Problem, require_problem
+
+
+class FoldedSDE:
+    """An Itô SDE with diagonal noise for ``torchsde.sdeint``.
+
+    Its state has one row for each cell i ≤ j (of each replica), and one column for each particle.
+
+    Attributes
+    ----------
+    y0 : float64 tensor
+        The start.
+    """
+
+    noise_type, sde_type = "diagonal", "ito"
+
+    def __init__(self, field: MeanField, y0: Tensor) -> None:
+        self._field, self.y0 = field, y0
+
+    def f(self, t: Tensor, y: Tensor) -> Tensor:
+        """The drift of Y."""
+        field, (x, slope) = self._field, self._fold(y)
+        x = x.unflatten(0, (-1, field.cells.count))
+        moments = torch.stack([feature(x).mean(-1) for feature in field.features])
+        drift = field.drift(field.unbuffered_partials(moments), x)
+        return drift.flatten(0, 1).to(y.dtype) * slope
+
+    def g(self, t: Tensor, y: Tensor) -> Tensor:
+        """The noise level of Y."""
+        # A constant σ needs only Γ's shape, which one column gives.
+        sample = y if callable(self._field.problem.sigma) else y[:, :1]
+        gamma = self.values(sample).mean(-1).view(-1, self._field.cells.count)
+        return self._field.sigma(float(t), gamma).to(y.dtype).view(-1, 1).expand_as(y)
+
+    def values(self, ys: Tensor) -> Tensor:
+        """X = fold(Y), in the shape of ``ys``."""
+        return self._fold(ys)[0]
+
+    def gamma(self, ys: Tensor) -> Tensor:
+        """Γ, of shape (time, m, m), from what ``torchsde.sdeint`` returns."""
+        return self.values(ys).mean(-1)[..., self._field.cells.index]
+
+    def _fold(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        lo, hi = self._field.problem.box
+        period, height = 2 * (hi - lo), y.double() - lo
+        sawtooth = height - period * (height / period).round()
+        return (lo + sawtooth.abs()).clamp(lo, hi), y.new_ones(()).copysign(sawtooth.to(y.dtype))
+
+
+def as_sde(
+    problem: Problem, *, resolution: int | None = None, particles: int = 1024, rng: Seed = None
+) -> FoldedSDE:
+    """The particle system of the limit, as an object for ``torchsde.sdeint``.
+
+    Integrate it from ``sde.y0`` with ``method="euler"``, and read Γ with ``sde.gamma(ys)``.
+    Choose a ``dt`` that divides the times, since torchsde interpolates between its steps.
+    ``rng`` places the particles of a start that is a law; the noise is torchsde's.
+    """
+    cells = require_problem(problem).cells(resolution)
+    shape = 1, cells.count, checks.count("particles", particles)
+    request = f"resolution={cells.size} with particles={particles:,}"
+    checks.require_memory(64 * cells.count * shape[2], request, "Lower one of them.")
+    field = MeanField(problem, cells)
+    start = stratified_start(field, shape, np.random.default_rng(checks.seed_from(rng)))
+    return FoldedSDE(field, torch.from_numpy(start).expand(shape)[0].contiguous())
+
+
+class FoldedSystem(ParticleSystem):
+    """Replicas of the particle system, stepped by ``torchsde.sdeint`` with Euler's method."""
+
+    has_local_times = False
+    most_work = 2e10
+
+    def __init__(self, sampling: Sampling, particles: int, rng: np.random.Generator) -> None:
+        super().__init__(sampling, particles, rng)
+        self._sde, self._rng = FoldedSDE(self.field, self.to_box(self.particles.x)), rng
+        self._y = self._sde.y0
+
+    def step_to(self, end: float) -> None:
+        import torchsde
+
+        y, ts = self._y, self._y.new_tensor([self.time, end])
+        bm = torchsde.BrownianInterval(
+            self.time, end, y.shape, y.dtype, y.device, entropy=int(self._rng.integers(2**63))
+        )
+        # A dt past the end makes one exact step, where rounding could leave a sliver of a second.
+        dt = 2 * (end - self.time)
+        self._y = torchsde.sdeint(self._sde, y, ts, bm=bm, method="euler", dt=dt)[-1]
+        self.particles.x = self.to_unit(self._sde.values(self._y))
+        self.particles.summarise(self.particles.x)
+        self.time = end
+        self._take_stock()

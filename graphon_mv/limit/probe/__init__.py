@@ -1,0 +1,1 @@
+"""The check that a user's function has a graphon limit."""

@@ -1,0 +1,1 @@
+"""numba, LLVM and BLAS plumbing for the compiled loops. It holds no mathematics of the model."""

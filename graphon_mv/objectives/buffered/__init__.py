@@ -1,0 +1,1 @@
+"""DR for every step of a long run, written into buffers that the run keeps."""

@@ -1,0 +1,1 @@
+"""Homomorphism densities, and the contraction plans that compute them."""

@@ -1,0 +1,85 @@
+"""The homomorphism density of one motif, as an objective."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphon_mv.objectives.evaluation import Kernels, Partials, Weight, distinct
+from graphon_mv.objectives.features import power
+from graphon_mv.objectives.motifs import plan
+from graphon_mv.objectives.motifs.minibatch import sampled_factors
+from graphon_mv.objectives.motifs.tiling import Work, require_feasible
+from graphon_mv.objectives.objective import Objective
+
+
+class HomDensity(Objective):
+    """t(H, W) = ∫ Π W(xᵤ, xᵥ) over the edges of H. An edge taken k times has the feature Wᵏ."""
+
+    def __init__(self, edges: plan.Edges, formula: str) -> None:
+        self.edges, self._formula = edges, formula
+        self.features = distinct(map(power, sorted(times for _, _, times in edges)))
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        if kernels.vertices is not None and len(self.edges) > 1:
+            orbit = plan.orbits(self.edges)[0]
+            left, right = sampled_factors(orbit, kernels, kernels.vertices)
+            return kernels.mean(kernels.compose(left, kernels.moments[orbit.feature]) * right)
+        node, works = plan.density(self.edges)
+        if works:
+            self._require_feasible(works, kernels.like)
+            moments = [kernels.moments[feature] for feature in self.features]
+            if any(moment.requires_grad for moment in moments):
+                return _WithoutTape.apply(self, kernels.widths, *moments)
+        return kernels[node]
+
+    def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
+        for orbit in self.orbits(kernels.like, sampled=kernels.vertices is not None):
+            add_orbit(orbit, kernels, weight, partials)
+
+    def orbits(self, like: Tensor, sampled: bool) -> tuple[plan.Orbit, ...]:
+        """The terms of the derivative, refused if they are hopeless for kernels ``like`` these."""
+        if not sampled and (works := plan.density(self.edges)[1]):
+            self._require_feasible(works, like)  # This is much quicker to plan than the orbits.
+            works = tuple(work for orbit in plan.orbits(self.edges) for work in orbit.works)
+            self._require_feasible(works, like)
+        return plan.orbits(self.edges)
+
+    def _require_feasible(self, works: tuple[Work, ...], like: Tensor) -> None:
+        require_feasible(works, like.shape[:-2].numel(), like.shape[-1], self._formula)
+
+    def __repr__(self) -> str:
+        return self._formula
+
+
+def add_orbit(orbit: plan.Orbit, kernels: Kernels, weight: Weight, partials: Partials) -> None:
+    """Add one orbit's share of the derivative."""
+    if kernels.vertices is not None and orbit.rest:
+        left, right = sampled_factors(orbit, kernels, kernels.vertices)
+        partials.add(orbit.feature, weight * orbit.count / left.shape[1], left.mT @ right)
+    elif orbit.symmetric:
+        partials.add(orbit.feature, weight * orbit.count, kernels[orbit.node])
+    else:
+        kernel = kernels[orbit.node]
+        partials.add(orbit.feature, weight * orbit.count / 2, kernel + kernel.mT)
+
+
+class _WithoutTape(torch.autograd.Function):
+    """Give autograd our derivative, since its own would keep every slice of a contraction."""
+
+    @staticmethod
+    def forward(density: HomDensity, widths: Tensor | None, *moments: Tensor) -> Tensor:
+        kernels = Kernels(dict(zip(density.features, moments, strict=True)), widths)
+        return kernels[plan.density(density.edges)[0]]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.density, ctx.widths, *moments = inputs
+        ctx.save_for_backward(*moments)
+
+    @staticmethod
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        moments = dict(zip(ctx.density.features, ctx.saved_tensors, strict=True))
+        kernels = Kernels(moments, ctx.widths)
+        partials = ctx.density.partials_at(moments, ctx.widths)
+        return None, None, *(partials[feature] * weight * kernels.areas() for feature in moments)

@@ -1,0 +1,161 @@
+"""The optimizer, and the checks of its options."""
+
+import difflib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.optimizer import ParamsT
+
+from graphon_mv import checks
+from graphon_mv.checks import Seed
+from graphon_mv.optim.parameter_step import Mover, require_matrices
+from graphon_mv.reflected_sde.walls import read_box
+from graphon_mv.stepping.matrix_step import MatrixScheme
+from graphon_mv.stepping.noise.laws import NOISE_LAWS
+from graphon_mv.stepping.walls import WALL_RULES
+
+_OPTIONS = "lr", "sigma", "box", "noise", "scheme"
+_OPTIONS_OF_OTHERS = "momentum", "weight_decay", "maximize", "nesterov", "dampening", "betas"
+
+
+class PNSGD(torch.optim.Optimizer):
+    """W ← clip(W - τ·g + σ·√τ·Z), with g = n²·(G + Gᵀ)/2 for the gradient G in ``W.grad``.
+
+    Z is symmetric, with independent entries of variance 1 on and above the diagonal. So g is DR
+    when the loss is R(W): an average over entries, such as ``(W - A).square().mean()``, and not a
+    sum. For a batch of matrices, add up their losses. A parameter without a gradient stays still.
+
+    Parameters
+    ----------
+    params : iterable of tensors, or of dicts that define groups
+        Symmetric matrices in the box, of shape (n, n) or (..., n, n), in float32 or float64.
+    lr : float
+        τ. This, ``sigma`` and ``box`` are required, here or in each group.
+    sigma : float
+    box : (float, float)
+    noise : {"gaussian", "rademacher", "uniform"}
+    scheme : {"projection", "bridge", "mirror"}
+    rng : int or numpy.random.Generator, optional
+        Each parameter gets its own stream of noise. `state_dict` holds the seed and the position.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | None = None,
+        *,
+        sigma: float | None = None,
+        box: tuple[float, float] | None = None,
+        noise: str = "gaussian",
+        scheme: str = "projection",
+        rng: Seed = None,
+    ) -> None:
+        self._movers: dict[tuple[int, int], tuple[Any, Mover]] = {}
+        defaults = {"lr": lr, "sigma": sigma, "box": box, "noise": noise, "scheme": scheme}
+        super().__init__(params, defaults | {"seed": checks.seed_from(rng)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._movers = {}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, with any of ``lr``, ``sigma``, ``box``, ``noise`` and ``scheme``."""
+        # The first group's seed is the one that `load_state_dict` restores.
+        seed = (self.param_groups[0] if self.param_groups else self.defaults)["seed"]
+        super().add_param_group({"seed": seed, **param_group})
+        group, number = self.param_groups.pop(), len(self.param_groups)
+        _refuse_stray_options(group)
+        _clean(group)
+        for place, parameter in enumerate(group["params"]):
+            require_matrices(_name(number, place), parameter, group["box"])
+        self.param_groups.append(group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step, and return the loss of ``closure`` if one is given."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        ready = []  # Everything is checked before any parameter moves.
+        for number, group in enumerate(self.param_groups):
+            tau, sigma = _not_negative("lr", group["lr"]), _not_negative("sigma", group["sigma"])
+            for place, parameter in enumerate(group["params"]):
+                if parameter.grad is not None:
+                    mover = self._mover(number, place)
+                    mover.prepare(_name(number, place), parameter.grad, tau, sigma)
+                    ready.append((mover, self.state[parameter]))
+        for mover, state in ready:
+            done = state.get("step", 0)
+            state["step"] = done + mover.move(done)
+        return loss
+
+    def _mover(self, number: int, place: int) -> Mover:
+        """The last step's mover, unless someone has changed the parameter or its group since."""
+        group = self.param_groups[number]
+        parameter = group["params"][place]
+        settings = (
+            (parameter.data_ptr(), parameter.shape, parameter.dtype, torch.get_num_threads()),
+            (*group["box"], group["noise"], group["scheme"], group["seed"], bool(group["sigma"])),
+            torch.is_inference_mode_enabled(),  # Buffers made in that mode are frozen outside it.
+        )
+        known, mover = self._movers.get((number, place), (None, None))
+        if mover is None or known != settings or mover.version != parameter._version:
+            scheme = _scheme(group)
+            require_matrices(_name(number, place), parameter, scheme.box)
+            mover = Mover(parameter, scheme, (number, place, group["seed"]))
+            self._movers[number, place] = settings, mover
+        return mover
+
+
+def _name(number: int, place: int) -> str:
+    return f"params[{place}]" + (f" of group {number}" if number else "")
+
+
+def _not_negative(name: str, value: Any) -> float:
+    plain = isinstance(value, float) and math.isfinite(value)  # The full check outlasts a step.
+    level = float(value) if plain else checks.number(name, value)
+    if level < 0:
+        raise ValueError(f"{name} must be at least 0, got {value}.")
+    return level
+
+
+def _scheme(group: dict[str, Any]) -> MatrixScheme:
+    lo, hi = read_box(group["box"])
+    if lo.ndim or not np.isfinite(hi - lo):
+        raise ValueError(
+            f"box must be two finite numbers (lo, hi), got {checks.brief(group['box'])}."
+        )
+    rule = WALL_RULES[checks.choice("scheme", group["scheme"], WALL_RULES)]
+    law = NOISE_LAWS[checks.choice("noise", group["noise"], NOISE_LAWS)]
+    if rule.uses_spread and group["noise"] != "gaussian":
+        raise ValueError(
+            f"scheme={group['scheme']!r} is Brownian, so noise={group['noise']!r} cannot apply. "
+            "Drop one of them."
+        )
+    return MatrixScheme(rule, law, (float(lo), float(hi)), noisy=bool(group["sigma"]))
+
+
+def _clean(group: dict[str, Any]) -> None:
+    """Check a group's options, and make them plain numbers, which load with ``weights_only``."""
+    for name in _OPTIONS:
+        if group[name] is None:
+            raise TypeError(
+                f"{name} is required, as in PNSGD([W], lr=1e-3, sigma=0.25, box=(0, 1))."
+            )
+    group.update({name: _not_negative(name, group[name]) for name in ("lr", "sigma")})
+    group.update(box=_scheme(group).box, seed=checks.seed_from(group["seed"]))
+
+
+def _refuse_stray_options(group: dict[str, Any]) -> None:
+    """torch lets a group carry any label, so only one that looks like an option is refused."""
+    for name in group.keys() - _OPTIONS:
+        if name in (*_OPTIONS_OF_OTHERS, "rng") or difflib.get_close_matches(
+            name, _OPTIONS, 1, 0.7
+        ):
+            raise ValueError(
+                f"A group of params has the option {name!r}, which would have no effect. "
+                f"Its options are {', '.join(_OPTIONS)}."
+            )

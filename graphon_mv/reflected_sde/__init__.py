@@ -1,0 +1,1 @@
+"""Any torchsde model, between reflecting walls."""

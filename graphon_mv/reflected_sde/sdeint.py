@@ -1,0 +1,130 @@
+"""``torchsde.sdeint`` with reflecting walls."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv import checks
+from graphon_mv.checks import Seed
+from graphon_mv.progress import progress
+from graphon_mv.reflected_sde.euler import ReflectedEuler
+from graphon_mv.reflected_sde.torchsde_protocol import coefficients, refuse_other_options
+from graphon_mv.reflected_sde.walls import Box
+from graphon_mv.stepping.clock import steps_between
+from graphon_mv.stepping.noise.brownian import Increments
+from graphon_mv.stepping.noise.laws import torch_generator
+from graphon_mv.stepping.walls import WALL_RULES
+
+
+def sdeint(
+    sde: Any,
+    y0: Tensor,
+    ts: Any,
+    *,
+    box: Any,
+    scheme: str = "bridge",
+    bm: Any = None,
+    method: str | None = None,
+    dt: float = 1e-3,
+    names: Mapping[str, str] | None = None,
+    local_times: bool = False,
+    rng: Seed = None,
+    **options: Any,
+) -> Any:
+    """Integrate dY = f(t, Y) dt + g(t, Y) dB + dL⁻ - dL⁺ in a box, by Euler's method.
+
+    The call and the result are those of ``torchsde.sdeint``. Autograd follows the result back to
+    ``y0`` and to the parameters of ``sde``.
+
+    Parameters
+    ----------
+    sde
+        An object with ``noise_type = "diagonal"``, ``sde_type = "ito"``, and the methods
+        ``f(t, y)`` and ``g(t, y)``, or ``f_and_g(t, y)``. They see only values inside the box.
+    y0 : tensor of shape (batch, d)
+        The state at ``ts[0]``. Its dtype and device are those of the run.
+    ts : increasing sequence
+        When to save. The run steps onto each of them.
+    box : (lo, hi)
+        Each is a number or has one entry for each coordinate. ``inf`` or None means no wall.
+    scheme : {"bridge", "mirror", "projection"}
+    bm : torchsde Brownian object in the shape of ``y0``, optional
+    method : {"euler"}, optional
+    dt : float
+        The longest step. The bridge rule splits one that could feel both walls.
+    names : dict, optional
+        Other methods to use as ``"drift"``, ``"diffusion"`` or ``"drift_and_diffusion"``.
+    local_times : bool
+        Also return L⁻ and L⁺.
+    rng : int or numpy.random.Generator, optional
+        Seeds the noise. With ``bm`` it seeds only the bridge's extremes within each step.
+    **options
+        torchsde's other options, which are refused unless they are switched off.
+
+    Returns
+    -------
+    tensor of shape (len(ts), batch, d)
+        Or, with ``local_times``, a tuple of three such tensors: Y, L⁻ and L⁺.
+    """
+    refuse_other_options(method, options)
+    f_and_g, start = coefficients(sde, names), _state(y0)
+    times, longest = _times(ts, dt), checks.positive("dt", dt)
+    steps = [steps_between(a, b, longest) for a, b in pairwise(times)]
+    checks.require_memory(
+        (2 * len(times) * (3 if local_times else 1) + 16) * start.nbytes * start.is_cpu,
+        f"Saving {len(times):,} times of a state of shape {tuple(start.shape)}",
+        "Save fewer times, or lower the batch.",
+    )
+    state = ReflectedEuler(
+        f_and_g,
+        Box(box, WALL_RULES[checks.choice("scheme", scheme, WALL_RULES)], start),
+        start,
+        times[0],
+        increments=None if bm is None else Increments(bm, start, times[0], times[-1]),
+        generator=torch_generator(np.random.default_rng(checks.seed_from(rng)), start.device),
+        time_dtype=torch.promote_types(ts.dtype, start.dtype)
+        if torch.is_tensor(ts)
+        else start.dtype,
+        local_times=bool(local_times),
+    )
+    saved = [state.snapshot()]
+    with progress("sdeint", sum(steps)) as bar:
+        for (a, b), count in zip(pairwise(times), steps, strict=True):
+            for k in range(1, count + 1):
+                state.step_to(b if k == count else a + (b - a) * k / count)
+                bar.update()
+            saved.append(state.snapshot())
+    paths = tuple(torch.stack(path) for path in zip(*saved, strict=True))
+    return paths if local_times else paths[0]
+
+
+def _state(y0: Any) -> Tensor:
+    if not isinstance(y0, Tensor):
+        y0 = torch.from_numpy(checks.real_array("y0", y0))
+    elif not y0.is_floating_point() and not y0.is_complex():
+        y0 = y0.to(torch.get_default_dtype())
+    if y0.dtype not in (torch.float32, torch.float64):
+        raise TypeError(f"y0 must be float32 or float64, got {y0.dtype}. Convert it first.")
+    if not y0.ndim or not y0.numel():
+        raise ValueError(f"y0 must have shape (batch, d) and an entry, got {tuple(y0.shape)}.")
+    return y0
+
+
+def _times(ts: Any, dt: Any) -> list[float]:
+    if any(isinstance(given, Tensor) and given.requires_grad for given in (ts, dt)):
+        raise ValueError("ts or dt requires grad, but the clock is a constant. Detach it.")
+    times = checks.real_array("ts", ts, decimal=True)
+    if times.ndim != 1 or not times.size:
+        raise ValueError(
+            f"ts must be a flat sequence that opens with the time of y0, such as [0, 1], "
+            f"got {checks.brief(ts)}."
+        )
+    if not np.isfinite(times).all() or (np.diff(times) <= 0).any():
+        raise ValueError(
+            f"ts must be finite and increase, got {checks.brief(ts)}. Sort them and drop repeats."
+        )
+    return times.tolist()

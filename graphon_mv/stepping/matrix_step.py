@@ -1,0 +1,120 @@
+"""One step W ← rule(W - τ·g + σ·√τ·Z) of symmetric matrices: compiled, or by torch anywhere."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.native.random_bits import new_key
+from graphon_mv.native.threads import Kernel, threads_for
+from graphon_mv.objectives.buffered.parts import Slope
+from graphon_mv.stepping import devices
+from graphon_mv.stepping.matrix_loop import TILE, move_tile, tile_count
+from graphon_mv.stepping.noise.brownian import Increments
+from graphon_mv.stepping.noise.laws import NoiseLaw, draw_uniforms, exponential, torch_generator
+from graphon_mv.stepping.walls import WallRule, inner_walls
+
+
+@dataclass(frozen=True)
+class MatrixScheme:
+    """How matrices step. ``increments``, if given, take the place of ``noise``."""
+
+    rule: WallRule
+    noise: NoiseLaw
+    box: tuple[float, float]
+    noisy: bool = True
+    increments: Increments | None = None
+
+
+class Matrices(ABC):
+    """Contiguous symmetric matrices ``w`` of shape (replicas, n, n), which move in place."""
+
+    def __init__(self, w: Tensor, scheme: MatrixScheme) -> None:
+        self.w, self._scheme = w, scheme
+        self._walls = inner_walls(scheme.box, w.dtype)
+        w.clamp_(*self._walls)
+        # The bridge cancels a step against its push. Longer ones end at the wall all the same,
+        # and would leave no digits.
+        reach = (scheme.box[1] - scheme.box[0]) / math.sqrt(torch.finfo(w.dtype).eps)
+        self._reach = reach if scheme.rule.uses_spread else math.inf
+
+    @abstractmethod
+    def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
+        """Step from t to t + τ. ``scale`` is σ·√τ: contiguous, (replicas, 1, 1) or like ``w``."""
+
+    @abstractmethod
+    def seek(self, step: int) -> None:
+        """Make the next step's noise a function of the seed and ``step`` alone."""
+
+    @abstractmethod
+    def stayed_finite(self) -> bool:
+        """Whether every increment so far was finite. Clipping would hide an infinite one."""
+
+
+def matrices_at(w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> Matrices:
+    """Matrices that start at ``w``, and move in it."""
+    fused = devices.has_kernels(w.device) and scheme.increments is None
+    return (_Compiled if fused else _OnTensors)(w, scheme, rng)
+
+
+class _Compiled(Matrices):
+    def __init__(self, w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> None:
+        super().__init__(w, scheme)
+        self._key, self._steps, self._total, self._w = new_key(rng), 0, 0.0, w.numpy()
+        formulas = scheme.rule.step, scheme.noise.fill
+        tiles = len(w) * tile_count(w.shape[1])
+        self._kernel = Kernel(move_tile, formulas, w.dtype, threads_for(w.numel() // 2), tiles)
+        noise = self._kernel.working_space(2, TILE**2, dtype=torch.float32)
+        limits = *self._walls, self._reach
+        self._rest = self._key, *limits, scheme.noisy, scheme.rule.uses_spread, noise
+        self._absent = np.empty((len(w), 0, 0), self._w.dtype)
+        self._no_factors = self._absent, self._absent, self._absent.ravel()
+
+    def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
+        upper = self._absent if slope.upper is None else slope.upper.numpy()
+        factors = self._no_factors if slope.factors is None else map(Tensor.numpy, slope.factors)
+        self._total += self._kernel(
+            self._w, upper, slope.constant, *factors, scale.numpy(), tau, self._steps, *self._rest
+        )
+        self._steps += 1
+
+    def seek(self, step: int) -> None:
+        self._steps = step
+
+    def stayed_finite(self) -> bool:
+        return math.isfinite(self._total)
+
+
+class _OnTensors(Matrices):
+    def __init__(self, w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> None:
+        super().__init__(w, scheme)
+        self._generator = torch_generator(rng, w.device)
+        self._seed = self._generator.initial_seed()
+        self._upper = torch.ones(w.shape[1:], dtype=torch.bool, device=w.device).triu()
+        self._total = w.new_zeros((), dtype=torch.float64)
+
+    def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
+        scheme = self._scheme
+        increment = spread = -tau * slope.dense()
+        if scheme.increments is not None:
+            increment = increment + scale / math.sqrt(tau) * scheme.increments.between(t, t + tau)
+        elif scheme.noisy:
+            increment = increment + scale * scheme.noise.from_uniform(self._uniforms())
+        self._total += increment.triu().sum()
+        if scheme.rule.uses_spread:
+            spread = 2 * scale**2 * exponential(self._uniforms())
+            increment = increment.clamp(-self._reach, self._reach)
+        end = scheme.rule.step(self.w, increment, spread, *self._walls)[0]
+        torch.where(self._upper, end, end.mT, out=self.w)
+
+    def seek(self, step: int) -> None:
+        self._generator.manual_seed(self._seed + step)
+
+    def stayed_finite(self) -> bool:
+        return bool(self._total.isfinite())
+
+    def _uniforms(self) -> Tensor:
+        return draw_uniforms(self.w.shape, self._generator)

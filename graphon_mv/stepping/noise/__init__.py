@@ -1,0 +1,1 @@
+"""Sources of noise: independent draws, a shifted lattice, or a given Brownian path."""

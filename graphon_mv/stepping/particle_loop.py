@@ -1,0 +1,191 @@
+"""The hot loop of the limit: noise, the wall rule and the cells' statistics, in one pass.
+
+``x`` has shape (rows, particles), with one row for each cell of each replica, in the box [0, 1].
+The free increment is ``root``·σ·Z - ``pace``·``gradient``, where ``gradient`` has shape (rows, 1)
+or that of ``x``, and ``sigma`` (rows,). The two tasks end with their settings, then working space
+with one entry for each thread.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from graphon_mv.checks import Array
+from graphon_mv.native.compiling import inlined
+from graphon_mv.native.lanes import convert, first, total, zeros
+from graphon_mv.native.load_store import load, store
+from graphon_mv.native.random_bits import philox
+from graphon_mv.stepping.noise.lattice import (
+    bucket_count,
+    fill_table,
+    read_table,
+    sort_into_buckets,
+)
+from graphon_mv.stepping.noise.laws import fill_exponential
+
+#: Particles that move together: few enough that their noise never leaves the L1 cache.
+BLOCK = 2048
+_LANES = 8
+
+#: The rows of a summary. Local times are the cell's means so far.
+MEAN, VARIANCE, LOCAL_TIME_LO, LOCAL_TIME_HI = range(4)
+
+
+@inlined
+def move_independently(
+    rule: Any,
+    fill: Any,
+    thread: int,
+    group: int,
+    x: Array,
+    summary: Array,
+    gradient: Array,
+    sigma: Array,
+    pace: float,
+    root: float,
+    step: int,
+    key: int,
+    uses_spread: bool,
+    noise: Array,
+) -> float:
+    """Move a group of rows one step, on independent noise."""
+    rows, particles = _rows_of(group, x), x.shape[1]
+    normal, spread = noise[thread, 0], noise[thread, 1]
+    given, moments = (rule, x, summary, gradient, sigma, pace, root), _NO_MOMENTS
+    for begin in range(0, particles, BLOCK):
+        size = min(BLOCK, particles - begin)
+        fill(normal, len(rows) * size, key, group, step, begin)
+        if uses_spread:
+            fill_exponential(spread, len(rows) * size, key, group, step, ~begin)
+        for k, row in enumerate(rows):
+            own = normal[k * size :], spread[k * size :]
+            moments = _move_block(*given, row, begin, own, moments)
+    return 0.0
+
+
+@inlined
+def move_on_lattice(
+    rule: Any,
+    _: Any,
+    thread: int,
+    group: int,
+    x: Array,
+    summary: Array,
+    gradient: Array,
+    sigma: Array,
+    pace: float,
+    root: float,
+    step: int,
+    key: int,
+    cells: int,
+    noise: Array,
+    tables: Array,
+    stamps: Array,
+    buckets: Array,
+    places: Array,
+    pairs: Array,
+) -> float:
+    """Move a group of rows one step, on lattice noise. ``stamps`` tell whose table is at hand."""
+    particles, given = x.shape[1], (rule, x, summary, gradient, sigma, pace, root)
+    own, table, bucket = (noise[thread, 0], noise[thread, 1]), tables[thread], buckets[thread]
+    place = places[thread, : bucket_count(particles)]
+    for row in _rows_of(group, x):
+        replica = row // cells
+        stamp = step * len(x) + replica + 1
+        if stamps[thread, 0] != stamp:
+            fill_table(table, philox(key, np.uint64(0), replica, step, 0))
+            stamps[thread, 0] = stamp
+        word = np.int64(np.uint32(philox(key, np.uint64(1), row, step, 0)[0]))
+        start = word * (len(table) - particles + 1) >> 32
+        sort_into_buckets(x[row], summary[MEAN, row], summary[VARIANCE, row], bucket, place, start)
+        moments = _NO_MOMENTS
+        for begin in range(0, particles, BLOCK):
+            some = bucket[begin : min(begin + BLOCK, particles)]
+            read_table(table, some, place, pairs[thread], *own)
+            moments = _move_block(*given, row, begin, own, moments)
+    return 0.0
+
+
+@inlined
+def rows_together(particles: int) -> int:
+    """The rows in a group: short ones share a block of noise."""
+    return max(1, BLOCK // particles)
+
+
+@inlined
+def _rows_of(group: int, x: Array) -> range:
+    together = rows_together(x.shape[1])
+    return range(group * together, min((group + 1) * together, len(x)))
+
+
+_NO_MOMENTS = 0.0, 0.0
+
+
+@inlined
+def _move_block(
+    rule: Any,
+    x: Array,
+    summary: Array,
+    gradient: Array,
+    sigma: Array,
+    pace: float,
+    root: float,
+    row: int,
+    begin: int,
+    noise: tuple[Array, Array],
+    moments: tuple[float, float],
+) -> tuple[float, float]:
+    """Move a block of a row. ``moments`` carry the row's own until its last block ends them."""
+    particles, real = x.shape[1], x.dtype.type
+    block, centre = x[row, begin : begin + BLOCK], real(summary[MEAN, row])
+    shared = -pace * gradient[row, 0]
+    own = gradient[row, begin:] if gradient.shape[1] > 1 else gradient[row, :0]
+    given = rule, block, shared, own, pace, root * sigma[row], noise, centre
+    zero, whole = zeros(_LANES, real), len(block) // _LANES * _LANES
+    sums: tuple[Any, ...] = zero, zero, zero, zero
+    for start in range(0, whole, _LANES):
+        sums = _move_lanes(*given, start, _LANES, sums)
+    if whole < len(block):
+        sums = _move_lanes(*given, whole, len(block) - whole, sums)
+    share = 1 / particles
+    summary[LOCAL_TIME_LO, row] += total(sums[2]) * share
+    summary[LOCAL_TIME_HI, row] += total(sums[3]) * share
+    shift, square = moments[0] + total(sums[0]) * share, moments[1] + total(sums[1]) * share
+    if begin + BLOCK < particles:
+        return shift, square
+    summary[MEAN, row] = np.minimum(np.maximum(centre + shift, 0.0), 1.0)
+    summary[VARIANCE, row] = max(square - shift * shift, 0.0)
+    return _NO_MOMENTS
+
+
+@inlined
+def _move_lanes(
+    rule: Any,
+    block: Array,
+    shared: float,
+    own: Array,
+    pace: float,
+    level: float,
+    noise: tuple[Array, Array],
+    centre: float,
+    start: int,
+    count: int,
+    sums: tuple[Any, ...],
+) -> tuple[Any, ...]:
+    """Move ``count`` particles, and add to the sums of X - centre, its square, ΔL⁻ and ΔL⁺."""
+    real = block.dtype.type
+    drift = zeros(_LANES, real) + shared
+    if len(own):
+        drift = convert(load(own, start, _LANES, count), real) * -pace
+    normal = convert(load(noise[0], start, _LANES, _LANES), real)
+    spread = convert(load(noise[1], start, _LANES, _LANES), real) * (2 * level * level)
+    x = load(block, start, _LANES, count)
+    end, up, down = rule(x, drift + level * normal, spread, 0.0, 1.0)
+    store(block, start, end, count)
+    shift = first(end - centre, count)  # Centring keeps float32 sums accurate.
+    return (
+        sums[0] + shift,
+        sums[1] + shift * shift,
+        sums[2] + first(up, count),
+        sums[3] + first(down, count),
+    )

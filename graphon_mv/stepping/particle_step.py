@@ -1,0 +1,145 @@
+"""One step of many particles in the box [0, 1]: compiled, or by torch on any device."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.native.random_bits import new_key
+from graphon_mv.native.threads import Kernel, threads_for
+from graphon_mv.stepping import devices
+from graphon_mv.stepping.noise.lattice import FETCHED, bucket_count, draw_lattice, table_length
+from graphon_mv.stepping.noise.laws import (
+    draw_uniforms,
+    exponential,
+    fill_gaussian,
+    gaussian,
+    torch_generator,
+)
+from graphon_mv.stepping.particle_loop import (
+    BLOCK,
+    LOCAL_TIME_LO,
+    MEAN,
+    VARIANCE,
+    move_independently,
+    move_on_lattice,
+    rows_together,
+)
+from graphon_mv.stepping.walls import WallRule
+
+
+class Particles(ABC):
+    """Rows of particles, each row in one cell, of a box whose ``width`` is scaled to 1.
+
+    Attributes
+    ----------
+    x : tensor of shape (rows, particles)
+    summary : float64 tensor of shape (4, rows)
+        Each row's mean, variance, and mean local times at 0 and at 1. A step or `summarise`
+        updates it in place.
+    """
+
+    def __init__(self, x: Tensor, rule: WallRule, width: float) -> None:
+        self.x, self.rule, self._width = x.flatten(0, 1), rule, width
+        self.summary = x.new_zeros((4, len(self.x)), dtype=torch.float64)
+        self._steps = 0
+
+    def advance(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
+        """Take a step of dX = -``gradient`` dt + σ dB + dL⁻ - dL⁺, in the box's own units.
+
+        ``sigma`` has one value for each row, in any shape, and ``gradient`` one for each row or
+        for each particle.
+        """
+        self._move(gradient, sigma, dt / self._width, math.sqrt(dt) / self._width)
+        self._steps += 1
+
+    def predict(self, gradient: Tensor, sigma: Tensor, dt: float) -> tuple[Tensor, Tensor]:
+        """The ``x`` and ``summary`` that `advance` would give, on the noise that it will use."""
+        twin = copy.copy(self)
+        twin.x, twin.summary = self.x.clone(), self.summary.clone()
+        twin.advance(gradient, sigma, dt)
+        return twin.x, twin.summary
+
+    def summarise(self, x: Tensor) -> None:
+        """Note the mean and the variance of each row of ``x``."""
+        centre = x[:, :1]  # Deviations keep their digits, even where the particles coincide.
+        shift = (x - centre).mean(dim=1).double()
+        self.summary[MEAN] = centre[:, 0] + shift
+        self.summary[VARIANCE] = ((x - centre).square_().mean(dim=1) - shift**2).relu()
+
+    @abstractmethod
+    def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
+        """Update ``x`` and ``summary`` in place, by ``root``·σ·Z - ``pace``·``gradient``."""
+
+
+def particles_at(
+    x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
+) -> Particles:
+    """Particles that start at ``x``, of shape (replicas, cells, particles), and move in it."""
+    kind = _Compiled if devices.has_kernels(x.device) else _OnTensors
+    return kind(x, rule, width, lattice, rng)
+
+
+class _Compiled(Particles):
+    def __init__(
+        self, x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
+    ) -> None:
+        super().__init__(x, rule, width)
+        self._key = new_key(rng)
+        task = move_on_lattice if lattice else move_independently
+        (_, cells, particles), threads = x.shape, threads_for(x.numel())
+        groups = -(-len(self.x) // rows_together(particles))
+        self._kernel = Kernel(task, (rule.step, fill_gaussian), x.dtype, threads, groups)
+        space = self._kernel.working_space
+        noise = space(2, BLOCK, dtype=torch.float32)
+        self._rest: tuple[Any, ...] = rule.uses_spread, noise
+        if lattice:
+            self._rest = (
+                cells,
+                noise,
+                np.zeros((len(noise), table_length(cells, particles)), dtype=np.uint64),
+                space(1, dtype=torch.int64),
+                space(particles, dtype=torch.uint32),
+                space(bucket_count(particles), dtype=torch.uint32),
+                space(FETCHED, dtype=torch.uint64),
+            )
+
+    def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
+        x, summary = self.x.numpy(), self.summary.numpy()
+        given = gradient.numpy().ravel().reshape(len(x), -1), sigma.numpy().ravel(), pace, root
+        self._kernel(x, summary, *given, self._steps, self._key, *self._rest)
+
+
+class _OnTensors(Particles):
+    def __init__(
+        self, x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
+    ) -> None:
+        super().__init__(x, rule, width)
+        self._lattice, self._generator = lattice, torch_generator(rng, x.device)
+        self._drawn: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
+        x, (normal, spread) = self.x, self._noise()
+        drift = (gradient.reshape(len(x), -1) * -pace).to(x.dtype)
+        scale = (sigma.reshape(-1, 1) * root).to(x.dtype)
+        end, push_up, push_down = self.rule.step(
+            x, drift + scale * normal, 2 * scale**2 * spread, 0.0, 1.0
+        )
+        x.copy_(end)
+        self.summarise(x)
+        self.summary[LOCAL_TIME_LO:] += torch.stack([push_up.mean(dim=1), push_down.mean(dim=1)])
+
+    def _noise(self) -> tuple[Tensor, Tensor]:
+        """This step's normals and exponentials, which a prediction shares with it."""
+        if self._steps not in self._drawn:
+            self._drawn.clear()
+            if self._lattice:
+                v = draw_lattice(self.x, self._generator)
+            else:
+                v = draw_uniforms((1 + self.rule.uses_spread, *self.x.shape), self._generator)
+            self._drawn[self._steps] = gaussian(v[0]), exponential(v[-1])
+        return self._drawn[self._steps]

@@ -1,0 +1,147 @@
+"""The finite system under study: PNSGD with its options, or a user's own algorithm."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from graphon_mv.batch.fingerprints import (
+    fingerprint,
+    probe_matrices,
+    problem_settings,
+    same_marks,
+)
+from graphon_mv.checks import ROUNDING, Array, brief
+from graphon_mv.finite.callbacks import user_gradient
+from graphon_mv.finite.pnsgd import pnsgd
+from graphon_mv.graphons.laws import Dirac
+from graphon_mv.graphons.step import StepGraphon
+from graphon_mv.problem import Problem
+from graphon_mv.stepping.clock import iterations_at
+from graphon_mv.stepping.noise.laws import NOISE_LAWS
+from graphon_mv.studies.common.arguments import kernels_at
+
+_PROBE_DRAWS = 4
+
+
+@dataclass(frozen=True)
+class Pnsgd:
+    """`pnsgd` on one problem, with a step for each size."""
+
+    problem: Problem
+    times: Array
+    steps: dict[int, float]
+    options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        iterations_at(self.times, min(self.steps.values()))
+        for n in list(self.steps)[:2]:  # No step is taken, but every option is checked.
+            pnsgd(self.problem, 0, n=n, step=self.steps[n], rng=0, **self.options)
+
+    @property
+    def deterministic(self) -> bool:
+        """Whether all replicas are known to be equal."""
+        sampled = self.options.keys() & {"batch", "gradient"}
+        fixed = isinstance(self.problem.initial, Dirac) and self.problem.sigma == 0
+        return fixed and not sampled and str(self.options.get("labels")) != "random"
+
+    @property
+    def lasting_widening(self) -> float:
+        """The `widening` at the largest size if the step has stopped shrinking, and otherwise 0."""
+        *_, before, last = self.steps.values()
+        clipped = self.options.get("scheme", "projection") == "projection"
+        return self.widening(last) if clipped and last >= before else 0.0
+
+    @property
+    def on_grid(self) -> bool:
+        """Whether vertex i has the label (i + ½)/n."""
+        return str(self.options.get("labels", "grid")) == "grid"
+
+    def passing_lags(self, n: int) -> Array:
+        """t - τ·⌊t/τ⌋ at each time. It is 0 if the step stops shrinking, since such a lag stays."""
+        *_, before, last = self.steps.values()
+        lags = self.times - self.steps[n] * iterations_at(self.times, self.steps[n])
+        return lags * (lags > ROUNDING * self.times) * (last < before)
+
+    def widening(self, tau: float) -> float:
+        """c·σ·√τ, by which clipping seems to move each wall outward. NaN if σ is a function."""
+        sigma, law = self.problem.sigma, NOISE_LAWS[self.options.get("noise", "gaussian")]
+        return math.nan if callable(sigma) else law.overshoot * sigma * math.sqrt(tau)
+
+    def run(self, n: int, rng: np.random.Generator, **more: Any) -> xr.Dataset:
+        """The result at size ``n``."""
+        return pnsgd(
+            self.problem, self.times, n=n, step=self.steps[n], rng=rng, **self.options, **more
+        )
+
+    def kernels(self, n: int, rng: np.random.Generator) -> list[StepGraphon]:
+        """W⁽ⁿ⁾ at each time."""
+        return [StepGraphon(w) for w in self.run(n, rng)["weights"].to_numpy()]
+
+    def settings(self) -> dict[str, Any]:
+        """What a checkpoint must find unchanged. A ``gradient`` is known by a few of its draws."""
+        n = next(iter(self.steps))
+        options: dict[str, Any] = {
+            name: value if name == "labels" else str(value) for name, value in self.options.items()
+        }
+        if "gradient" in options:
+            rng, matrices = np.random.default_rng(0), probe_matrices(self.problem.box, n)
+            matrices = matrices.to(self.options.get("device"), self.options.get("dtype"))
+            estimate = user_gradient(self.options["gradient"], self.problem.objective, rng)
+            options["gradient"] = tuple(estimate(matrices)[0] for _ in range(_PROBE_DRAWS))
+        steps = {"times": self.times, "step": tuple(self.steps.values())}
+        return problem_settings(self.problem, n) | steps | options
+
+
+@dataclass(frozen=True)
+class UserAlgorithm:
+    """``simulate(n, times, rng)``, with its results checked."""
+
+    problem: Problem
+    times: Array
+    sizes: list[int]
+    simulate: Callable[..., Any]
+    deterministic, lasting_widening, on_grid = False, 0.0, True
+
+    def __post_init__(self) -> None:
+        try:
+            inspect.signature(self.simulate).bind("n", "times", "rng")
+        except TypeError as error:
+            raise TypeError(f"simulate must be a function of (n, times, rng): {error}.") from error
+
+    def passing_lags(self, n: int) -> Array:
+        """Zeros, since the steps are not known."""
+        return np.zeros(len(self.times))
+
+    def kernels(self, n: int, rng: np.random.Generator) -> list[StepGraphon]:
+        """The user's matrix at each time."""
+        given, name = self.simulate(n, self.times.copy(), rng), f"simulate(n={n})"
+        paired = isinstance(given, tuple) and len(given) == 2 and np.ndim(given[0]) == 1
+        timed = isinstance(given, xr.Dataset | xr.DataArray) and "time" in given.coords
+        if not (paired or timed):
+            if not isinstance(given, list | tuple) and getattr(given, "ndim", 0) < 2:
+                raise TypeError(
+                    f"{name} gave {brief(given)}. Return an array of shape (time, n, n), a list of "
+                    "matrices or graphs, or a result."
+                )
+            given = self.times, given
+        kernels = kernels_at(given, self.times, name, n)
+        if kernels[0].size != n:
+            raise ValueError(f"{name} gave matrices of {kernels[0].size} rows. They must have n.")
+        return kernels
+
+    def settings(self) -> dict[str, Any]:
+        """What a checkpoint must find unchanged. ``simulate`` is known by its smallest runs."""
+        first, second = self.sizes[:2]
+        cheap = [first, first, second] if 4 * second <= self.sizes[-1] else [first, first]
+        runs = tuple(tuple(self.kernels(n, np.random.default_rng(0))) for n in cheap)
+        if not same_marks(fingerprint(runs[0]), fingerprint(runs[1])):
+            raise ValueError(
+                "simulate gave two results for one rng, so a checkpoint could not know it again. "
+                "Draw all of its randomness from rng."
+            )
+        return problem_settings(self.problem, first) | {"times": self.times, "simulate": runs}

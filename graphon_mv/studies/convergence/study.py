@@ -1,0 +1,190 @@
+"""Does the finite system converge to the limit, and how fast?"""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from graphon_mv import checks
+from graphon_mv.batch.checkpoint import Checkpoint, Folder
+from graphon_mv.batch.tasks import require_executor, run_tasks
+from graphon_mv.checks import ROUNDING, Array, Seed
+from graphon_mv.metrics.cut_norm import require_size
+from graphon_mv.problem import Problem, require_problem
+from graphon_mv.results.provenance import provenance
+from graphon_mv.studies.common.algorithm import Pnsgd, UserAlgorithm
+from graphon_mv.studies.common.arguments import (
+    as_sizes,
+    checked_options,
+    kernels_at,
+    study_times,
+)
+from graphon_mv.studies.common.default_step import steps_for
+from graphon_mv.studies.common.estimates import CONFIDENCE
+from graphon_mv.studies.common.reference import Reference, as_reference, l2_level
+from graphon_mv.studies.convergence.default_limit import default_limit
+from graphon_mv.studies.convergence.rounding import rounding_bias, rounding_shifts
+from graphon_mv.studies.convergence.summary import summarise_run
+from graphon_mv.studies.convergence.verdict import Evidence, judge
+
+_OPTIONS = "batch", "gradient", "noise", "scheme", "labels", "dtype", "device"
+_LIMIT_SETTINGS = (
+    "engine",
+    "objective",
+    "sigma",
+    "resolution",
+    "interpolated_resolution",
+    "tolerance",
+    "particles",
+    "dt",
+    "seed",
+)
+
+
+def convergence_study(
+    problem: Problem,
+    times: Any,
+    *,
+    sizes: Any = (32, 64, 128, 256, 512),
+    step: float | Callable[[int], float] | None = None,
+    replicas: int = 4,
+    limit: Any = None,
+    simulate: Callable[[int, Array, np.random.Generator], Any] | None = None,
+    executor: Executor | None = None,
+    checkpoint: Folder = None,
+    rng: Seed = None,
+    **options: Any,
+) -> xr.Dataset:
+    """Measure maxₜ ‖W⁽ⁿ⁾(t) - Γ(t)‖□ as n grows, fit its rate, and judge whether it vanishes.
+
+    Parameters
+    ----------
+    problem : Problem
+    times : number or increasing sequence
+    sizes : sequence of int
+        The values of n.
+    step : float or callable, optional
+        τ, or ``step(n)``. By default c/n, with c = 1 unless the problem is short, stiff or slow.
+    replicas : int
+        Independent runs at each size. A verdict on a random algorithm takes at least 3.
+    limit : optional
+        The claimed limit: a result, or a trajectory in any form that `compare` takes. By default
+        the limit of ``problem``, as accurate as the largest size needs.
+    simulate : callable, optional
+        Your own algorithm in place of `pnsgd`. ``simulate(n, times, rng)`` gets a NumPy generator,
+        and gives one n×n matrix for each time, with the vertices in the order of their labels.
+    executor : concurrent.futures.Executor, optional
+        Runs the tasks, one for each size and replica.
+    checkpoint : path, optional
+        A folder that keeps each finished task, so that the same call resumes.
+    rng : int or numpy.random.Generator, optional
+    **options
+        ``batch``, ``gradient``, ``noise``, ``scheme``, ``labels``, ``dtype`` and ``device``, for
+        `pnsgd`.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``cut_lower``, ``cut_upper`` and ``l2`` over (n, replica, time). ``gap`` is the largest
+        ``cut_lower`` over time, and ``rate`` its slope in n on log axes, with the 95% interval
+        ``rate_ci_low`` to ``rate_ci_high``, which is NaN if no run is random. ``l2`` should tend
+        to ``l2_predicted``.
+        ``attrs["verdict"]`` is ``"converges"``, ``"does not converge"`` or ``"unresolved"``.
+        It rests on ``bias``, ``floor_z`` and ``reference_error``, as ``attrs["reason"]`` says.
+    """
+    problem, times = require_problem(problem), study_times(times)
+    sizes, replicas = as_sizes("sizes", sizes), checks.count("replicas", replicas)
+    executor, n = require_executor(executor), sizes[-1]
+    require_size(n, f"A matrix of sizes={sizes}")
+    if executor is None:
+        request = f"sizes up to {n} at {len(times)} times"
+        checks.require_memory(8 * n**2 * (2 * len(times) + 12), request, "Lower either.")
+    algorithm = _algorithm(problem, times, sizes, step, simulate, options)
+    claimed = None if limit is None else kernels_at(limit, times, "limit", n)
+    settings = {"sizes": sizes, "replicas": replicas, "limit": claimed}
+    store = Checkpoint(
+        checkpoint, "convergence_study", rng, lambda: algorithm.settings() | settings
+    )
+
+    if limit is None:
+        solve = partial(default_limit, algorithm, sizes, store.seed)
+        [limit] = run_tasks("limit", {"limit": solve}, None, store)
+    reference = as_reference(problem, limit, claimed or kernels_at(limit, times, "limit"))
+    runs = 1 if algorithm.deterministic else replicas
+    tasks = {
+        f"n{n}-replica{replica}": partial(
+            summarise_run, algorithm, reference, n, replica, store.seed
+        )
+        for n in sizes
+        for replica in range(runs)
+    }
+    summaries = run_tasks("convergence", tasks, executor, store)
+
+    order = np.arange(len(sizes))[:, None] * runs + np.arange(replicas) % runs
+    stacked = {name: np.array([s[name] for s in summaries])[order] for name in summaries[0]}
+    stacked["block_difference"] -= rounding_shifts(algorithm, sizes)[:, None]
+    result = _judged(algorithm, sizes, stacked, reference)
+    result["l2_predicted"] = "time", l2_level(limit, times)
+    known = limit.attrs if isinstance(limit, xr.Dataset) else {}
+    return result.assign_attrs(
+        provenance(
+            "convergence_study",
+            problem,
+            seed=store.seed,
+            replicas=replicas,
+            simulate=simulate,
+            confidence=CONFIDENCE,
+            **options,
+            **{f"limit_{name}": known.get(name) for name in _LIMIT_SETTINGS},
+        )
+    )
+
+
+def _algorithm(
+    problem: Problem, times: Array, sizes: list[int], step: Any, simulate: Any, options: Any
+) -> Pnsgd | UserAlgorithm:
+    options = checked_options(options, _OPTIONS, convergence_study)
+    if simulate is None:
+        return Pnsgd(problem, times, steps_for(step, problem, sizes, times), options)
+    if step is not None or options:
+        raise ValueError(
+            f"simulate replaces pnsgd, so {next(iter(options), 'step')} would do nothing. "
+            "Set it inside simulate."
+        )
+    return UserAlgorithm(problem, times, sizes, simulate)
+
+
+def _judged(
+    algorithm: Pnsgd | UserAlgorithm,
+    sizes: list[int],
+    runs: dict[Any, Array],
+    reference: Reference,
+) -> xr.Dataset:
+    gap, error = runs["cut_lower"].max(axis=-1), reference.solver_error + reference.label_error
+    rounding = ROUNDING * algorithm.problem.width
+    # A size that happens to round well is still compared with those that do not.
+    passing = float((rounding_bias(algorithm, reference, sizes) * sizes).max() / sizes[-1])
+    known = algorithm.deterministic, algorithm.lasting_widening, passing
+    judgement = judge(
+        Evidence(np.array(sizes), gap, runs["block_difference"], error, rounding, *known)
+    )
+    dims = "n", "replica", "time", "block_x", "block_y"
+    result = xr.Dataset(
+        {name: (dims[: values.ndim], values) for name, values in (runs | {"gap": gap}).items()},
+        {"n": sizes, "replica": np.arange(gap.shape[1]), "time": algorithm.times},
+        {"verdict": judgement.verdict, "reason": judgement.reason},
+    )
+    if isinstance(algorithm, Pnsgd):
+        result.coords["step"] = "n", list(algorithm.steps.values())
+    result["bias"] = "n", judgement.bias
+    scores = {"floor_z": judgement.floor_z, "slowness_z": judgement.slowness_z}
+    errors = {
+        "rounding_bias": passing,
+        "reference_error": error,
+        "reference_solver_error": reference.solver_error,
+        "reference_label_error": reference.label_error,
+    }
+    return result.assign(judgement.rate._asdict() | scores | errors)

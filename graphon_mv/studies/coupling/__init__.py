@@ -1,0 +1,1 @@
+"""The finite system and its limits on one Brownian path."""
