@@ -22,11 +22,12 @@ from .graphons.sampling import sample_matrix as sample_matrix
 from .graphons.step import StepGraphon as StepGraphon
 from .limit.diagnostics import free_energy as free_energy
 from .limit.diagnostics import velocity as velocity
-from .limit.equilibrium.stationary import stationary as stationary
-from .limit.fokker_planck.solve import solve_fokker_planck as solve_fokker_planck
-from .limit.gradient_flow import gradient_flow as gradient_flow
+from .limit.engines import gradient_flow as gradient_flow
+from .limit.engines import simulate_limit as simulate_limit
+from .limit.engines import solve_fokker_planck as solve_fokker_planck
+from .limit.engines import stationary as stationary
 from .limit.particles.folded_sde import as_sde as as_sde
-from .limit.particles.simulate import simulate_limit as simulate_limit
+from .limit.solve import solve_limit as solve_limit
 from .metrics.cut_norm import cut_norm as cut_norm
 from .metrics.distances import cut_distance as cut_distance
 from .metrics.distances import delta2 as delta2

@@ -1,8 +1,9 @@
 """The model, validated once for every engine."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,11 +11,11 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.dynamics import Diffusion, Drift
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.functions import FunctionGraphon, function_name
 from graphon_mv.graphons.laws import Law, Replicas
 from graphon_mv.graphons.starts import as_law
-from graphon_mv.graphons.step import StepGraphon, block_widths
+from graphon_mv.graphons.step import block_widths
 from graphon_mv.objectives.objective import Objective
 
 #: Cells a side for a start that has no blocks of its own.
@@ -43,20 +44,27 @@ class Problem:
     initial: Law
     sigma: float | Callable[[Tensor, Tensor], Any]
     box: tuple[float, float]
+    drift: Drift = field(init=False)
+    diffusion: Diffusion = field(init=False)
 
     def __init__(self, objective: Objective, initial: Any, *, sigma: Any, box: Any) -> None:
-        if not isinstance(objective, Objective):
-            raise TypeError(
-                f"objective must be an Objective such as triangle() - edge(), got "
-                f"{checks.brief(objective)}. Call it, with its parentheses, or wrap a torch "
-                "function of the matrix in functional()."
-            )
-        object.__setattr__(self, "objective", objective)
-        object.__setattr__(self, "initial", as_law(initial))
-        object.__setattr__(self, "sigma", _checked_sigma(sigma))
-        object.__setattr__(self, "box", _finite_box(box))
+        self._set(Drift(objective), as_law(initial), Diffusion(sigma), _finite_box(box))
         objective.check_box(*self.box)
         self._check_start()
+
+    def replace(self, *, initial: Law | None = None, sigma: Any = None, box: Any = None) -> Self:
+        """The same problem but for the given parts. An engine checks the start as it reads it."""
+        twin = copy.copy(self)
+        diffusion = self.diffusion if sigma is None else Diffusion(sigma)
+        walls = self.box if box is None else _finite_box(box)
+        twin._set(self.drift, initial or self.initial, diffusion, walls)
+        if box is not None:
+            self.objective.check_box(*walls)
+        return twin
+
+    def _set(self, drift: Drift, initial: Law, diffusion: Diffusion, box: Any) -> None:
+        given = {"objective": drift.potential, "initial": initial, "sigma": diffusion.given}
+        vars(self).update(given, box=box, drift=drift, diffusion=diffusion)
 
     @property
     def width(self) -> float:
@@ -64,8 +72,8 @@ class Problem:
         return self.box[1] - self.box[0]
 
     def __repr__(self) -> str:
-        sigma = function_name(self.sigma) if callable(self.sigma) else self.sigma
-        return f"Problem({self.objective}, initial={self.initial!r}, sigma={sigma}, box={self.box})"
+        parts = f"initial={self.initial!r}, sigma={self.diffusion}, box={self.box}"
+        return f"Problem({self.objective}, {parts})"
 
     def cells(self, resolution: int | None = None) -> Cells:
         """The grid of a limit engine: ``resolution`` equal cells a side, or the start's blocks."""
@@ -88,19 +96,12 @@ class Problem:
             )
         return values.clip(lo, hi)
 
-    def sigma_at(self, t: float, gamma: Tensor) -> Tensor:
-        """σ for kernels of shape (replicas, m, m), with shape (replicas, 1, 1) or their own."""
-        if not callable(self.sigma):
-            return gamma.new_full((len(gamma), 1, 1), self.sigma)
-        return torch.stack([_call_sigma(self.sigma, t, kernel) for kernel in gamma])
-
     def _check_start(self) -> None:
         cells = self.cells()
         for law in self.initial.starts if isinstance(self.initial, Replicas) else [self.initial]:
             values, weights = law.atoms(*cells.labels, 16)
             means = (self.inside_box(values, *cells.labels) * weights).sum(axis=1)
-        if callable(self.sigma):
-            self.sigma_at(0, torch.from_numpy(cells.unpack(means))[None])
+        self.diffusion(0, torch.from_numpy(cells.unpack(means))[None])
 
 
 def require_problem(problem: Any) -> Problem:
@@ -113,57 +114,8 @@ def require_problem(problem: Any) -> Problem:
     return problem
 
 
-def _checked_sigma(sigma: Any) -> Any:
-    # A graphon takes two arguments too, so it would quietly be read at (t, gamma).
-    names = getattr(getattr(sigma, "__code__", None), "co_varnames", ())[:2]
-    is_graphon = isinstance(sigma, StepGraphon | FunctionGraphon) or names == ("x", "y")
-    if is_graphon or getattr(sigma, "ndim", 0) == 2:
-        raise TypeError(
-            f"sigma must be a number or a function sigma(t, gamma), got the graphon "
-            f"{checks.brief(sigma)}. To vary it with the labels, return a matrix in gamma's shape."
-        )
-    if callable(sigma):
-        return sigma
-    level = checks.number("sigma", sigma)
-    if level < 0:
-        raise ValueError(f"sigma must be at least 0, got {sigma}.")
-    return level
-
-
 def _finite_box(box: Any) -> tuple[float, float]:
     walls = checks.real_array("box", box, decimal=True)
     if walls.shape != (2,) or not np.isfinite(walls).all() or walls[0] >= walls[1]:
         raise ValueError(f"box must be two finite numbers (lo, hi) with lo < hi, got {box}.")
     return float(walls[0]), float(walls[1])
-
-
-def _call_sigma(sigma: Callable[[Tensor, Tensor], Any], t: float, gamma: Tensor) -> Tensor:
-    try:
-        given = sigma(torch.tensor(t, dtype=torch.float64), gamma.clone())
-        level = torch.as_tensor(given, dtype=gamma.dtype, device=gamma.device).detach()
-    except (TypeError, RuntimeError, AttributeError) as error:
-        raise TypeError(
-            "sigma must be a number or a function sigma(t, gamma) of torch tensors, "
-            f"but calling it gave: {error}"
-        ) from error
-    if level.numel() == 1:
-        level = level.reshape(1, 1)
-    elif level.shape != gamma.shape:
-        raise ValueError(
-            f"sigma gave shape {tuple(level.shape)} for a gamma of shape {tuple(gamma.shape)}. "
-            "Return a number, or a symmetric matrix of gamma's shape."
-        )
-    if level.is_cpu:  # Reading a GPU's values would stall it on every step.
-        _check_level(level.numpy(), t)
-    return level
-
-
-def _check_level(level: Array, t: float) -> None:
-    lowest, highest = level.min(), level.max()
-    if not 0 <= lowest <= highest < np.inf:
-        raise ValueError(
-            f"sigma gave {highest if lowest >= 0 else lowest:g} at t = {t:g}. "
-            "It must stay finite and at least 0."
-        )
-    if level.size > 1 and np.abs(level - level.T).max() > 8 * ROUNDING * highest:
-        raise ValueError(f"sigma gave an asymmetric matrix at t = {t:g}. It must be symmetric.")

@@ -66,7 +66,7 @@ def problem_settings(problem: Problem, size: int = _PROBE_SIZE) -> dict[str, Any
     matrices = probe_matrices(problem.box, size)
     sigma: Any = problem.sigma
     if callable(sigma):
-        sigma = tuple(_outcome(problem.sigma_at, t, matrices) for t in _PROBE_TIMES)
+        sigma = tuple(_outcome(problem.diffusion, t, matrices) for t in _PROBE_TIMES)
     return {
         "objective": _objective_values(problem.objective, matrices),
         "initial": (_law_values(problem.initial), problem.initial.run_labels),

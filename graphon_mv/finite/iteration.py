@@ -33,7 +33,7 @@ class Iteration:
 
     def run_to(self, iteration: int, bar: Any) -> None:
         """Step until ``iteration`` steps are done."""
-        varying = callable(self._problem.sigma)
+        varying = self._problem.diffusion.depends_on_time
         period = devices.steps_between_checks(self.w.device)
         while self.done < iteration:
             stop = min(iteration, self.done + _ITERATIONS_PER_REPORT)
@@ -54,7 +54,9 @@ class Iteration:
     def _noise_at(self, t: float) -> tuple[int, Tensor]:
         """The pieces into which the wall rule splits a step, and σ·√dt for each."""
         problem, pieces = self._problem, 1
-        sigma = problem.sigma_at(t, self.w.double() if callable(problem.sigma) else self.w)
+        sigma = problem.diffusion(
+            t, self.w.double() if problem.diffusion.depends_on_time else self.w
+        )
         if math.isfinite(self._rule.most_noise):
             longest = self._rule.longest_step(float(sigma.max()), problem.width)
             pieces = max(1, math.ceil(self._tau / longest))

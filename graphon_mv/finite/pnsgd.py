@@ -123,7 +123,9 @@ def pnsgd(
             if first == 0 and iterations[0]:
                 record.rehearse(w, observers if iterations[0] > _FEW_ITERATIONS else observe or ())
             increments = None if bm is None else Increments(bm, w, 0, end)
-            stepping = MatrixScheme(rule, law, problem.box, problem.sigma != 0, increments)
+            stepping = MatrixScheme(
+                rule, law, problem.box, not problem.diffusion.is_zero, increments
+            )
             slope: Callable[[torch.Tensor], Slope]
             if gradient is None:
                 slope = Gradient(problem.objective, w, batch, for_gradient)
@@ -169,7 +171,7 @@ def _refuse_coarse_dtype(dtype: torch.dtype, problem: Problem, tau: float, itera
         raise ValueError(f"dtype must be torch.float64 or torch.float32, got {dtype!r}.")
     rounding = torch.finfo(dtype).eps * max(map(abs, problem.box)) / 2
     # Noise well above the rounding makes its errors cancel. Without it they can all add up.
-    dithered = not callable(problem.sigma) and problem.sigma * math.sqrt(tau) > 10 * rounding
+    dithered = (problem.diffusion.constant or 0) * math.sqrt(tau) > 10 * rounding
     lost = rounding * (math.sqrt(iterations) if dithered else iterations)
     if dtype == torch.float32 and lost > 0.005 * problem.width:
         raise ValueError(

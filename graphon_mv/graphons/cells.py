@@ -1,7 +1,7 @@
-"""The cells on which an engine works: the pairs i ≤ j of blocks."""
+"""The cells on which an engine works: a quadrature rule for the labels, taken in pairs i ≤ j."""
 
-from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,21 +9,35 @@ from graphon_mv.checks import Array
 from graphon_mv.graphons.step import block_of, midpoints
 
 
-@dataclass(frozen=True, eq=False)
 class Cells:
-    """The upper triangle of a grid, row by row. A *packed* array has one entry for each cell."""
+    """The upper triangle of a grid, row by row. A *packed* array has one entry for each cell.
 
-    widths: Array
+    Parameters
+    ----------
+    widths : array of shape (size,)
+        The weights of the rule. The last ones may be 0: such a *tracer* feels the mean field and
+        does not act on it, which gives Γ at any label.
+    nodes : array of shape (size,), optional
+        The label that stands for each block. By default its midpoint.
+    """
 
-    @property
-    def size(self) -> int:
-        """Blocks a side."""
-        return len(self.widths)
+    def __init__(self, widths: Array, nodes: Array | None = None) -> None:
+        self.widths, self.nodes = widths, midpoints(widths) if nodes is None else nodes
+        #: Blocks a side, tracers included.
+        self.size = len(widths)
+        #: The length of a packed array.
+        self.count = self.size * (self.size + 1) // 2
+        self.tracers = int((widths == 0).sum())
 
-    @property
-    def count(self) -> int:
-        """The length of a packed array."""
-        return self.size * (self.size + 1) // 2
+    def with_tracers(self, labels: Array) -> "Cells":
+        """The same rule, with further tracers at ``labels``."""
+        return Cells(np.append(self.widths, 0 * labels), np.append(self.nodes, labels))
+
+    @cached_property
+    def blocks(self) -> "Cells":
+        """The same rule without its tracers."""
+        end = self.size - self.tracers
+        return Cells(self.widths[:end], self.nodes[:end]) if self.tracers else self
 
     @cached_property
     def upper(self) -> tuple[Array, Array]:
@@ -39,19 +53,51 @@ class Cells:
         return index
 
     @cached_property
+    def flat(self) -> Array:
+        """The place of each cell in a flattened matrix."""
+        return self.upper[0] * self.size + self.upper[1]
+
+    @cached_property
     def labels(self) -> tuple[Array, Array]:
-        """The midpoint (x, y) of each cell."""
-        centres = midpoints(self.widths)
-        return centres[self.upper[0]], centres[self.upper[1]]
+        """The labels (x, y) of each cell."""
+        return self.nodes[self.upper[0]], self.nodes[self.upper[1]]
 
     def at(self, x: Array, y: Array) -> Array:
-        """The cell that holds each pair of labels."""
-        return self.index[block_of(self.widths, x), block_of(self.widths, y)]
+        """The cell of positive area that holds each pair of labels."""
+        widths = self.blocks.widths
+        return self.index[block_of(widths, x), block_of(widths, y)]
 
-    def pack(self, matrices: Array) -> Array:
+    def pack(self, matrices: Any) -> Any:
         """From shape (..., size, size) to (..., count)."""
         return matrices[..., self.upper[0], self.upper[1]]
 
     def unpack(self, packed: Array, axis: int = -1) -> Array:
         """Replace the ``axis`` of cells by two of length ``size``."""
         return np.take(packed, self.index, axis=axis)
+
+    @cached_property
+    def areas(self) -> Array:
+        """The share of the unit square that each cell and its mirror image cover."""
+        return self._pair_weights(self.widths)
+
+    @cached_property
+    def measures(self) -> Array:
+        """The weights of `norm`, of shape (count, measures). Each column has sum 1."""
+        sides = [self.widths, np.ones(self.size)] + [self.widths == 0] * bool(self.tracers)
+        return np.column_stack([self._pair_weights(side / side.sum()) for side in sides])
+
+    def norm(self, errors: Array) -> Array:
+        """The size of an error of shape (..., count), in which every tolerance is meant.
+
+        It is the RMS weighted by area. So that a small block cannot hide in that, the RMS with all
+        blocks counted alike, or that over the tracers alone, takes its place if it is larger.
+        """
+        return self.norm_from_squares(np.square(errors))
+
+    def norm_from_squares(self, squares: Array) -> Array:
+        """`norm` from estimates of the squared errors, some of which may be negative."""
+        return np.sqrt(np.maximum(np.einsum("...c,cm->...m", squares, self.measures).max(-1), 0))
+
+    def _pair_weights(self, side: Array) -> Array:
+        rows, columns = self.upper
+        return side[rows] * side[columns] * (2 - (rows == columns))

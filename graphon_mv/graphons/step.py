@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphon_mv.checks import ROUNDING, Array, real_array, require_memory
+from graphon_mv.errors import UnsuitableCellsError
 from graphon_mv.graphons.tables import in_row_order, widths_of
 
 #: Block boundaries closer than this are the same boundary.
@@ -198,8 +199,8 @@ def equal_refinement(widths: Array, user: str, most: int = 1024) -> Array:
     shares = np.arange(1, most + 1)[:, None] * widths
     exact = (np.abs(shares - shares.round()) < 1e-9).all(axis=1) & (shares > 0.5).all(axis=1)
     if not exact.any():
-        raise ValueError(
-            f"{user} needs equal cells, and no grid of up to {most} refines widths={widths}. "
-            "Pass resolution= to work on an equal grid."
+        raise UnsuitableCellsError(
+            f"{user} needs equal cells, and no grid of up to {most} refines widths={widths}.",
+            "Pass resolution= to work on an equal grid.",
         )
     return np.repeat(np.arange(len(widths)), shares[exact.argmax()].round().astype(int))

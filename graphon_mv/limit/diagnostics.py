@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.limit.deterministic.record import fingerprint
 from graphon_mv.limit.equilibrium.stationary import constant_diffusion
+from graphon_mv.limit.fingerprint import fingerprint
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance

@@ -2,73 +2,34 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import torch
-import xarray as xr
 from torch import Tensor
 
-from graphon_mv.checks import Array
-from graphon_mv.limit.deterministic.cell_classes import Lumps
+from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.error_control import (
     Stepper,
     non_finite,
-    refine,
-    relative_tolerance,
+    shaken,
+    to_tolerance,
 )
-from graphon_mv.limit.deterministic.record import Snapshots, atom_fields
+from graphon_mv.limit.deterministic.record import Record, atom_fields
 from graphon_mv.limit.mean_field import MeanField
-from graphon_mv.problem import Problem, require_problem
-from graphon_mv.results.provenance import provenance
-from graphon_mv.stepping.clock import as_times
+from graphon_mv.limit.request import Request
+from graphon_mv.limit.solution import Solution
 
 
-def gradient_flow(
-    problem: Problem, times: Any, *, resolution: int | None = None, tolerance: float | None = None
-) -> xr.Dataset:
-    """Solve dX = -DR(Γ(t))(x, y) dt + dL⁻ - dL⁺: the limit with σ set to 0.
-
-    Every atom of the start's law moves, and stays on a wall while the drift presses it there.
-    So a `Bernoulli` start and its graphon have different flows.
-
-    Parameters
-    ----------
-    problem : Problem
-        Its ``sigma`` is ignored.
-    times : float or increasing sequence
-        When to save. The run starts at 0.
-    resolution : int, optional
-        Cells a side. By default the start's own blocks, or 32 for a function.
-    tolerance : float, optional
-        For the error of Γ: its RMS over cells at the worst time. By default 10⁻⁶·(hi - lo).
-
-    Returns
-    -------
-    xarray.Dataset
-        The variables of `solve_fokker_planck`, but for those of a density. The local times are
-        the push of the walls. ``attrs["estimated_error"]`` is in the units of ``tolerance``.
-    """
-    problem, saved = without_noise(require_problem(problem)), as_times(times)
-    share = relative_tolerance(problem, tolerance)
-    lumps = Lumps(MeanField(problem, problem.cells(resolution)), share / 10)
-
-    def gap(coarse: Snapshots, fine: Snapshots) -> float:
-        return fine.gaps(coarse, "gamma").max() / problem.width
-
-    run, error = refine(lumps, partial(_run, lumps, saved), gap, share, min(share / 4, 1e-4))
-    attrs = provenance(
-        "gradient_flow",
-        problem,
-        resolution=lumps.cells.size,
-        tolerance=share * problem.width,
-        estimated_error=error * problem.width,
-    )
-    return run.dataset(attrs)
+def solve(field: MeanField, request: Request) -> Solution:
+    """The flow on the cells of ``field``, whose problem has σ = 0, to the request's tolerance."""
+    classes, tolerance = CellClasses(field, request.tolerance / 10), request.tolerance
+    run = partial(_run, classes, request)
+    return to_tolerance(classes, run, tolerance, min(tolerance / 4, 1e-4)).fine
 
 
-def without_noise(problem: Problem) -> Problem:
-    """The same problem with σ = 0."""
-    return Problem(problem.objective, problem.initial, sigma=0, box=problem.box)
+def solve_once(field: MeanField, request: Request) -> Solution:
+    """One run that aims at the request's tolerance, with no check that it got there."""
+    classes = CellClasses(field, request.tolerance / 10)
+    return shaken(classes, 1, partial(_run, classes, request, request.tolerance, 0))
 
 
 class Flow(Stepper):
@@ -80,14 +41,14 @@ class Flow(Stepper):
 
     order = 3
 
-    def __init__(self, lumps: Lumps, accuracy: float, level: int) -> None:
-        super().__init__(lumps, accuracy, level)
+    def __init__(self, classes: CellClasses, accuracy: float, level: int) -> None:
+        super().__init__(classes, accuracy, level)
         # The walls put kinks in a quantile function, which cost the square of the atoms' spacing.
-        self.values, self.weights = lumps.atoms(max(16, int(0.15 / accuracy**0.5)), accuracy)
-        self._box, self._width = lumps.problem.box, lumps.problem.width
+        self.values, self.weights = classes.atoms(max(16, int(0.15 / accuracy**0.5)), accuracy)
+        self._box, self._width = classes.problem.box, classes.problem.width
         self.drift = self._drift_at(self.values)
-        #: E L⁻ and E L⁺, of shape (2, lumps).
-        self.local_times = self.values.new_zeros(2, lumps.count)
+        #: E L⁻ and E L⁺, of shape (2, classes).
+        self.local_times = self.values.new_zeros(2, classes.count)
         self.pace = float(self.drift.abs().max()) / self._width
         if not math.isfinite(self.pace):
             raise non_finite(0)
@@ -116,8 +77,8 @@ class Flow(Stepper):
             missed = (furthest.clamp(*self._box) - furthest) * (back * (new - furthest) > 0)
             error = error + missed.abs()
         self._next = new, last, new - free
-        by_lump = (error * self.weights.abs()).sum(dim=1)
-        return math.sqrt(self.lumps.care @ by_lump.square()) / self._width
+        by_class = (error * self.weights.abs()).sum(dim=1)
+        return float(self.classes.norm_from_squares(by_class.square())) / self._width
 
     def accept(self, step: float) -> None:
         self.values, self.drift, push = self._next
@@ -130,8 +91,8 @@ class Flow(Stepper):
         return self.values / self._width
 
     def _drift_at(self, values: Tensor) -> Tensor:
-        partials = self.lumps.partials(self.lumps.moments(values, self.weights))
-        return self.lumps.field.drift(partials, values)
+        partials = self.classes.partials(self.classes.moments(values, self.weights))
+        return self.classes.field.drift(partials, values)
 
 
 def _by_wall(push: Tensor) -> Tensor:
@@ -139,13 +100,12 @@ def _by_wall(push: Tensor) -> Tensor:
     return torch.stack([push, -push]).clamp_(min=0)
 
 
-def _run(lumps: Lumps, times: Array, accuracy: float, level: int) -> Snapshots:
-    run, flow = Snapshots(lumps, times), Flow(lumps, accuracy, level)
-    for _ in flow.visit(times, "Gradient flow"):
-        moments, fields = atom_fields(lumps, flow.values, flow.weights)
+def _run(classes: CellClasses, request: Request, accuracy: float, level: int) -> Solution:
+    record, flow = Record(classes, request), Flow(classes, accuracy, level)
+    for _ in flow.visit(request.times, "Gradient flow"):
+        mean_of, fields = atom_fields(classes, flow.values, flow.weights)
         fields["local_time_lo"], fields["local_time_hi"] = flow.local_times
         fields["wall_lo"], fields["wall_hi"] = flow.pushes
-        run.add(moments, fields)
+        record.add(mean_of, fields)
     values, order = flow.values.sort(dim=1)
-    run.law, run.effort = (values, flow.weights.gather(1, order)), {"steps": flow.steps}
-    return run
+    return record.solution((values, flow.weights.gather(1, order)), steps=flow.steps)

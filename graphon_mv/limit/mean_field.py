@@ -1,21 +1,25 @@
 """How the cells feel one another: the drift and the noise, given the moments of their laws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import are_equal, equal_refinement
 from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
+from graphon_mv.limit.start import Start
 from graphon_mv.objectives.buffered.gradient import Gradient
+from graphon_mv.objectives.evaluation import Entries
 from graphon_mv.objectives.features import IDENTITY, Feature
+from graphon_mv.objectives.objective import Objective
 from graphon_mv.problem import Problem
 
 
 class MeanField:
-    """The drift -Σₖ DₖF(M)(x, y)·φₖ′(X) and the noise σ(t, Γ), for Mₖ = E[φₖ(X) | x, y].
+    """A problem on cells: the forces DₖF(M) and the noise σ(t, Γ), for Mₖ = E[φₖ(X) | x, y].
 
     Moments are float64 tensors of shape (features, ..., cells). The first feature is always the
     identity, so ``moments[0]`` is Γ.
@@ -23,30 +27,19 @@ class MeanField:
 
     def __init__(self, problem: Problem, cells: Cells, device: torch.device | str = "cpu") -> None:
         refuse_hidden_entrywise_terms(problem, cells, device)
-        self.problem, self.cells = problem, cells
-        #: The features through which the drift depends on X itself.
-        self.entrywise: tuple[Feature, ...] = tuple(
-            feature for feature in problem.objective.features if feature is not IDENTITY
-        )
-        self.features = (IDENTITY, *self.entrywise)
+        self.problem, self.cells, self.start = problem, cells, Start(problem, cells)
+        self.drift, self.device = problem.drift, torch.device(device)
+        self.entrywise, self.features = self.drift.entrywise, self.drift.features
         self._derivatives: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
         self._zero = torch.zeros((), dtype=torch.float64, device=device)
-        self._index = torch.tensor(cells.index.ravel(), device=device)
-        self._upper = torch.tensor(cells.upper[0] * cells.size + cells.upper[1], device=device)
-        self._widths = (
-            None if are_equal(cells.widths) else torch.tensor(cells.widths, device=device)
-        )
-        if callable(problem.sigma):
-            blocks = equal_refinement(cells.widths, "sigma")
-            first = np.searchsorted(blocks, np.arange(cells.size))
-            self._refined = torch.tensor(cells.index[np.ix_(blocks, blocks)], device=device)
-            self._unrefined = torch.tensor(
-                first[cells.upper[0]] * len(blocks) + first[cells.upper[1]], device=device
-            )
-
-    def value(self, moments: Tensor) -> Tensor:
-        """F(M), of shape (...)."""
-        return self.problem.objective.value_at(self._kernels(moments), self._widths)
+        self._index, self._upper = self._tensor(cells.index.ravel()), self._tensor(cells.flat)
+        self._widths = None if are_equal(cells.widths) else self._tensor(cells.widths)
+        blocks = cells.blocks
+        self._block_index = self._tensor(cells.index[: blocks.size, : blocks.size])
+        self._block_widths = None if are_equal(blocks.widths) else self._tensor(blocks.widths)
+        self._equal_cells: tuple[Tensor, Tensor] | None = None
+        if problem.diffusion.depends_on_graphon:
+            self._refinement()
 
     def partials(self, moments: Tensor) -> Tensor:
         """DₖF(M), in the shape of ``moments``. It keeps buffers, so it serves one run."""
@@ -59,25 +52,50 @@ class MeanField:
     def unbuffered_partials(self, moments: Tensor) -> Tensor:
         """`partials` for an object that may be copied, or shared between threads or processes."""
         kernels = self._kernels(moments)
-        partials = self.problem.objective.partials_at(kernels, self._widths)
+        partials = self.drift.potential.partials_at(kernels, self._widths)
         wholes = [partials.get(f, self._zero).expand_as(kernel) for f, kernel in kernels.items()]
         return torch.stack(wholes).flatten(-2).gather(-1, self._upper.expand_as(moments))
 
-    def drift(self, partials: Tensor, x: Tensor) -> Tensor:
-        """The drift at values ``x`` of shape (..., cells, k). Without entrywise terms, k is 1."""
-        drift = partials[0].unsqueeze(-1).neg()
-        for k, feature in enumerate(self.entrywise, start=1):
-            # addcmul would not vectorise with two operands that broadcast.
-            drift = (partials[k].unsqueeze(-1).neg() * feature.slope(x)).add_(drift)
-        return drift
-
     def sigma(self, t: float, gamma: Tensor) -> Tensor:
         """σ in each cell, in the shape (..., cells) of ``gamma``."""
-        if not callable(self.problem.sigma):
-            return torch.full_like(gamma, self.problem.sigma)
-        kernels = gamma.reshape(-1, self.cells.count)[:, self._refined]
-        levels = self.problem.sigma_at(t, kernels).expand_as(kernels)
-        return levels.flatten(-2)[:, self._unrefined].reshape(gamma.shape)
+        if (level := self.problem.diffusion.without_graphon(t)) is not None:
+            return torch.full_like(gamma, level)
+        refined, unrefined = self._refinement()
+        kernels = gamma.reshape(-1, self.cells.count)[:, refined]
+        levels = self.problem.diffusion(t, kernels).expand_as(kernels)
+        return levels.flatten(-2)[:, unrefined].reshape(gamma.shape)
+
+    def values(
+        self, observed: Mapping[str, Objective], mean_of: Callable[[Feature], Tensor]
+    ) -> dict[str, Tensor]:
+        """F(M) for each of ``observed``, given Mₖ = ``mean_of(φₖ)`` of shape (..., cells)."""
+        features = dict.fromkeys(f for objective in observed.values() for f in objective.features)
+        kernels = {feature: mean_of(feature)[..., self._block_index] for feature in features}
+        return {
+            name: objective.value_at(kernels, self._block_widths).detach()
+            for name, objective in observed.items()
+        }
+
+    def slope(self, objective: Objective, gammas: Array) -> float:
+        """The largest L² norm of an objective's derivative at packed ``gammas``; 0 if infinite."""
+        kernels = self._tensor(gammas)[..., self._block_index]
+        partials = objective.partials_at(Entries({IDENTITY: kernels}), self._block_widths)
+        squares = partials.derivative(kernels).expand_as(kernels).square().cpu().numpy()
+        widths = self.cells.blocks.widths
+        norms = np.sqrt(np.einsum("kij,i,j->k", squares, widths, widths))
+        return float(np.nan_to_num(norms, posinf=0).max())
+
+    def _refinement(self) -> tuple[Tensor, Tensor]:
+        """For σ: the cell of each entry of an equal grid, and one such entry in each cell."""
+        if self._equal_cells is None:
+            cells, blocks = self.cells, equal_refinement(self.cells.widths, "sigma")
+            first = np.searchsorted(blocks, np.arange(cells.size))
+            entries = cells.pack(first[:, None] * len(blocks) + first)
+            self._equal_cells = (
+                self._tensor(cells.index[np.ix_(blocks, blocks)]),
+                self._tensor(entries),
+            )
+        return self._equal_cells
 
     def _plain_derivative(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """Γ ↦ DR(Γ) on equal cells, by the finite system's plan, which is several times faster."""
@@ -88,7 +106,7 @@ class MeanField:
         pack = (
             size**2 * torch.arange(len(matrices), device=like.device).view(*batch, 1) + self._upper
         )
-        gradient = Gradient(self.problem.objective, matrices, None, None)
+        gradient = Gradient(self.drift.potential, matrices, None, None)
 
         def derivative(gamma: Tensor) -> Tensor:
             torch.gather(gamma, -1, unpack, out=entries)
@@ -102,3 +120,6 @@ class MeanField:
         batch, size = moments.shape[:-1], self.cells.size
         kernels = moments.gather(-1, self._index.expand(*batch, -1)).view(*batch, size, size)
         return dict(zip(self.features, kernels.unbind(), strict=True))
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.tensor(array, device=self.device)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv import checks
+from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.functions import function_name
 from graphon_mv.objectives.user_function import UserFunction
 
@@ -33,9 +34,10 @@ class Feature(ABC):
         x = torch.cat([grid, landmarks.clamp(lo, hi)])
         finite = self(x).isfinite() & self.slope(x).isfinite()
         if not finite.all():
-            raise ValueError(
+            raise UndefinedError(
                 f"box=({lo:g}, {hi:g}) holds {x[~finite][0]:g}, where the objective's entrywise "
-                f"term {self!r} or its slope is not finite. {self._remedy()}"
+                f"term {self!r} or its slope is not finite.",
+                self._remedy(),
             )
 
     def _remedy(self) -> str:

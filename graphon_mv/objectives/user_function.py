@@ -9,10 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from graphon_mv.checks import ROUNDING
-
-
-class CallError(ValueError):
-    """A user's function failed on the tensors that it was given."""
+from graphon_mv.errors import CallError
 
 
 class UserFunction:

@@ -19,12 +19,16 @@ _LONG_NAMES = {
     "local_time_lo": "conditional mean of L⁻",
     "local_time_hi": "conditional mean of L⁺",
     "density": "conditional density of X, averaged over each bin",
+    "drift": "conditional mean of the drift",
+    "wall_lo": "rate of the conditional mean of L⁻",
+    "wall_hi": "rate of the conditional mean of L⁺",
+    "log_density": "conditional mean of log p(X)",
 }
 
 
-def grid_coordinates(widths: Array) -> dict[str, Any]:
-    """``x`` and ``y`` at the cells' midpoints, with each cell's ``width`` and ``label``."""
-    centres = midpoints(widths)
+def grid_coordinates(widths: Array, nodes: Array | None = None) -> dict[str, Any]:
+    """``x`` and ``y`` at the cells' nodes or midpoints, with each one's ``width`` and ``label``."""
+    centres = midpoints(widths) if nodes is None else nodes.copy()
     return {"x": centres, "y": centres, "width": ("x", widths.copy()), "label": ("x", centres)}
 
 
@@ -62,7 +66,7 @@ def limit_dataset(
     variables["objective"] = "time", objective
     for name, atoms in zip(("law_value", "law_weight"), law, strict=True):
         variables[name] = ("cell", "atom")[-atoms.ndim :], atoms, {"time": float(times[-1])}
-    coordinates = {"time": times, **grid_coordinates(cells.widths)}
+    coordinates = {"time": times, **grid_coordinates(cells.widths, cells.nodes)}
     if "density" in fields:
         lo, hi = attrs["box"]
         edges = np.linspace(lo, hi, fields["density"].shape[-1] + 1)

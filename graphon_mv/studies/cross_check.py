@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv.checks import Array
-from graphon_mv.limit.particles.simulate import simulate_limit
-from graphon_mv.limit.particles.step_control import ReplicasSplitError
+from graphon_mv.errors import UnstableStateError
+from graphon_mv.limit.engines import simulate_limit
 from graphon_mv.problem import Problem
 from graphon_mv.results.provenance import provenance
 from graphon_mv.studies.common.default_step import Pace, small_limit, small_resolution
@@ -58,7 +58,7 @@ def cross_check(problem: Problem, times: Array, pace: Pace, seed: int) -> xr.Dat
             )
             for step, rng in zip((dt, 2 * dt), np.random.default_rng(seed).spawn(2), strict=True)
         )
-    except ReplicasSplitError:
+    except UnstableStateError:
         return reference[["gamma"]].drop_attrs(deep=False).assign_attrs(attrs, verdict="unresolved")
     result = judge(reference, fine, coarse, pace.speed * dt)
     return result.assign_attrs(attrs)

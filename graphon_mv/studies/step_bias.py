@@ -75,7 +75,7 @@ def step_study(
         ``gap`` on log axes, with the 95% interval ``rate_ci_low`` to ``rate_ci_high``.
     """
     problem, times = require_problem(problem), study_times(times)
-    if problem.sigma == 0:
+    if problem.diffusion.is_zero:
         raise ValueError("problem has sigma=0, so clipping has no bias of order √τ. Add noise.")
     options, taus = checked_options(options, _OPTIONS, step_study), _as_steps(steps, problem, times)
     n, replicas = _size(problem, n, options), checks.count("replicas", replicas, 3)
@@ -147,7 +147,7 @@ def _differences(algorithm: Pnsgd, replicas: int, seed: int, index: int) -> xr.D
     (lo, hi), extra = problem.box, algorithm.widening(tau)
     try:
         box = lo - extra, hi + extra
-        wider = Problem(problem.objective, problem.initial, sigma=problem.sigma, box=box)
+        wider = problem.replace(box=box)
         widened = stack(wider, scheme="bridge", noise="gaussian")
     except ValueError:  # There is no one widening, or the objective is not defined that far out.
         widened = np.full_like(reflected, np.nan)

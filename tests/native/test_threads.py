@@ -97,7 +97,7 @@ def test_tensor_steps_never_read_a_value_back(monkeypatch):
     system.step_to(0.2)
     w = torch.empty(2, 4, 4, device=meta)
     matrices = matrices_at(w, MatrixScheme(rule, NOISE_LAWS["gaussian"], problem.box), rng)
-    matrices.advance(Gradient(objective, w, None, rng)(w), problem.sigma_at(0, w), 0, 0.1)
+    matrices.advance(Gradient(objective, w, None, rng)(w), problem.diffusion(0, w), 0, 0.1)
     assert system.partials.shape == (2, 2, 10)
     with pytest.raises(RuntimeError, match="meta"):
         matrices.stayed_finite()

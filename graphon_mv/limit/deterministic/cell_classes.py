@@ -12,14 +12,14 @@ from graphon_mv.limit.mean_field import MeanField
 _SAME = 1e-13
 
 
-class LumpsParted(Exception):
-    """Cells of one lump felt different forces. They are apart now, and the run must restart."""
+class ClassesSplit(Exception):
+    """Cells of one class felt different forces. They are apart now, and the run must restart."""
 
 
-class Lumps:
+class CellClasses:
     """The mean field on classes of cells that start alike and feel the same drift and noise.
 
-    Tensors have one entry for each lump where those of `MeanField` have one for each cell.
+    Tensors have one entry for each class where those of `MeanField` have one for each cell.
     """
 
     def __init__(self, field: MeanField, accuracy: float) -> None:
@@ -27,11 +27,11 @@ class Lumps:
         self._assign(np.zeros(self.cells.count, dtype=np.int64))
         self._scales = torch.zeros(len(field.features), 1, dtype=torch.float64)
         lo, hi = self.problem.box
-        values, weights = start_atoms(self.problem, *self.cells.labels, 16, accuracy)
+        values, weights = start_atoms(field, np.arange(self.cells.count), 16, accuracy)
         shares = (values - lo) / self.problem.width
         for test in shares, np.cos(3 * shares), np.sin(17 * shares):
             self._split((test * weights).sum(axis=1), _SAME / 10)
-        # States with no symmetry but the lumps' own show at once which lumps cannot last.
+        # States with no symmetry but the classes' own show at once which classes cannot last.
         while True:
             generic = lo + (hi - lo) * (0.1 + 0.8 * self._pattern())
             moments = torch.stack([feature(generic) for feature in field.features])
@@ -40,7 +40,7 @@ class Lumps:
             try:
                 self._shared(partials, self._scales)
                 break
-            except LumpsParted:
+            except ClassesSplit:
                 continue
         self.shake(0)
 
@@ -50,38 +50,34 @@ class Lumps:
 
     def atoms(self, nodes: int, accuracy: float) -> tuple[Tensor, Tensor]:
         """The values and weights of the start, as in `start_atoms`."""
-        x, y = (labels[self.first.numpy()] for labels in self.cells.labels)
-        values, weights = start_atoms(self.problem, x, y, nodes, accuracy)
+        values, weights = start_atoms(self.field, self.first.numpy(), nodes, accuracy)
         return torch.from_numpy(values), torch.from_numpy(weights)
 
     def moments(self, values: Tensor, weights: Tensor) -> Tensor:
-        """Mₖ = E φₖ(X) for weighted atoms, of shape (features, lumps)."""
+        """Mₖ = E φₖ(X) for weighted atoms, of shape (features, classes)."""
         return torch.stack([(phi(values) * weights).sum(dim=-1) for phi in self.field.features])
 
-    def value(self, moments: Tensor) -> float:
-        """F(M)."""
-        return float(self.field.value(self._on_cells(moments)))
-
     def partials(self, moments: Tensor) -> Tensor:
-        """DₖF(M), of shape (features, lumps)."""
+        """DₖF(M), of shape (features, classes)."""
         shaken = moments.clone()
         shaken[0].add_(self._offset).clamp_(*self.problem.box)
-        return self._shared(self.field.partials(self._on_cells(shaken)), self._scales)
+        return self._shared(self.field.partials(self.on_cells(shaken)), self._scales)
 
     def sigma(self, t: float, gamma: Tensor) -> Tensor:
-        """σ in each lump."""
-        levels = self.field.sigma(t, self._on_cells(gamma.clamp(*self.problem.box)))[None]
+        """σ in each class."""
+        levels = self.field.sigma(t, self.on_cells(gamma.clamp(*self.problem.box)))[None]
         return self._shared(levels, levels.new_zeros(1, 1))[0]
 
-    def rms(self, values: Tensor) -> Tensor:
-        """The root mean square over the last axis, weighted by area."""
-        return (values.square() @ self.area).sqrt()
+    def norm_from_squares(self, squares: Tensor) -> Tensor:
+        """`Cells.norm_from_squares`, for a tensor with classes on its first axis."""
+        return (self._measures @ squares).amax(dim=0).sqrt()
 
-    def _on_cells(self, values: Tensor) -> Tensor:
+    def on_cells(self, values: Tensor) -> Tensor:
+        """From classes to cells, along the last axis."""
         return values if self.count == self.cells.count else values[..., self.of_cell]
 
     def _shared(self, values: Tensor, scales: Tensor) -> Tensor:
-        """The one value of each lump, for rows of ``values`` on the cells."""
+        """The one value of each class, for rows of ``values`` on the cells."""
         if self.count == self.cells.count:
             return values
         shared = values[:, self.first]
@@ -93,28 +89,26 @@ class Lumps:
             self._split(row, gap)
         if self.count == before:  # The values form a chain with no gap to cut at.
             self._assign(np.arange(self.cells.count))
-        raise LumpsParted
+        raise ClassesSplit
 
     def _split(self, values: Array, gap: float) -> None:
-        lump = self.of_cell.numpy()
-        order = np.lexsort((values, lump))
-        cuts = (np.diff(lump[order]) != 0) | (np.diff(values[order]) > gap)
-        finer = np.empty_like(lump)
+        of_cell = self.of_cell.numpy()
+        order = np.lexsort((values, of_cell))
+        cuts = (np.diff(of_cell[order]) != 0) | (np.diff(values[order]) > gap)
+        finer = np.empty_like(of_cell)
         finer[order] = np.concatenate([[0], np.cumsum(cuts)])
-        # Lumps save no time once most cells are alone, but they still hold a symmetry.
+        # Classes save no time once most cells are alone, but they still hold a symmetry.
         self._assign(finer if finer.max() + 1 < len(finer) else np.arange(len(finer)))
 
-    def _assign(self, lump: Array) -> None:
-        first = np.unique(lump, return_index=True)[1]
-        rows, columns = self.cells.upper
-        areas = self.cells.widths[rows] * self.cells.widths[columns] * (2 - (rows == columns))
+    def _assign(self, of_cell: Array) -> None:
+        first = np.unique(of_cell, return_index=True)[1]
         self.count = len(first)
-        self.of_cell, self.first = torch.from_numpy(lump), torch.from_numpy(first)
-        self.area = torch.from_numpy(np.bincount(lump, areas))
-        #: Weights for the control of local errors, under which no small block is neglected.
-        self.care = (self.area + 1 / self.count) / 2
+        self.of_cell, self.first = torch.from_numpy(of_cell), torch.from_numpy(first)
+        self.area = torch.from_numpy(np.bincount(of_cell, self.cells.areas))
+        measures = [np.bincount(of_cell, measure) for measure in self.cells.measures.T]
+        self._measures = torch.from_numpy(np.stack(measures))
         self._order = torch.arange(self.count)
 
     def _pattern(self) -> Tensor:
-        """A fixed number in (0, 1) for each lump, with no structure."""
+        """A fixed number in (0, 1) for each class, with no structure."""
         return torch.from_numpy(np.random.default_rng(0).random(self.count))

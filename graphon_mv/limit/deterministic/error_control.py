@@ -1,25 +1,22 @@
 """Error control for the deterministic engines: within a run, and between runs."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from graphon_mv import checks
 from graphon_mv.checks import Array
-from graphon_mv.limit.deterministic.cell_classes import Lumps, LumpsParted
-from graphon_mv.problem import Problem
+from graphon_mv.errors import EngineLimitError, UnstableStateError
+from graphon_mv.limit.deterministic.cell_classes import CellClasses, ClassesSplit
+from graphon_mv.limit.refinement import Refined, refine
+from graphon_mv.limit.solution import Solution
 from graphon_mv.progress import progress
 
-Outcome = TypeVar("Outcome")
-
-#: These four are shares of the box's width.
-DEFAULT_TOLERANCE = 1e-6
-_FINEST_TOLERANCE = 1e-11
+#: These two are shares of the box's width.
 _FINEST_ACCURACY = 2e-14
 _ROUNDING = 2e-14
 
@@ -40,8 +37,8 @@ class Stepper(ABC):
     #: Whether the equation is free of t, so that a state at rest stays there.
     autonomous = True
 
-    def __init__(self, lumps: Lumps, accuracy: float, level: int) -> None:
-        self.lumps, self.accuracy, self.level = lumps, accuracy, level
+    def __init__(self, classes: CellClasses, accuracy: float, level: int) -> None:
+        self.classes, self.accuracy, self.level = classes, accuracy, level
         self.time, self.horizon, self.steps = 0.0, 0.0, 0
         self._milestone = 0.0, 0
         self.resting, self._longest = False, math.inf
@@ -101,10 +98,10 @@ class Stepper(ABC):
             if self.step <= 1e-15 * self.time or self.step < 1e-30 * end:
                 raise non_finite(self.time)
         if self.steps > most_steps or (self.steps % 2000 == 0 and self._is_hopeless()):
-            raise ValueError(
+            raise EngineLimitError(
                 f"times reach {self.horizon:g}, but {self.steps:,} steps led only to "
-                f"t = {self.time:g}, because the problem is stiff. Shorten times, soften the "
-                "objective's penalties, or use simulate_limit."
+                f"t = {self.time:g}, because the problem is stiff.",
+                "Shorten times, soften the objective's penalties, or use simulate_limit.",
             )
 
     def _is_hopeless(self) -> bool:
@@ -140,64 +137,53 @@ def non_finite(time: float) -> ValueError:
     )
 
 
-def relative_tolerance(problem: Problem, tolerance: Any) -> float:
-    """``tolerance`` as a share of the box's width."""
-    if tolerance is None:
-        return DEFAULT_TOLERANCE
-    share = checks.positive("tolerance", tolerance) / problem.width
-    finest = _FINEST_TOLERANCE * max(1, max(map(abs, problem.box)) / problem.width / 100)
-    if share < finest * (1 - 1e-9):
-        raise ValueError(
-            f"tolerance={tolerance} is finer than rounding allows. "
-            f"Use at least {finest * problem.width:.1g}."
-        )
-    return share
+def shaken(classes: CellClasses, sign: int, run: Callable[[], Solution]) -> Solution:
+    """``run()`` with Γ misread at the level of rounding, begun again whenever a class splits."""
+    problem = classes.problem
+    size = _ROUNDING * max(1, max(map(abs, problem.box)) / problem.width / 50)
+    while True:
+        classes.shake(sign * size)
+        with suppress(ClassesSplit), torch.no_grad():
+            return run()
 
 
-def refine(
-    lumps: Lumps,
-    run: Callable[[float, int], Outcome],
-    gap: Callable[[Outcome, Outcome], float],
-    tolerance: float,
-    accuracy: float,
-) -> tuple[Outcome, float]:
-    """Repeat ``run(accuracy, level)``, ever finer, until the ``gap`` of two is within tolerance.
+def to_tolerance(
+    classes: CellClasses, run: Callable[[float, int], Solution], tolerance: float, accuracy: float
+) -> Refined[Solution]:
+    """Repeat ``run(accuracy, level)``, ever finer, until two runs agree within ``tolerance``.
 
     Consecutive runs are shaken in opposite ways at the level of rounding, so that they also
-    disagree where an unstable state lets rounding decide. Gives the finer run and the gap.
+    disagree where an unstable state lets rounding decide. The finer run gets its ``errors``.
     """
-    problem = lumps.problem
-    shake = _ROUNDING * max(1, max(map(abs, problem.box)) / problem.width / 50)
+    width = classes.problem.width
 
-    def shaken_run(level: int, sign: int) -> Outcome:
-        while True:
-            lumps.shake(sign * shake)
-            try:
-                with torch.no_grad():
-                    return run(max(accuracy, _FINEST_ACCURACY), level)
-            except LumpsParted:
-                continue
+    def at(level: int, sign: int) -> Solution:
+        return shaken(classes, sign, partial(run, max(accuracy, _FINEST_ACCURACY), level))
 
-    coarse, gaps = shaken_run(0, 1), [math.inf, math.inf]
-    for level in itertools.count(1):
-        accuracy /= 12 if level == 1 else min(max(8, 2 * gaps[-1] / tolerance), 100)
-        sign = (-1) ** level
-        fine = shaken_run(level, sign)
-        gaps.append(gap(coarse, fine))
-        if gaps[-1] <= tolerance:
-            break
-        stuck = level == _MOST_RUNS - 1 or gaps[-1] > gaps[-3] / 3
-        differ = f"{gaps[-1] * problem.width:.2g}, past tolerance={tolerance * problem.width:.2g}"
-        suspect = stuck or gaps[-1] > 100 * tolerance
-        if suspect and gap(fine, shaken_run(level, -sign)) > gaps[-1] / 2:
-            raise ValueError(
-                f"initial leads to an unstable state, which amplifies rounding errors to {differ}. "
-                "Perturb initial to choose a branch, or stop at an earlier time."
-            )
-        if stuck:
-            raise ValueError(
-                f"Ever finer runs still differ by {differ}: the problem is too rough. "
-                "Loosen tolerance, or use simulate_limit."
-            )
-        coarse = fine
-    return fine, gaps[-1]
+    def gap(coarse: Solution, fine: Solution) -> float:
+        return fine.worst(fine.gaps(coarse))
+
+    def finer(state: Refined[Solution]) -> Solution:
+        nonlocal accuracy
+        gaps, level = [math.inf, math.inf, *state.errors], len(state.errors)
+        if level:
+            stuck = level == _MOST_RUNS - 1 or gaps[-1] > gaps[-3] / 3
+            differ = f"{gaps[-1] * width:.2g}, past tolerance={tolerance * width:.2g}"
+            suspect = stuck or gaps[-1] > 100 * tolerance
+            if suspect and gap(state.fine, at(level, -((-1) ** level))) > gaps[-1] / 2:
+                raise UnstableStateError(
+                    f"initial leads to an unstable state, which amplifies rounding errors to "
+                    f"{differ}.",
+                    "Perturb initial to choose a branch, or stop at an earlier time.",
+                )
+            if stuck:
+                raise EngineLimitError(
+                    f"Ever finer runs still differ by {differ}: the problem is too rough.",
+                    "Loosen tolerance, or use simulate_limit.",
+                )
+        accuracy /= min(max(8, 2 * gaps[-1] / tolerance), 100) if level else 12
+        return at(level + 1, (-1) ** (level + 1))
+
+    runs = refine(at(0, 1), finer, gap, tolerance)
+    runs.fine.errors = runs.fine.gaps(runs.coarse)
+    return runs

@@ -7,8 +7,7 @@ from numpy.polynomial import legendre
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
-from graphon_mv.graphons.laws import Quantile
-from graphon_mv.problem import Problem
+from graphon_mv.limit.mean_field import MeanField
 
 PANEL_NODES = 8
 _MOST_SPLITS = 400
@@ -61,28 +60,25 @@ def adaptive_rule(
     )
 
 
-def start_atoms(
-    problem: Problem, x: Array, y: Array, nodes: int, accuracy: float
-) -> tuple[Array, Array]:
-    """Values and weights of the start at labels (x, y), of shape (cells, atoms).
+def start_atoms(field: MeanField, which: Array, nodes: int, accuracy: float) -> tuple[Array, Array]:
+    """Values and weights of the start in the cells ``which``, of shape (cells, atoms).
 
     A `Quantile` gets at least ``nodes`` atoms, and more where it jumps or is steep, until it is
     followed to ``accuracy`` times the box's width. Any other start is exact.
     """
-    law = problem.initial
-    if not isinstance(law, Quantile):
-        values, weights = law.atoms(x, y, nodes)
-        return problem.inside_box(values, x, y), np.array(weights)
+    start = field.start
+    if not start.is_continuous:
+        return start.atoms(nodes, which)
     checks.require_memory(
-        120 * len(x) * nodes,
-        f"initial, with {nodes} atoms in each of {len(x)} cells,",
+        120 * len(which) * nodes,
+        f"initial, with {nodes} atoms in each of {len(which)} cells,",
         "Lower resolution or loosen tolerance.",
     )
     levels, weights = adaptive_rule(
-        lambda u: law.quantiles(u, x, y),
-        len(x),
+        lambda u: start.quantiles(u, which),
+        len(which),
         -(-nodes // PANEL_NODES),
-        accuracy * problem.width,
+        accuracy * field.problem.width,
         "Quantile's function",
     )
-    return problem.inside_box(law.quantiles(levels, x, y), x, y), weights
+    return start.quantiles(levels, which), weights

@@ -1,98 +1,74 @@
-"""What a deterministic engine records at the saved times, and the Dataset made from it."""
+"""What a deterministic engine records at the saved times."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-import xarray as xr
 from torch import Tensor
 
 from graphon_mv import checks
-from graphon_mv.checks import Array
-from graphon_mv.limit.deterministic.cell_classes import Lumps
-from graphon_mv.limit.mean_field import MeanField
-from graphon_mv.results.datasets import limit_dataset
+from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.request import Request
+from graphon_mv.limit.solution import Solution
+from graphon_mv.objectives.features import IDENTITY, Feature
 
-_LONG_NAMES = {
-    "drift": "conditional mean of the drift",
-    "wall_lo": "rate of the conditional mean of L⁻",
-    "wall_hi": "rate of the conditional mean of L⁺",
-    "log_density": "conditional mean of log p(X)",
-}
+#: φ ↦ E φ(X) in each class.
+MeanOf: TypeAlias = Callable[[Feature], Tensor]
 
 
-class Snapshots:
-    """The fields of one run, each of shape (time, lumps, ...), and its last law."""
+class Record:
+    """The fields and the observed values of one run, time by time."""
 
-    law: tuple[Tensor, Tensor]
-
-    def __init__(self, lumps: Lumps, times: Array, bins: int = 0) -> None:
-        size = lumps.cells.size
+    def __init__(self, classes: CellClasses, request: Request) -> None:
+        size, saves = classes.cells.size, len(request.times)
         checks.require_memory(
-            8 * 3 * (8 + bins) * len(times) * size**2,
-            f"Saving {len(times)} times at resolution={size}",
+            8 * 3 * (8 + request.bins) * saves * size**2,
+            f"Saving {saves} times at resolution={size}",
             "Save fewer times, or lower resolution.",
         )
-        self.lumps, self.times = lumps, times
-        self.fields: dict[str, Tensor] = {}
-        self.objective: list[float] = []
-        #: What the run needed, for the result's attributes.
-        self.effort: dict[str, int] = {}
-        self._of_cell, self._area = lumps.of_cell, lumps.area
+        self._classes, self._request = classes, request
+        self._fields: dict[str, list[Tensor]] = defaultdict(list)
+        self._values: dict[str, list[float]] = defaultdict(list)
 
-    def add(self, moments: Tensor, fields: Mapping[str, Tensor]) -> None:
+    def add(self, mean_of: MeanOf, fields: Mapping[str, Tensor]) -> None:
         """Record the next time."""
-        gamma = moments[0].clamp(*self.lumps.problem.box)
-        for name, values in {"gamma": gamma, **fields}.items():
-            if name not in self.fields:
-                self.fields[name] = values.new_empty(len(self.times), *values.shape)
-            self.fields[name][len(self.objective)] = values
-        self.objective.append(self.lumps.value(torch.cat([gamma[None], moments[1:]])))
-
-    def gaps(self, other: "Snapshots", name: str) -> Array:
-        """The RMS difference of a field from that of an earlier run, at each time."""
-        mine, theirs = self.fields[name], other.fields[name]
-        if mine.shape != theirs.shape:  # Lumps have parted since.
-            theirs = theirs[:, other._of_cell[self.lumps.first]]
-        same = (mine == theirs) | (mine.isnan() & theirs.isnan())
-        squares = torch.where(same, 0, mine - theirs).square_().view(*mine.shape[:2], -1)
-        return (squares.mean(dim=2) @ self._area).sqrt().numpy()
-
-    def dataset(self, attrs: dict[str, Any]) -> xr.Dataset:
-        """The result, on all cells."""
-        lump, field = self._of_cell.numpy(), self.lumps.field
-        values, weights = (a.numpy()[lump] if a.ndim == 2 else a.numpy().copy() for a in self.law)
-        result = limit_dataset(
-            self.lumps.cells,
-            self.times,
-            {name: packed.numpy()[:, lump] for name, packed in self.fields.items()},
-            objective=np.array(self.objective),
-            law=(values, weights),
-            attrs=attrs | self.effort | {"fingerprint": fingerprint(field, self.times[-1])},
+        classes = self._classes
+        gamma = mean_of(IDENTITY).clamp(*classes.problem.box)
+        for name, packed in {"gamma": gamma, **fields}.items():
+            self._fields[name].append(packed.clone())
+        if self._request.keeps_moments:
+            moments = [gamma, *map(mean_of, classes.field.entrywise)]
+            self._fields["moments"].append(torch.stack(moments, dim=1))
+        observed = classes.field.values(
+            self._request.observed,
+            lambda feature: classes.on_cells(gamma if feature is IDENTITY else mean_of(feature)),
         )
-        for name in _LONG_NAMES.keys() & self.fields.keys():
-            result[name].attrs["long_name"] = _LONG_NAMES[name]
-        return result
+        for name, value in observed.items():
+            self._values[name].append(float(value))
+
+    def solution(self, law: tuple[Tensor, Tensor], **effort: Any) -> Solution:
+        """The run on all cells, with its last ``law`` and what it needed."""
+        of_cell = self._classes.of_cell.numpy()
+        atoms, weights = (a.numpy()[of_cell] if a.ndim == 2 else a.numpy().copy() for a in law)
+        return Solution(
+            self._classes.field,
+            self._request,
+            {name: torch.stack(rows).numpy()[:, of_cell] for name, rows in self._fields.items()},
+            {name: np.array(values) for name, values in self._values.items()},
+            (atoms, weights),
+            attrs=effort,
+        )
 
 
-def fingerprint(field: MeanField, horizon: float) -> Array:
-    """The horizon, then F, its partials and σ on fixed inputs: lambdas all print alike."""
-    lo, hi = field.problem.box
-    shares = torch.from_numpy(np.random.default_rng(0).uniform(0.1, 0.9, field.cells.count))
-    gamma = lo + (hi - lo) * shares
-    with torch.no_grad():
-        moments = torch.stack([feature(gamma) for feature in field.features])
-        marks = [field.value(moments), field.partials(moments).square().mean()]
-        marks += [field.sigma(share * horizon, gamma).mean() for share in np.linspace(0, 1, 9)]
-    return np.array([horizon, *map(float, marks)])
-
-
-def atom_fields(lumps: Lumps, values: Tensor, weights: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    """The moments of weighted atoms, their variance and their mean drift."""
-    moments = lumps.moments(values, weights)
-    drift = lumps.field.drift(lumps.partials(moments), values)
-    return moments, {
+def atom_fields(
+    classes: CellClasses, values: Tensor, weights: Tensor
+) -> tuple[MeanOf, dict[str, Tensor]]:
+    """The arguments of `Record.add` for weighted atoms: their variance and their mean drift."""
+    moments = classes.moments(values, weights)
+    drift = classes.field.drift(classes.partials(moments), values)
+    return lambda feature: (feature(values) * weights).sum(dim=1), {
         "variance": ((values - moments[0][:, None]).square() * weights).sum(dim=1),
         "drift": (drift * weights).sum(dim=1),
     }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv import checks
-from graphon_mv.limit.deterministic.cell_classes import Lumps
+from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.quadrature import PANEL_NODES, adaptive_rule, panel_rule
 
 _MOST_ITERATIONS = 500
@@ -22,7 +22,7 @@ _TRUST = 0.7
 
 @dataclass(frozen=True)
 class Gibbs:
-    """A law in each lump. The tensors have lumps on their first axis."""
+    """A law in each class. The tensors have classes on their first axis."""
 
     multipliers: Tensor
     masses: Tensor
@@ -37,12 +37,12 @@ class Gibbs:
 class GibbsFamily:
     """The laws of that form, on a quadrature rule that resolves the drifts at ``moments``."""
 
-    def __init__(self, lumps: Lumps, diffusion: float, moments: Tensor, level: int) -> None:
-        self.lumps, self.diffusion = lumps, diffusion
-        self.nodes, self.weights = _rule(lumps, 4 * peclet(lumps, moments, diffusion), level)
+    def __init__(self, classes: CellClasses, diffusion: float, moments: Tensor, level: int) -> None:
+        self.classes, self.diffusion = classes, diffusion
+        self.nodes, self.weights = _rule(classes, 4 * peclet(classes, moments, diffusion), level)
         checks.require_memory(
-            8 * 6 * lumps.count * len(self.nodes),
-            f"resolution={lumps.cells.size}, with {len(self.nodes)} nodes in each cell,",
+            8 * 6 * classes.count * len(self.nodes),
+            f"resolution={classes.cells.size}, with {len(self.nodes)} nodes in each cell,",
             "Lower it.",
         )
         self.origin = self._features(self.nodes).mean(dim=0)
@@ -50,7 +50,7 @@ class GibbsFamily:
         self._products = (self._values[:, :, None] * self._values[:, None]).flatten(1)
 
     def law(self, multipliers: Tensor) -> Gibbs:
-        """The law for λ of shape (lumps, features)."""
+        """The law for λ of shape (classes, features)."""
         masses = torch.addmm(self.weights.log(), multipliers, self._values.T / -self.diffusion)
         top = masses.amax(dim=1, keepdim=True)
         total = masses.sub_(top).clamp_(min=-200).exp_().sum(dim=1, keepdim=True)
@@ -63,16 +63,16 @@ class GibbsFamily:
         )
 
     def density(self, law: Gibbs, x: Tensor) -> Tensor:
-        """p at the points x, of shape (lumps, points)."""
+        """p at the points x, of shape (classes, points)."""
         energy = law.multipliers @ (self._features(x) - self.origin).T / self.diffusion
         return (-energy - law.log_partition[:, None]).exp()
 
     def nearest(self, moments: Tensor) -> Gibbs:
         """The law with the Γ of ``moments``, and with their forces on the other features."""
-        multipliers = self.lumps.partials(moments).T.clone()
+        multipliers = self.classes.partials(moments).T.clone()
         law = self.law(multipliers)
         # A Γ on a wall has no such law, and stands for the layer that its drift would hold there.
-        lo, hi = self.lumps.problem.box
+        lo, hi = self.classes.problem.box
         layer = min(
             self.diffusion / max(float(multipliers[:, 0].abs().max()), 1e-300), (hi - lo) / 20
         )
@@ -93,10 +93,10 @@ class GibbsFamily:
         Where the free energy is not convex, a ``cautious`` descent gives up. Another takes
         implicit steps of length 1/``friction`` along the gradient flow in Γ.
         """
-        friction, width = 0.0, self.lumps.problem.width
+        friction, width = 0.0, self.classes.problem.width
         probe = torch.from_numpy(np.random.default_rng(0).standard_normal(law.moments.shape))
         for _ in range(_MOST_ITERATIONS // 10 if cautious else 4 * _MOST_ITERATIONS):
-            residual = self.lumps.partials(law.moments.T).T - law.multipliers
+            residual = self.classes.partials(law.moments.T).T - law.multipliers
             step = self._newton_step(law, residual, friction, 1e-3)
             if step is not None:
                 size = float(self._spread(law, step).max())
@@ -124,13 +124,13 @@ class GibbsFamily:
         """
 
         def inner(a: Tensor, b: Tensor) -> float:
-            return float(self.lumps.area @ (a * _times(law.covariance, b)).sum(dim=1))
+            return float(self.classes.area @ (a * _times(law.covariance, b)).sum(dim=1))
 
         def jacobian(direction: Tensor) -> Tensor:
             shift = _times(law.covariance, direction) / self.diffusion
             scale = 1e-4 / float(self._spread(law, direction).max())
             ahead, behind = (
-                self.lumps.partials((law.moments + s * shift).T) for s in (scale, -scale)
+                self.classes.partials((law.moments + s * shift).T) for s in (scale, -scale)
             )
             image = direction + (ahead - behind).T / (2 * scale)
             image[:, 0] += friction * shift[:, 0]
@@ -139,14 +139,14 @@ class GibbsFamily:
         return _conjugate_gradients(jacobian, inner, residual, reduction)
 
     def _features(self, x: Tensor) -> Tensor:
-        return torch.stack([feature(x) for feature in self.lumps.field.features], dim=1)
+        return torch.stack([feature(x) for feature in self.classes.field.features], dim=1)
 
 
-def peclet(lumps: Lumps, moments: Tensor, diffusion: float) -> float:
+def peclet(classes: CellClasses, moments: Tensor, diffusion: float) -> float:
     """The largest |drift|·(hi - lo)/σ² anywhere in the box."""
-    x = torch.linspace(*lumps.problem.box, 9, dtype=torch.float64)
-    speed = float(lumps.field.drift(lumps.partials(moments), x).abs().max())
-    return speed * lumps.problem.width / (2 * diffusion)
+    x = torch.linspace(*classes.problem.box, 9, dtype=torch.float64)
+    speed = float(classes.field.drift(classes.partials(moments), x).abs().max())
+    return speed * classes.problem.width / (2 * diffusion)
 
 
 def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
@@ -178,12 +178,12 @@ def _conjugate_gradients(
     return solution
 
 
-def _rule(lumps: Lumps, steepness: float, level: int) -> tuple[Tensor, Tensor]:
+def _rule(classes: CellClasses, steepness: float, level: int) -> tuple[Tensor, Tensor]:
     """Gauss panels that halve towards each wall, down to the layer there."""
-    lo, hi = lumps.problem.box
+    lo, hi = classes.problem.box
     near_wall = 0.5 ** np.arange(1, max(math.log2(1 + steepness), 1) + level + 1)
     edges = [np.linspace(0, 1, 4 * (level + 1) + 1), near_wall, 1 - near_wall]
-    for feature in lumps.field.entrywise:
+    for feature in classes.field.entrywise:
         # The density may now peak anywhere, and has a kink wherever the slope jumps.
         def slope(u: np.ndarray, feature: Callable[[Tensor], Tensor] = feature.slope) -> np.ndarray:
             return feature(torch.from_numpy(lo + (hi - lo) * u)).numpy()

@@ -6,19 +6,23 @@ from functools import partial
 
 import numpy as np
 import torch
-import xarray as xr
 from torch import Tensor
 
-from graphon_mv.limit.deterministic.cell_classes import Lumps
-from graphon_mv.limit.deterministic.error_control import DEFAULT_TOLERANCE, Stepper, refine
-from graphon_mv.limit.deterministic.record import Snapshots, atom_fields
+from graphon_mv.errors import TooLittleNoiseError
+from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.deterministic.error_control import (
+    Stepper,
+    to_tolerance,
+)
+from graphon_mv.limit.deterministic.record import Record, atom_fields
 from graphon_mv.limit.equilibrium.gibbs import Gibbs, GibbsFamily, peclet
-from graphon_mv.limit.fokker_planck.boundary_layers import TooLittleNoise, peclet_limit
+from graphon_mv.limit.fokker_planck.boundary_layers import peclet_limit, too_little_noise
 from graphon_mv.limit.fokker_planck.galerkin import Galerkin
 from graphon_mv.limit.gradient_flow import Flow
 from graphon_mv.limit.mean_field import MeanField
-from graphon_mv.problem import Problem, require_problem
-from graphon_mv.results.provenance import provenance
+from graphon_mv.limit.request import Request
+from graphon_mv.limit.solution import Solution
+from graphon_mv.problem import Problem
 
 #: The path is followed until it is this near a stable state, as a share of the box's width.
 _NEAR = 0.01
@@ -26,61 +30,36 @@ _NEAR = 0.01
 _PATIENCE = 2000
 
 
-def stationary(problem: Problem, *, resolution: int | None = None) -> xr.Dataset:
-    """The state p(z) ∝ exp(-2·DR(Γ)(x, y)·z/σ²) that the start leads to, to 10⁻⁶·(hi - lo).
-
-    The limit is followed until it closes in on a stable state, and Newton's method does the rest.
-    Where σ is too small for `solve_fokker_planck`, the path followed is that of `gradient_flow`.
-
-    Parameters
-    ----------
-    problem : Problem
-        Its ``sigma`` must be a positive number.
-    resolution : int, optional
-        Cells a side. By default the start's own blocks, or 32 for a function.
-
-    Returns
-    -------
-    xarray.Dataset
-        ``gamma`` and ``variance`` over (x, y), ``objective``, the law, and what `free_energy` and
-        `velocity` need. It can be the start of another problem.
-    """
-    diffusion = constant_diffusion(require_problem(problem), "stationary")
-    lumps = Lumps(MeanField(problem, problem.cells(resolution)), DEFAULT_TOLERANCE / 10)
-
-    def gap(coarse: Snapshots, fine: Snapshots) -> float:
-        return fine.gaps(coarse, "gamma").max() / problem.width
-
-    run, error = refine(lumps, partial(_run, lumps, diffusion), gap, DEFAULT_TOLERANCE, 2e-4)
-    attrs = provenance(
-        "stationary",
-        problem,
-        resolution=lumps.cells.size,
-        tolerance=DEFAULT_TOLERANCE * problem.width,
-        estimated_error=error * problem.width,
-    )
-    return run.dataset(attrs).isel(time=0, drop=True)
+def solve(field: MeanField, request: Request) -> Solution:
+    """The state at rest on the cells of ``field``, as a solution with one time."""
+    diffusion = constant_diffusion(field.problem, "stationary")
+    classes = CellClasses(field, request.tolerance / 10)
+    run = partial(_run, classes, request, diffusion)
+    return to_tolerance(classes, run, request.tolerance, 2e-4).fine
 
 
 def constant_diffusion(problem: Problem, user: str) -> float:
     """σ²/2, refused unless σ is a positive number."""
-    if callable(problem.sigma):
+    sigma = problem.diffusion.constant
+    if sigma is None:
         raise ValueError(f"{user} needs a constant sigma, got a function. Give sigma as a number.")
-    if problem.sigma == 0:
+    if problem.diffusion.is_zero:
         raise ValueError(f"{user} needs sigma > 0, got 0. Use gradient_flow and its objective.")
-    return problem.sigma**2 / 2
+    return sigma**2 / 2
 
 
-def _run(lumps: Lumps, diffusion: float, accuracy: float, level: int) -> Snapshots:
-    _, law = _descend(lumps, diffusion, _approach(lumps, diffusion, accuracy, level), level)
+def _run(
+    classes: CellClasses, request: Request, diffusion: float, accuracy: float, level: int
+) -> Solution:
+    _, law = _descend(classes, diffusion, _approach(classes, diffusion, accuracy, level), level)
     # The second time, the quadrature suits the drift at rest.
-    return _record(*_descend(lumps, diffusion, law.moments.T, level))
+    return _record(request, *_descend(classes, diffusion, law.moments.T, level))
 
 
 def _descend(
-    lumps: Lumps, diffusion: float, moments: Tensor, level: int
+    classes: CellClasses, diffusion: float, moments: Tensor, level: int
 ) -> tuple[GibbsFamily, Gibbs]:
-    family = GibbsFamily(lumps, diffusion, moments, level)
+    family = GibbsFamily(classes, diffusion, moments, level)
     law = family.descend(family.nearest(moments), cautious=False)
     if law is None:
         raise ValueError(
@@ -90,23 +69,23 @@ def _descend(
     return family, law
 
 
-def _approach(lumps: Lumps, diffusion: float, accuracy: float, level: int) -> Tensor:
+def _approach(classes: CellClasses, diffusion: float, accuracy: float, level: int) -> Tensor:
     """Moments far enough along the path that nothing is left to decide."""
-    flow, limit = Flow(lumps, accuracy, level), min(peclet_limit(lumps) / 5, 800)
+    flow, limit = Flow(classes, accuracy, level), min(peclet_limit(classes) / 5, 800)
     # While the drift dwarfs the noise, the path is the gradient flow's.
     path = _until_slow(flow)
-    while peclet(lumps, lumps.moments(flow.values, flow.weights), diffusion) > limit:
+    while peclet(classes, classes.moments(flow.values, flow.weights), diffusion) > limit:
         if next(path, None) is None:
-            return lumps.moments(flow.values, flow.weights)
+            return classes.moments(flow.values, flow.weights)
     try:
         start = flow.values, flow.weights
-        solver = Galerkin(lumps, accuracy, level, math.inf, start=start)
+        solver = Galerkin(classes, accuracy, level, math.inf, start=start)
         solver.pace = max(solver.pace, flow.pace)
         return _close_in(solver, diffusion, 3 * limit)
-    except TooLittleNoise:
+    except TooLittleNoiseError:
         for _ in path:
             pass
-        return lumps.moments(flow.values, flow.weights)
+        return classes.moments(flow.values, flow.weights)
 
 
 def _checkpoints(stepper: Stepper) -> Iterator[float]:
@@ -130,17 +109,17 @@ def _until_slow(flow: Flow) -> Iterator[float]:
 
 def _close_in(solver: Galerkin, diffusion: float, most_peclet: float) -> Tensor:
     """Follow the density until it is near a stable state, and has halved its distance to it."""
-    lumps, width = solver.lumps, solver.lumps.problem.width
+    classes, width = solver.classes, solver.classes.problem.width
     target, first_distance, first_step = None, math.inf, 0
     before = solver.moments
     for _ in _checkpoints(solver):
         moments = solver.moments
-        if peclet(lumps, moments, diffusion) > most_peclet:
-            raise TooLittleNoise("the drift has grown")
+        if peclet(classes, moments, diffusion) > most_peclet:
+            raise too_little_noise("the drift has grown")
         moved, before = (moments[0] - before[0]).abs().max(), moments
         if moved > 3 * _NEAR * width:
             continue
-        family = GibbsFamily(lumps, diffusion, moments, 0)
+        family = GibbsFamily(classes, diffusion, moments, 0)
         law = family.descend(family.nearest(moments), cautious=True)
         if law is None:
             target = None
@@ -162,12 +141,11 @@ def _has_spread(solver: Galerkin, law: Gibbs) -> bool:
     return bool(((square - mean**2 - variance).abs() < 0.1 * variance + solver.accuracy).all())
 
 
-def _record(family: GibbsFamily, law: Gibbs) -> Snapshots:
-    lumps = family.lumps
-    run = Snapshots(lumps, np.zeros(1))
-    moments, fields = atom_fields(lumps, family.nodes, law.masses)
-    walls = torch.tensor(lumps.problem.box, dtype=torch.float64)
+def _record(request: Request, family: GibbsFamily, law: Gibbs) -> Solution:
+    classes = family.classes
+    record = Record(classes, request)
+    mean_of, fields = atom_fields(classes, family.nodes, law.masses)
+    walls = torch.tensor(classes.problem.box, dtype=torch.float64)
     fields["wall_lo"], fields["wall_hi"] = family.diffusion * family.density(law, walls).T
-    run.add(moments, fields | {"log_density": law.log_density})
-    run.law = family.nodes, law.masses
-    return run
+    record.add(mean_of, fields | {"log_density": law.log_density})
+    return record.solution((family.nodes, law.masses))

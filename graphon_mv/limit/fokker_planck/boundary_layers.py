@@ -7,56 +7,58 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.limit.deterministic.cell_classes import Lumps
+from graphon_mv.errors import TooLittleNoiseError
+from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.error_control import non_finite
 
 _MOST_FIRST_MODES = 400
 
 
-class TooLittleNoise(ValueError):
+def too_little_noise(evidence: str) -> TooLittleNoiseError:
     """The refusal of a density that is too sharp for polynomials."""
-
-    def __str__(self) -> str:
-        return (
-            f"sigma is too small beside the drift for solve_fokker_planck: {self.args[0]}. "
-            "Use simulate_limit, or gradient_flow for sigma=0."
-        )
+    return TooLittleNoiseError(
+        f"sigma is too small beside the drift for solve_fokker_planck: {evidence}.",
+        "Use simulate_limit, or gradient_flow for sigma=0.",
+    )
 
 
-def scales(lumps: Lumps, values: Tensor, weights: Tensor) -> tuple[float, float]:
+def scales(classes: CellClasses, values: Tensor, weights: Tensor) -> tuple[float, float]:
     """The largest mean |b| and the smallest D, for weighted atoms at t = 0, on the box [-1, 1]."""
-    moments, radius = lumps.moments(values, weights), lumps.problem.width / 2
-    drift = lumps.field.drift(lumps.partials(moments), values)
+    moments, radius = classes.moments(values, weights), classes.problem.width / 2
+    drift = classes.field.drift(classes.partials(moments), values)
     speed = float((drift.abs() * weights).sum(dim=1).max())
     if not math.isfinite(speed):
         raise non_finite(0)
-    return speed / radius, float(lumps.sigma(0, moments[0]).min() / radius) ** 2 / 2
+    return speed / radius, float(classes.sigma(0, moments[0]).min() / radius) ** 2 / 2
 
 
-def peclet_limit(lumps: Lumps) -> float:
-    """The largest |b|/D to attempt. The work grows like its square times the number of lumps."""
-    return min(max(60_000 / math.sqrt(lumps.count), 1000), 12_000)
+def peclet_limit(classes: CellClasses) -> float:
+    """The largest |b|/D to attempt. The work grows like its square times the number of classes."""
+    return min(max(60_000 / math.sqrt(classes.count), 1000), 12_000)
 
 
-def refuse_thin_layers(lumps: Lumps, speed: float, diffusion: float, t: float, end: float) -> None:
+def refuse_thin_layers(
+    classes: CellClasses, speed: float, diffusion: float, t: float, end: float
+) -> None:
     """Refuse a drift that has the time, from t on, to press the density into too thin a layer."""
-    limit = peclet_limit(lumps)
+    limit = peclet_limit(classes)
     if speed * min(speed * (end - t), 1) > limit * diffusion:
         peclet = speed / diffusion if diffusion else math.inf
-        raise TooLittleNoise(
+        raise too_little_noise(
             f"|drift|·(hi - lo)/σ² is about {peclet:.3g} at t = {t:.3g}, and the limit at "
-            f"resolution={lumps.cells.size} is {limit:.0f}"
+            f"resolution={classes.cells.size} is {limit:.0f}"
         )
 
 
-def modes_to_leave_walls(lumps: Lumps, times: Array, tolerance: float) -> float:
+def modes_to_leave_walls(classes: CellClasses, times: Array, tolerance: float) -> float:
     """The modes that see atoms leave a wall. With fewer, all runs would miss it and agree."""
-    values, weights = lumps.atoms(16, 1e-3)
-    lo, hi = lumps.problem.box
+    values, weights = classes.atoms(16, 1e-3)
+    lo, hi = classes.problem.box
     distance = torch.minimum(values - lo, hi - values) / (hi - lo)
-    spreads = np.sqrt(scales(lumps, values, weights)[1] * times)
+    spreads = np.sqrt(scales(classes, values, weights)[1] * times)
     for t, spread in zip(times[spreads < 0.01], spreads, strict=False):
-        moved = spread / math.sqrt(math.pi) * lumps.rms(((distance < spread) * weights).sum(dim=1))
+        on_walls = ((distance < spread) * weights).sum(dim=1)
+        moved = spread / math.sqrt(math.pi) * classes.norm_from_squares(on_walls.square())
         if moved <= 0.9 * tolerance:
             continue
         if (modes := math.sqrt(2 / spread)) > _MOST_FIRST_MODES:

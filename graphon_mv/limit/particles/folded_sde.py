@@ -42,7 +42,7 @@ class FoldedSDE:
     def g(self, t: Tensor, y: Tensor) -> Tensor:
         """The noise level of Y."""
         # A constant σ needs only Γ's shape, which one column gives.
-        sample = y if callable(self._field.problem.sigma) else y[:, :1]
+        sample = y if self._field.problem.diffusion.depends_on_time else y[:, :1]
         gamma = self.values(sample).mean(-1).view(-1, self._field.cells.count)
         return self._field.sigma(float(t), gamma).to(y.dtype).view(-1, 1).expand_as(y)
 

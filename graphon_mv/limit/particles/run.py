@@ -10,6 +10,7 @@ from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.limit.particles.step_control import Pacer
 from graphon_mv.limit.particles.system import ParticleSystem, Sampling
+from graphon_mv.limit.request import Request
 from graphon_mv.progress import progress
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.clock import MOST_STEPS
@@ -22,7 +23,7 @@ class Run:
 
     fields: dict[str, Array]
     paths: dict[str, Array]
-    objective: Array
+    values: dict[str, Array]
     law: tuple[Array, Array]
     particles: int
     steps: int
@@ -36,8 +37,7 @@ class Runner:
 
     system: type[ParticleSystem]
     sampling: Sampling
-    times: Array
-    bins: int
+    request: Request
     rng: np.random.Generator
 
     def __call__(self, particles: int, steps: float | Array | None) -> Run:
@@ -47,12 +47,12 @@ class Runner:
         """
         self._require_memory(particles)
         system = self.system(self.sampling, particles, self.rng.spawn(1)[0])
-        horizon = float(self.times[-1])
+        horizon = float(self.request.times[-1])
         pacer = Pacer(system, horizon)
-        stops = steps if isinstance(steps, np.ndarray) else self.times
+        stops = steps if isinstance(steps, np.ndarray) else self.request.times
         grid, taken, records = [0.0], 0, defaultdict(list)
         first = max(min(pacer.longest, horizon / 4) / 8, horizon / MOST_STEPS * 2)
-        saved = set(self.times.tolist())
+        saved = set(self.request.times.tolist())
         with progress(f"{particles:,} particles", horizon, unit="t") as bar:
             for stop in stops.tolist():
                 while system.time < stop:
@@ -72,8 +72,9 @@ class Runner:
                         records[name].append(value.cpu().numpy())
         fields = {name: np.stack(values) for name, values in records.items()}
         paths = {name: fields.pop(name) for name in list(fields) if name.startswith("path")}
-        objective, chosen = fields.pop("objective"), None if len(grid) <= taken else np.array(grid)
-        return Run(fields, paths, objective, _atoms(system), particles, taken, chosen)
+        values = {name: fields.pop(name) for name in self.request.observed}
+        chosen = None if len(grid) <= taken else np.array(grid)
+        return Run(fields, paths, values, _atoms(system), particles, taken, chosen)
 
     def _snapshot(self, system: ParticleSystem) -> dict[str, torch.Tensor]:
         replicas, gammas = system.shape[0], system.moments[0]
@@ -82,8 +83,8 @@ class Runner:
             "gamma": gammas.mean(0).clamp_(*system.field.problem.box),
             "gamma_stderr": (between / replicas).sqrt(),
             "variance": system.statistic(VARIANCE).mean(0) + between.nan_to_num(),
-            "objective": system.field.value(system.moments.mean(1)).detach(),
         }
+        snapshot |= system.field.values(self.request.observed, lambda f: system.mean_of(f).mean(0))
         width = system.field.problem.width
         for name, row in ("local_time_lo", LOCAL_TIME_LO), ("local_time_hi", LOCAL_TIME_HI):
             if system.has_local_times:
@@ -92,8 +93,10 @@ class Runner:
                 snapshot[f"path_{name}"] = system.tagged.summary[row] * width
         if system.tagged is not None:
             snapshot["path"] = system.to_box(system.tagged.x[:, 0])
-        if self.bins:
-            snapshot["density"] = _histogram(system, self.bins) * (self.bins / width)
+        if self.request.bins:
+            snapshot["density"] = _histogram(system, self.request.bins) * (
+                self.request.bins / width
+            )
         return snapshot
 
     def _require_memory(self, particles: int) -> None:
@@ -102,10 +105,14 @@ class Runner:
         fused = devices.has_kernels(sampling.device) and self.system is ParticleSystem
         copies = 5 + 6 * len(sampling.field.entrywise) + (0 if fused else 12)
         working = rows * (particles * sampling.dtype.itemsize * copies + 200)
-        kept = 16 * len(self.times) * (cells.size**2 * (5 + self.bins) + 3 * len(sampling.tags))
+        kept = (
+            16
+            * len(self.request.times)
+            * (cells.size**2 * (5 + self.request.bins) + 3 * len(sampling.tags))
+        )
         request = (
             f"resolution={cells.size} with particles={particles:,}, replicas={sampling.replicas} "
-            f"and {len(self.times):,} times"
+            f"and {len(self.request.times):,} times"
         )
         remedy = "Lower one of them, or raise tolerance."
         devices.require_memory(sampling.device, working, request, remedy)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import ROUNDING
+from graphon_mv.errors import EngineLimitError, UnstableStateError
 from graphon_mv.limit.particles.system import ParticleSystem
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.clock import steps_between
@@ -24,10 +25,6 @@ _REACHES = 4.0 ** -np.arange(6)
 _STEPS_BETWEEN_REVIEWS = 32
 #: The most steps that a run takes of its own accord.
 MOST_CHOSEN_STEPS = 2_000_000
-
-
-class ReplicasSplitError(ValueError):
-    """Sampling noise, not the equation, has chosen where the replicas go."""
 
 
 class Pacer:
@@ -51,13 +48,13 @@ class Pacer:
     def next_time(self, stop: float, wanted: float) -> float:
         """The end of the first of equal steps to ``stop``, each no longer than ``wanted``."""
         now, dt = self._system.time, min(wanted, self._stable)
-        if callable(self._system.field.problem.sigma) and self._steps % self._period == 0:
+        if self._system.field.problem.diffusion.depends_on_time and self._steps % self._period == 0:
             dt = min(dt, stop - now)
             while dt > self._hear_sigma(now + dt / 2) * (1 + ROUNDING):
                 dt = max(self._quiet, dt / 2)
         dt = min(dt, self._quiet)
         if self.longest < wanted and self._horizon - now > MOST_CHOSEN_STEPS * self.longest:
-            raise ValueError(
+            raise EngineLimitError(
                 f"At t = {now:g} the objective's stiffness, or sigma against the box's width, "
                 f"allows steps of only {self.longest:.2g}, so times up to {self._horizon:g} take "
                 f"more than {MOST_CHOSEN_STEPS:,} steps. Use solve_fokker_planck or stationary, "
@@ -100,7 +97,7 @@ class Pacer:
         within = float(system.statistic(VARIANCE).max())
         # Too few particles cannot show their own variance, so theirs is noise by any measure.
         if particles >= 16 and spread > 6 * math.sqrt(within / particles):
-            raise ReplicasSplitError(
+            raise UnstableStateError(
                 f"The replicas split by t = {system.time:g}, {spread:.2g} apart with {particles:,} "
                 "particles: Γ is near an unstable state, where sampling noise picks the branch, so "
                 "their mean is not Γ. Use solve_fokker_planck, ask for earlier times, or break the "

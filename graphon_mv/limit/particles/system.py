@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.objectives.features import Feature
 from graphon_mv.stepping.particle_loop import MEAN, VARIANCE
 from graphon_mv.stepping.particle_step import Particles, particles_at
 from graphon_mv.stepping.walls import WallRule, inner_walls
@@ -83,6 +84,12 @@ class ParticleSystem:
             2 if row == VARIANCE else 1
         )
 
+    def mean_of(self, feature: Feature) -> Tensor:
+        """E φ(X) in each cell of each replica, for any feature."""
+        if feature in self.field.features:
+            return self.moments[self.field.features.index(feature)]
+        return feature(self.to_box(self.particles.x)).view(self.shape).mean(-1)
+
     def step_to(self, end: float) -> None:
         """Take one step, with the mean field and σ at its middle: second order in time."""
         dt = end - self.time
@@ -109,7 +116,7 @@ class ParticleSystem:
             x, summary = self.particles.predict(gradient, self.sigma_at(middle), dt)
             moments = self._moments(x, summary[MEAN].view_as(self._means))
             partials, weight = self.field.partials(moments), 0.5
-        if callable(self.field.problem.sigma):
+        if self.field.problem.diffusion.depends_on_time:
             gamma = self.moments[0].lerp(moments[0], weight).clamp_(*self.field.problem.box)
             self._sigma = self.field.sigma(middle, gamma)
         return self.partials.lerp(partials, weight), self._sigma
@@ -139,11 +146,10 @@ class ParticleSystem:
         self.partials = self.field.partials(self.moments)
 
     def _tag(self, sampling: Sampling, rng: np.random.Generator) -> Particles:
-        problem, cells = self.field.problem, self.field.cells
-        home = cells.at(*sampling.tags.T)
+        problem = self.field.problem
+        home = self.field.cells.at(*sampling.tags.T)
         self._tag_cells = torch.tensor(home, device=sampling.device)
-        x, y = (labels[home] for labels in cells.labels)
-        values = problem.inside_box(problem.initial.quantiles(rng.random((len(x), 1)), x, y), x, y)
+        values = self.field.start.quantiles(rng.random((len(home), 1)), home)
         start = self.to_unit(torch.tensor(values, device=sampling.device))
         return particles_at(start[None], self.rule, problem.width, False, rng)
 
@@ -155,12 +161,12 @@ def stratified_start(
 
     The result broadcasts to ``shape``, which is (replicas, cells, particles).
     """
-    problem, (x, y), (replicas, cells, particles) = field.problem, field.cells.labels, shape
-    values = problem.initial.atoms(x, y, 2)[0]
+    replicas, cells, particles = shape
+    values = field.start.atoms(2)[0]
     if values.shape[1] == 1:
-        return problem.inside_box(values, x, y)[None]
+        return values[None]
     start = np.empty(shape)
     for replica in range(replicas):
         levels = (np.arange(particles) + rng.random((cells, 1))) / particles
-        start[replica] = problem.inside_box(problem.initial.quantiles(levels, x, y), x, y)
+        start[replica] = field.start.quantiles(levels)
     return start

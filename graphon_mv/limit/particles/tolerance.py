@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphon_mv.checks import Array
+from graphon_mv.errors import EngineLimitError, UnstableStateError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.particles.run import Run, Runner
-from graphon_mv.limit.particles.step_control import MOST_CHOSEN_STEPS, ReplicasSplitError
+from graphon_mv.limit.particles.step_control import MOST_CHOSEN_STEPS
 
 #: Each of the two errors may take this share of the tolerance, and is aimed lower than that.
 _SHARE, _AIM = math.sqrt(0.5), 0.6
@@ -55,7 +56,7 @@ class _Search:
         sampling = runner.sampling
         cells = sampling.field.cells
         self.rows = sampling.replicas * cells.count
-        self.shares = np.bincount(cells.index.ravel()) / cells.size**2
+        self.shares = cells.measures[:, 1]
         self.particles = particles or int(np.clip(_PILOT_PARTICLES // self.rows, 32, 1024))
         self.retries = 0 if self.fixed else _RETRIES_AFTER_A_SPLIT
         # Walls and kinks can take the order below the nominal one, so the estimate assumes less.
@@ -97,7 +98,7 @@ class _Search:
         while True:
             try:
                 return self.runner(self.particles, steps)
-            except ReplicasSplitError:
+            except UnstableStateError:
                 if not self.retries:
                     raise
                 self.retries, self.particles = self.retries - 1, 4 * self.particles
@@ -114,10 +115,10 @@ class _Search:
     def _refuse_endless(self, steps: int) -> None:
         work = self.rows * self.particles * steps
         if steps > MOST_CHOSEN_STEPS or (work > self.runner.system.most_work and not self.fixed):
-            raise ValueError(
+            raise EngineLimitError(
                 f"tolerance={self.tolerance:g} needs about {self.particles:,} particles a cell and "
-                f"{steps:,} steps, which is past the engine's limit. Raise tolerance, use "
-                "solve_fokker_planck, or insist by passing particles and dt."
+                f"{steps:,} steps, which is past the engine's limit.",
+                "Raise tolerance, use solve_fokker_planck, or insist by passing particles and dt.",
             )
 
 

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.errors import CallError, UnsuitableCellsError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.probe.experiments import SIZES, Experiment, Field, bases, changes_from_blocks
 from graphon_mv.objectives.functional import Functional
 from graphon_mv.objectives.objective import AtMean, Objective
-from graphon_mv.objectives.user_function import CallError
 from graphon_mv.problem import Problem
 
 #: When σ is probed. Which times will be asked for is not known yet.
@@ -99,9 +99,10 @@ def _probe(subject: _Subject) -> None:
 def _probe_blocks(subject: _Subject, size: int) -> None:
     with suppress(_Undefined):
         if size < SIZES[0] and changes_from_blocks(subject.field, size):
-            raise ValueError(
+            raise UnsuitableCellsError(
                 f"{subject.name} varies with the labels inside the start's blocks, so the limit "
-                f"is not constant on them. Pass resolution={SIZES[0]} or more."
+                f"is not constant on them.",
+                f"Pass resolution={SIZES[0]} or more.",
             )
 
 
@@ -116,10 +117,10 @@ def _subjects(problem: Problem, device: torch.device | str) -> Iterator[_Subject
 
     for part in dict.fromkeys(_functionals(problem.objective)):
         yield _Subject(str(part), partial(field, partial(_partials, part, problem.width)))
-    if callable(problem.sigma):
+    if problem.diffusion.depends_on_time:
         for t in _TIMES:
             name = f"sigma at t = {t:g}" if t else "sigma"
-            yield _Subject(name, partial(field, partial(_sigma, problem.sigma, t)), t)
+            yield _Subject(name, partial(field, partial(_sigma, problem.diffusion.given, t)), t)
 
 
 def _functionals(objective: Objective) -> Iterator[Functional]:

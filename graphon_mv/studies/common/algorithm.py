@@ -46,7 +46,7 @@ class Pnsgd:
     def deterministic(self) -> bool:
         """Whether all replicas are known to be equal."""
         sampled = self.options.keys() & {"batch", "gradient"}
-        fixed = isinstance(self.problem.initial, Dirac) and self.problem.sigma == 0
+        fixed = isinstance(self.problem.initial, Dirac) and self.problem.diffusion.is_zero
         return fixed and not sampled and str(self.options.get("labels")) != "random"
 
     @property
@@ -69,8 +69,11 @@ class Pnsgd:
 
     def widening(self, tau: float) -> float:
         """c·σ·√τ, by which clipping seems to move each wall outward. NaN if σ is a function."""
-        sigma, law = self.problem.sigma, NOISE_LAWS[self.options.get("noise", "gaussian")]
-        return math.nan if callable(sigma) else law.overshoot * sigma * math.sqrt(tau)
+        sigma, law = (
+            self.problem.diffusion.constant,
+            NOISE_LAWS[self.options.get("noise", "gaussian")],
+        )
+        return math.nan if sigma is None else law.overshoot * sigma * math.sqrt(tau)
 
     def run(self, n: int, rng: np.random.Generator, **more: Any) -> xr.Dataset:
         """The result at size ``n``."""

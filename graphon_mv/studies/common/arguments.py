@@ -9,6 +9,7 @@ import numpy as np
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
+from graphon_mv.errors import UnsuitableCellsError
 from graphon_mv.graphons.step import StepGraphon
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.problem import Problem
@@ -50,12 +51,9 @@ def require_solvable_blocks(problem: Problem) -> None:
         middle = np.full((cells.size, cells.size), np.mean(problem.box))
         MeanField(problem, cells)
         problem.objective.derivative(StepGraphon(middle, cells.widths))
-    except ValueError as error:
-        fault, remedy, _ = str(error).partition("Pass resolution=")
-        if not remedy:
-            raise
-        raise ValueError(
-            f"{fault}Put the start on an equal grid, as in as_step_graphon(start, 64)."
+    except UnsuitableCellsError as error:
+        raise UnsuitableCellsError(
+            error.fault, "Put the start on an equal grid, as in as_step_graphon(start, 64)."
         ) from None
 
 

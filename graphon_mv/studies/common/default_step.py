@@ -80,7 +80,7 @@ def measure_pace(problem: Problem, times: Array) -> Pace:
     for t, kernel in zip(examined, kernels, strict=True):
         gamma, slope = cells.pack(kernel.values), _slope(problem, cells, kernel.values)
         speed = np.sqrt(np.mean(slope**2)) * (t > 0.999 * first)
-        sigma = problem.sigma_at(t, torch.from_numpy(kernel(labels[:, None], labels))[None]).max()
+        sigma = problem.diffusion(t, torch.from_numpy(kernel(labels[:, None], labels))[None]).max()
         rows.append((_stiffness(problem, cells, gamma, slope), speed, float(sigma)))
     return Pace(*np.max(rows, axis=0).tolist())
 

@@ -9,14 +9,12 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv.checks import Array, Seed
+from graphon_mv.errors import TooLittleNoiseError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.convert import block_averages, coarsen
 from graphon_mv.graphons.laws import Law
 from graphon_mv.graphons.step import StepGraphon, block_widths, common_refinement, difference
-from graphon_mv.limit.fokker_planck.galerkin import TooLittleNoise
-from graphon_mv.limit.fokker_planck.solve import solve_fokker_planck
-from graphon_mv.limit.gradient_flow import gradient_flow, without_noise
-from graphon_mv.limit.particles.simulate import simulate_limit
+from graphon_mv.limit.engines import gradient_flow, simulate_limit, solve_fokker_planck
 from graphon_mv.metrics.cut_norm import cut_bracket
 from graphon_mv.problem import Problem
 from graphon_mv.studies.common.arguments import kernels_at
@@ -71,7 +69,7 @@ def solve_limit(
     """Γ by the gradient flow at σ = 0, by Fokker-Planck where it can, and else by particles."""
     try:
         return solve_without_sampling(problem, times, resolution, tolerance, density)
-    except TooLittleNoise:
+    except TooLittleNoiseError:
         settings: dict[str, Any] = {"resolution": resolution, "density": density or False}
         return simulate_limit(problem, times, tolerance=tolerance, rng=rng, **settings)
 
@@ -79,9 +77,9 @@ def solve_limit(
 def solve_without_sampling(
     problem: Problem, times: Array, resolution: int | None, tolerance: float, density: int = 0
 ) -> xr.Dataset:
-    """Γ by the gradient flow or by Fokker-Planck, which may raise `TooLittleNoise`."""
+    """Γ by the gradient flow or by Fokker-Planck, which may raise `TooLittleNoiseError`."""
     tight = min(tolerance / 4, _CHEAP_TOLERANCE * problem.width)
-    if problem.sigma == 0 and not density:
+    if problem.diffusion.is_zero and not density:
         return gradient_flow(problem, times, resolution=resolution, tolerance=tight)
     return solve_fokker_planck(
         problem, times, resolution=resolution, tolerance=tight, density=density or False
@@ -90,9 +88,10 @@ def solve_without_sampling(
 
 def roughly(problem: Problem, times: Array) -> Problem:
     """``problem``, without a noise so faint that it is slow to solve for and moves Γ little."""
-    if callable(problem.sigma) or problem.sigma * math.sqrt(times[-1]) > _FAINT * problem.width:
+    sigma = problem.diffusion.constant
+    if sigma is None or sigma * math.sqrt(times[-1]) > _FAINT * problem.width:
         return problem
-    return without_noise(problem)
+    return problem.replace(sigma=0)
 
 
 def cut_gap(first: StepGraphon, second: StepGraphon) -> float:

@@ -11,9 +11,8 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv.checks import Array
-from graphon_mv.limit.fokker_planck.galerkin import TooLittleNoise
-from graphon_mv.limit.particles.simulate import simulate_limit
-from graphon_mv.objectives.features import IDENTITY
+from graphon_mv.errors import TooLittleNoiseError
+from graphon_mv.limit.engines import simulate_limit
 from graphon_mv.problem import Problem
 from graphon_mv.studies.common.arguments import kernels_at
 from graphon_mv.studies.common.reference import cut_gap, solve_without_sampling
@@ -53,7 +52,7 @@ class CutSolver:
                 modes = limit.attrs.get("modes", 0)
                 self._work = modes * limit.attrs["steps"] * (modes >= _MANY_MODES)
                 return limit
-            except TooLittleNoise:
+            except TooLittleNoiseError:
                 self._needs_particles = True
         share = math.sqrt(cells.widths @ cells.widths)
         if share**2 * _MANY_CELLS > 1.001:
@@ -66,7 +65,7 @@ class CutSolver:
         """Halve the step until two independent runs agree. Their gap holds both kinds of error."""
         # The gap is √2 times a sampling error, and more than that times a bias of order 1.5.
         # With an entrywise term the order may be only 1.
-        excess = math.sqrt(2) if _is_plain(self.problem) else 1
+        excess = 1 if self.problem.drift.depends_on_entry else math.sqrt(2)
         fine = self._run(resolution, self._steps, tolerance / share)
         for run in range(_MOST_RUNS):
             coarse, self._steps = fine, int(self._steps * 2 ** bool(run))
@@ -92,7 +91,3 @@ class CutSolver:
         )
         self._noise = limit.attrs["sampling_error"] * limit.attrs["particles"] ** _LATTICE_RATE
         return limit
-
-
-def _is_plain(problem: Problem) -> bool:
-    return all(feature is IDENTITY for feature in problem.objective.features)

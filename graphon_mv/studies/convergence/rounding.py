@@ -13,7 +13,6 @@ from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.convert import as_step_graphon
 from graphon_mv.graphons.laws import Law, Tabulated
 from graphon_mv.graphons.step import StepGraphon, block_of, block_widths, midpoints
-from graphon_mv.problem import Problem
 from graphon_mv.studies.common.algorithm import Pnsgd, UserAlgorithm
 from graphon_mv.studies.common.estimates import BLOCKS, block_means
 from graphon_mv.studies.common.interpolation import resampled
@@ -43,7 +42,7 @@ def rounding_shifts(algorithm: Pnsgd | UserAlgorithm, sizes: list[int]) -> Array
         return shifts
 
     def solve(start: Law, at: Array) -> Array:
-        model = Problem(problem.objective, start, sigma=problem.sigma, box=problem.box)
+        model = problem.replace(initial=start)
         distinct, index = np.unique(at, return_inverse=True)
         tolerance = problem.width / (8 * sizes[-1])
         limit = solve_limit(model, distinct, resolution=None, tolerance=tolerance, rng=0)

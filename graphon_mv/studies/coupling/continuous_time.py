@@ -40,7 +40,7 @@ class Companions:
         self._increments = Increments(bm, start, 0, horizon)
         self._generator = torch_generator(rng, start.device)
         self._index = torch.from_numpy(cells.index)
-        self._upper = torch.from_numpy(cells.upper[0] * n + cells.upper[1])
+        self._upper = torch.from_numpy(cells.flat)
         self._state = self._packed(start).expand(2, -1, -1)
         self._partials = self._history.partials(0)
 
@@ -71,10 +71,7 @@ class Companions:
         self._partials = self._history.partials(end)
         increment = noise.add(early + self._drift(guess), alpha=dt / 2)
         if not math.isfinite(increment.sum()):
-            raise ValueError(
-                f"The drift turned NaN or infinite by t = {end:g}. Choose a box on which the "
-                f"objective {self._problem.objective} is differentiable."
-            )
+            raise self._problem.drift.undefined(end)
         self._state = _RULE.step(x, increment, spread, *self._problem.box)[0]
 
     def _drift(self, state: Tensor) -> Tensor:
@@ -82,10 +79,10 @@ class Companions:
         return torch.stack([finite, self._history.drift(self._partials, state[1])])
 
     def _sigma(self, t: float) -> Tensor:
-        if not callable(self._problem.sigma):
+        if not self._problem.diffusion.depends_on_time:
             return self._state.new_tensor(self._problem.sigma)
         matrices = self._state[0][:, self._index]
-        finite = self._packed(self._problem.sigma_at(t, matrices).expand_as(matrices))
+        finite = self._packed(self._problem.diffusion(t, matrices).expand_as(matrices))
         return torch.stack([finite, self._history.sigma(t).expand_as(finite)])
 
     def _packed(self, matrices: Tensor) -> Tensor:
