@@ -244,7 +244,7 @@ def entry_points(quick: bool, only: str = "") -> Iterator[list[str]]:
 
 
 def new_processes(quick: bool) -> Iterator[list[str]]:
-    """Seconds from the start of a process to its end, with the kernels already compiled."""
+    """Seconds from the start of a process to its end, with the loops already compiled."""
     start = "import graphon_mv as g; p = g.Problem(-g.edge(), 0, sigma=1, box=(-1, 1)); "
     command = Path(sys.executable).with_name("graphon-mv")
     with tempfile.TemporaryDirectory() as folder:

@@ -18,13 +18,13 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=["kernels", "tensors", "cuda"])
+@pytest.fixture(params=["loops", "tensors", "cuda"])
 def device(request, monkeypatch):
-    """Each way of stepping: the compiled kernels, and torch operations on the CPU or on a GPU."""
+    """Each way of stepping: the compiled loops, and torch operations on the CPU or on a GPU."""
     if request.param == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
         return "cuda"
     if request.param == "tensors":
-        monkeypatch.setattr("graphon_mv.stepping.devices.has_kernels", lambda device: False)
+        monkeypatch.setattr("graphon_mv.stepping.devices.has_loops", lambda device: False)
     return "cpu"

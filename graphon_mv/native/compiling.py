@@ -1,4 +1,4 @@
-"""How every numba kernel is compiled."""
+"""How every numba loop is compiled."""
 
 import contextlib
 from collections.abc import Callable
@@ -15,14 +15,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def compiled(function: Callable[..., Any], *, parallel: bool = False) -> Any:
     """Compile ``function`` on its first call, and keep the code on disk for later processes."""
-    kernel = numba.njit(function, parallel=parallel, **_FLAGS)
+    loop = numba.njit(function, parallel=parallel, **_FLAGS)
     with contextlib.suppress(RuntimeError):  # A read-only install compiles in each process.
-        kernel.enable_caching()
-    return kernel
+        loop.enable_caching()
+    return loop
 
 
 def inlined(function: _Function) -> _Function:
-    """Let kernels inline ``function``. Called from Python, it stays the plain function.
+    """Let loops inline ``function``. Called from Python, it stays the plain function.
 
     It cannot allocate. In return, slices cost no reference counting, which threads contend for.
     """

@@ -1,6 +1,6 @@
-"""Lanes: a few numbers that a kernel treats at once, with the arithmetic of a tensor.
+"""Lanes: a few numbers that a loop treats at once, with the arithmetic of a tensor.
 
-So one formula serves tensors and kernels. Lanes are LLVM's vectors, which it maps to the registers
+So one formula serves tensors and loops. Lanes are LLVM's vectors, which it maps to the registers
 of any processor. A plain number beside them is cast to their type, and widens nothing. Both
 operands that are lanes have one type; `convert` changes it.
 """

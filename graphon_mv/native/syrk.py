@@ -17,7 +17,8 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.native.blas_threads import one_blas_thread
 from graphon_mv.native.compiling import inlined
-from graphon_mv.native.threads import Kernel, threads_for
+from graphon_mv.native.loops import Loop
+from graphon_mv.native.threads import threads_for
 
 #: Bands start at multiples of this, which BLAS's own blocks divide.
 _ROWS = 8
@@ -35,8 +36,8 @@ class UpperProduct:
         self.out, self._out = out, out.numpy()
         threads = threads_for(out.numel() // 2)
         bands = threads // math.gcd(threads, len(out))
-        self._kernel = Kernel(_add_band, (_syrk, _gemm), out.dtype, threads, len(out) * bands)
-        space = self._kernel.working_space
+        self._loop = Loop(_add_band, (_syrk, _gemm), out.dtype, threads, len(out) * bands)
+        space = self._loop.working_space
         self._rest = (
             mirrored,
             _band_edges(out.shape[-1], bands),
@@ -52,7 +53,7 @@ class UpperProduct:
             raise ValueError(f"{first.shape} and {second.shape} do not fit {self._out.shape}.")
         scalars = keep, weight / first.shape[2]
         with one_blas_thread:
-            self._kernel(self._out, first, second, right is left, *scalars, *self._rest)
+            self._loop(self._out, first, second, right is left, *scalars, *self._rest)
 
 
 def _routine(name: str, arguments: int) -> Any:

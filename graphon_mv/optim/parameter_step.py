@@ -67,7 +67,7 @@ class Mover:
         self._matrices = matrices_at(self._w, scheme, np.random.default_rng(stream))
         self._scale, self._level = self._w.new_zeros(len(self._w), 1, 1), 0.0
         self._doubled = torch.zeros_like(self._w)
-        self._buffer = self._doubled.numpy() if devices.has_kernels(parameter.device) else None
+        self._buffer = self._doubled.numpy() if devices.has_loops(parameter.device) else None
         #: The parameter's version when it was last seen to be symmetric and in the box.
         self.version = parameter._version
 
@@ -102,7 +102,7 @@ class Mover:
             self._matrices.advance(Slope(self._doubled), self._scale, 0, self._rate)
         if not in_place:
             parameter.copy_(self._w.view(parameter.shape))
-        torch.autograd.graph.increment_version(parameter)  # The kernel writes behind torch's back.
+        torch.autograd.graph.increment_version(parameter)  # The loop writes behind torch's back.
         self.version = parameter._version
         return self._pieces
 

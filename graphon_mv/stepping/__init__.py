@@ -1,1 +1,1 @@
-"""Wall rules, noise, compiled kernels, the clock and progress."""
+"""Wall rules, noise, compiled loops, the clock and progress."""

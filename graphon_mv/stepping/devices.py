@@ -21,14 +21,14 @@ def as_device(device: torch.device | str) -> torch.device:
     return chosen
 
 
-def has_kernels(device: torch.device) -> bool:
-    """Whether the compiled kernels run on ``device``. Elsewhere, steps are torch operations."""
+def has_loops(device: torch.device) -> bool:
+    """Whether the compiled loops run on ``device``. Elsewhere, steps are torch operations."""
     return device.type == "cpu"
 
 
 def steps_between_checks(device: torch.device) -> int:
     """How often an engine may read values back."""
-    return 1 if has_kernels(device) else _STEPS_BETWEEN_SYNCS
+    return 1 if has_loops(device) else _STEPS_BETWEEN_SYNCS
 
 
 def require_memory(device: torch.device, size: float, request: str, remedy: str) -> None:

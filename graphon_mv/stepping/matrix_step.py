@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.native.loops import Loop
 from graphon_mv.native.random_bits import new_key
-from graphon_mv.native.threads import Kernel, threads_for
+from graphon_mv.native.threads import threads_for
 from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.matrix_loop import TILE, move_tile, tile_count
@@ -56,7 +57,7 @@ class Matrices(ABC):
 
 def matrices_at(w: Tensor, scheme: MatrixScheme, rng: np.random.Generator) -> Matrices:
     """Matrices that start at ``w``, and move in it."""
-    fused = devices.has_kernels(w.device) and scheme.increments is None
+    fused = devices.has_loops(w.device) and scheme.increments is None
     return (_Compiled if fused else _OnTensors)(w, scheme, rng)
 
 
@@ -66,8 +67,8 @@ class _Compiled(Matrices):
         self._key, self._steps, self._total, self._w = new_key(rng), 0, 0.0, w.numpy()
         formulas = scheme.rule.step, scheme.noise.fill
         tiles = len(w) * tile_count(w.shape[1])
-        self._kernel = Kernel(move_tile, formulas, w.dtype, threads_for(w.numel() // 2), tiles)
-        noise = self._kernel.working_space(2, TILE**2, dtype=torch.float32)
+        self._loop = Loop(move_tile, formulas, w.dtype, threads_for(w.numel() // 2), tiles)
+        noise = self._loop.working_space(2, TILE**2, dtype=torch.float32)
         limits = *self._walls, self._reach
         self._rest = self._key, *limits, scheme.noisy, scheme.rule.uses_spread, noise
         self._absent = np.empty((len(w), 0, 0), self._w.dtype)
@@ -76,7 +77,7 @@ class _Compiled(Matrices):
     def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
         upper = self._absent if slope.upper is None else slope.upper.numpy()
         factors = self._no_factors if slope.factors is None else map(Tensor.numpy, slope.factors)
-        self._total += self._kernel(
+        self._total += self._loop(
             self._w, upper, slope.constant, *factors, scale.numpy(), tau, self._steps, *self._rest
         )
         self._steps += 1

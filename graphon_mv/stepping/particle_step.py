@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.native.loops import Loop
 from graphon_mv.native.random_bits import new_key
-from graphon_mv.native.threads import Kernel, threads_for
+from graphon_mv.native.threads import threads_for
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.noise.lattice import FETCHED, bucket_count, draw_lattice, table_length
 from graphon_mv.stepping.noise.laws import (
@@ -80,7 +81,7 @@ def particles_at(
     x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
 ) -> Particles:
     """Particles that start at ``x``, of shape (replicas, cells, particles), and move in it."""
-    kind = _Compiled if devices.has_kernels(x.device) else _OnTensors
+    kind = _Compiled if devices.has_loops(x.device) else _OnTensors
     return kind(x, rule, width, lattice, rng)
 
 
@@ -93,8 +94,8 @@ class _Compiled(Particles):
         task = move_on_lattice if lattice else move_independently
         (_, cells, particles), threads = x.shape, threads_for(x.numel())
         groups = -(-len(self.x) // rows_together(particles))
-        self._kernel = Kernel(task, (rule.step, fill_gaussian), x.dtype, threads, groups)
-        space = self._kernel.working_space
+        self._loop = Loop(task, (rule.step, fill_gaussian), x.dtype, threads, groups)
+        space = self._loop.working_space
         noise = space(2, BLOCK, dtype=torch.float32)
         self._rest: tuple[Any, ...] = rule.uses_spread, noise
         if lattice:
@@ -111,7 +112,7 @@ class _Compiled(Particles):
     def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
         x, summary = self.x.numpy(), self.summary.numpy()
         given = gradient.numpy().ravel().reshape(len(x), -1), sigma.numpy().ravel(), pace, root
-        self._kernel(x, summary, *given, self._steps, self._key, *self._rest)
+        self._loop(x, summary, *given, self._steps, self._key, *self._rest)
 
 
 class _OnTensors(Particles):

@@ -2,7 +2,7 @@
 
 Each takes the position ``x``, the free ``increment`` D = b·dt + σ·ΔB, and ``spread`` = 2σ²·dt·E
 for a unit exponential E. Each returns the new position x + D + ΔL⁻ - ΔL⁺, then ΔL⁻ and ΔL⁺.
-The same code runs on tensors and, on lanes, inside the compiled kernels.
+The same code runs on tensors and, on lanes, inside the compiled loops.
 """
 
 import math

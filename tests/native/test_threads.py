@@ -19,7 +19,7 @@ from graphon_mv.stepping.walls import WALL_RULES
 from reference import turan
 
 
-def every_kernel(seed=0):
+def every_loop(seed=0):
     settings = {"resolution": 9, "particles": 1500, "replicas": 3, "dt": 0.1, "rng": seed}
     return [
         gmv.simulate_limit(turan(), 0.5, **settings).gamma.values,
@@ -35,27 +35,27 @@ def assert_all_equal(first, second):
 
 def test_a_seed_gives_the_same_result_on_any_number_of_threads(set_threads):
     set_threads(1)
-    alone = every_kernel()
+    alone = every_loop()
     set_threads(2)
-    assert_all_equal(every_kernel(), alone)
+    assert_all_equal(every_loop(), alone)
     assert torch.get_num_threads() == 2
 
 
 def test_runs_from_several_python_threads_at_once(set_threads):
     set_threads(2)
     with ThreadPoolExecutor(3) as pool:
-        together = list(pool.map(every_kernel, range(3)))
+        together = list(pool.map(every_loop, range(3)))
     for seed, result in enumerate(together):
-        assert_all_equal(result, every_kernel(seed))
+        assert_all_equal(result, every_loop(seed))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="fork is safe only on Linux")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_works_after_the_pool_has_started(set_threads):
     set_threads(2)
-    in_parent = every_kernel()
+    in_parent = every_loop()
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("fork")) as pool:
-        assert_all_equal(pool.submit(every_kernel).result(timeout=120), in_parent)
+        assert_all_equal(pool.submit(every_loop).result(timeout=120), in_parent)
 
 
 def test_a_new_process_with_nowhere_to_cache_runs_and_leaves_global_state_alone():

@@ -1,7 +1,7 @@
 """The particle system as an SDE without walls, which stock torchsde can integrate.
 
 If dY = b(X)·fold′(Y) dt + σ dB on the line, then X = fold(Y) is the reflected process. This
-shares no wall rule, noise or time stepping with the compiled kernel, so it is a check on it.
+shares no wall rule, noise or time stepping with the compiled loop, so it is a check on it.
 """
 
 import numpy as np

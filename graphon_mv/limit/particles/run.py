@@ -102,7 +102,7 @@ class Runner:
     def _require_memory(self, particles: int) -> None:
         sampling = self.sampling
         cells, rows = sampling.field.cells, sampling.replicas * sampling.field.cells.count
-        fused = devices.has_kernels(sampling.device) and self.system is ParticleSystem
+        fused = devices.has_loops(sampling.device) and self.system is ParticleSystem
         copies = 5 + 6 * len(sampling.field.entrywise) + (0 if fused else 12)
         working = rows * (particles * sampling.dtype.itemsize * copies + 200)
         kept = (

@@ -3,7 +3,7 @@
 With a fresh random shift s, each particle's noise is still uniform and independent of its past.
 But neighbours get very different noise, so a cell's errors cancel almost like 1/P, not 1/√P.
 
-Starting at rank j is the same as shifting by j·α. So in the kernel one table of noise serves all
+Starting at rank j is the same as shifting by j·α. So in the loop one table of noise serves all
 the cells of a replica for a step, and each cell reads it from a random place.
 """
 

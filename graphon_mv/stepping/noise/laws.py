@@ -1,7 +1,7 @@
 """Laws of the noise.
 
 Each is a map from a uniform v on (-1, 1), which serves tensors and the lattice. Each also has a
-``fill`` for kernels, which makes independent draws two at a time from one random 32-bit word. The
+``fill`` for loops, which makes independent draws two at a time from one random 32-bit word. The
 symmetric laws stay exactly so, and the Gaussian's tails end near 5.5 standard deviations.
 """
 

@@ -75,7 +75,7 @@ def test_the_compiled_normal_quantile_matches_scipy_out_to_the_last_uniform():
 
 
 @pytest.mark.parametrize("name", NOISE_LAWS)
-def test_kernels_and_tensors_draw_from_the_law(name):
+def test_loops_and_tensors_draw_from_the_law(name):
     law = NOISE_LAWS[name]
     on_tensors = law.from_uniform(draw_uniforms((2**20,), torch.Generator().manual_seed(0)))
     for z in draws(law.fill), on_tensors.double().numpy():
