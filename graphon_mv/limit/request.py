@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from graphon_mv.checks import Array
 from graphon_mv.objectives.objective import Objective
@@ -20,3 +21,8 @@ class Request:
     observed: Mapping[str, Objective] = field(default_factory=dict)
     #: Whether a deterministic engine adds ``"moments"``: every Mₖ that the drift reads.
     keeps_moments: bool = False
+    #: Roughly the seconds of one core past which a deterministic engine refuses. They are counted
+    #: in operations, so the outcome does not depend on the machine.
+    most_work: float = 600
+    #: What `Schedule.of` has found out about σ. A request made by ``replace`` shares it.
+    schedules: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)

@@ -1,0 +1,134 @@
+"""What σ(t, Γ) does in time: where a step must stop, and the integral of σ² over a step."""
+
+import math
+from bisect import bisect_right
+from contextlib import suppress
+
+import numpy as np
+import torch
+from numpy.polynomial import chebyshev, legendre
+from torch import Tensor
+
+from graphon_mv.checks import Array
+from graphon_mv.errors import EngineLimitError
+from graphon_mv.graphons.step import equal_refinement
+from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.request import Request
+from graphon_mv.limit.sigma_scan import SLIVER, Piece, pieces_of, squares_of
+
+#: Where σ is read, as shares of the horizon. Every pulse of 1/4096 of the horizon holds one of the
+#: first kind, and every pulse that lasts 3% of the time at which it starts one of the second.
+_SCAN = np.append(np.linspace(0, 1, 4201), np.geomspace(1e-6, 1e-2, 330))
+#: A σ that reads Γ is scanned in this many stretches, each with the Γ at its start.
+_STRETCHES = 16
+#: Exact for the polynomial of a piece.
+_NODES, _WEIGHTS = legendre.leggauss(5)
+
+
+class Schedule:
+    """The *breaks* of σ: its jumps and kinks, and enough other times to resolve it between them.
+
+    Between two breaks σ² is, for a fixed Γ, a polynomial of degree 8 to six digits. What σ does
+    because Γ moves is left to the engine's step controller.
+    """
+
+    def __init__(self, times: Array) -> None:
+        self._horizon = float(times[-1])
+        self._times = np.unique(np.append(self._horizon * _SCAN, times))
+        self._pieces: list[Piece] = []
+        self._ends: list[float] = []
+        #: Whether σ is one number at each time, whatever Γ is. It is known after `next_break`.
+        self.is_tabulated = False
+
+    @staticmethod
+    def of(field: MeanField, request: Request) -> "Schedule":
+        """The schedule that all runs of one call share, on whatever cells."""
+        key = field.problem.diffusion, float(request.times[-1])
+        if key not in request.schedules:
+            request.schedules[key] = Schedule(request.times)
+        schedule: Schedule = request.schedules[key]
+        return schedule
+
+    def next_break(self, field: MeanField, t: float, gamma: Tensor) -> float:
+        """The time that a step from t must not cross, or ∞. ``gamma`` is Γ(t), packed."""
+        if not field.problem.diffusion.depends_on_time or t >= self._horizon:
+            return math.inf
+        # A break within rounding of t, such as a jump at a saved time, counts as passed.
+        t *= 1 + 4 * SLIVER
+        while not self._ends or self._ends[-1] <= t < self._horizon:
+            self._scan(field, gamma)
+        k = bisect_right(self._ends, t)
+        return self._ends[k] if k < len(self._ends) and self._ends[k] < self._horizon else math.inf
+
+    @staticmethod
+    def within(start: float, end: float, share: float) -> float:
+        """The time at ``share`` of a step, moved just off its ends to the step's side of a jump."""
+        margin = min(8 * SLIVER * start + SLIVER**2 * end, (end - start) / 2)
+        latest = end - min(8 * SLIVER * end, (end - start) / 2)
+        return min(max(start + share * (end - start), start + margin), latest)
+
+    def mean_square(self, field: MeanField, start: float, end: float, gamma: Tensor) -> Tensor:
+        """The mean of σ(t, ``gamma``)² over a step that crosses no break, in ``gamma``'s shape."""
+        if (constant := field.problem.diffusion.constant) is not None:
+            return torch.full_like(gamma, constant**2)
+        if self.is_tabulated:
+            return torch.full_like(gamma, self.tabulated_mean_square(start, end))
+        # Gauss's rule with two nodes, which is of fourth order.
+        early, late = (
+            field.sigma(start + (end - start) * (0.5 + side / 12**0.5), gamma) for side in (-1, 1)
+        )
+        return (early.square() + late.square()) / 2
+
+    def tabulated_mean_square(self, start: float, end: float) -> float:
+        """`mean_square` as a number, for a schedule that `is_tabulated`. It does not call σ."""
+        piece = self._piece_at((start + end) / 2)
+        if len(piece.series) == 1:
+            return float(piece.series[0])
+        shifted = start + end - piece.start - piece.end + (end - start) * _NODES
+        values = chebyshev.chebval(shifted / (piece.end - piece.start), piece.series)
+        return max(float(values @ _WEIGHTS) / 2, 0)
+
+    def is_constant(self, start: float, end: float) -> bool:
+        """Whether σ is known to be one number throughout a step that crosses no break."""
+        return self.is_tabulated and len(self._piece_at((start + end) / 2).series) == 1
+
+    def _piece_at(self, t: float) -> Piece:
+        return self._pieces[min(bisect_right(self._ends, t), len(self._ends) - 1)]
+
+    def _scan(self, field: MeanField, gamma: Tensor) -> None:
+        diffusion, start = field.problem.diffusion, self._ends[-1] if self._ends else 0.0
+        if not start and diffusion.without_graphon(0) is not None:
+            # The object supports nothing, so the scan fails if σ reads gamma at any time.
+            squares, values = squares_of(diffusion.given, object()), None
+            with suppress(Exception):
+                values = squares(self._times)
+            if values is not None and (values >= 0).all() and np.isfinite(values).all():
+                self._pieces = pieces_of(squares, 0, self._horizon, self._times)
+                self.is_tabulated = True
+        if not self.is_tabulated:
+            end = self._horizon * min(
+                (round(start / self._horizon * _STRETCHES) + 1) / _STRETCHES, 1
+            )
+            self._pieces += self._pieces_with_graphon(field, gamma, start, end)
+        self._ends = [piece.end for piece in self._pieces]
+
+    def _pieces_with_graphon(
+        self, field: MeanField, gamma: Tensor, start: float, end: float
+    ) -> list[Piece]:
+        cells, diffusion = field.cells, field.problem.diffusion
+        packed = gamma.reshape(-1, cells.count)[0].double()
+        if diffusion.without_graphon(start) is None:
+            blocks = equal_refinement(cells.widths, "sigma")
+        else:  # It reads gamma only later, or is at fault later. The run will find out which.
+            blocks = np.arange(cells.size)
+        kernel = packed[torch.from_numpy(cells.index[np.ix_(blocks, blocks)]).to(packed.device)]
+        squares = squares_of(diffusion.given, kernel)
+        times = self._times[(start <= self._times) & (self._times <= end)]
+        try:
+            return pieces_of(
+                lambda t: np.nan_to_num(squares(t), posinf=0, neginf=0), start, end, times
+            )
+        except EngineLimitError:
+            raise
+        except Exception:  # The run's own call of σ will say what is wrong with it, and when.
+            return [Piece(start, end, np.zeros(2))]
