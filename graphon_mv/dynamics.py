@@ -12,31 +12,42 @@ from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.functions import FunctionGraphon, function_name
 from graphon_mv.graphons.step import StepGraphon
+from graphon_mv.objectives import kinks
 from graphon_mv.objectives.features import IDENTITY, Feature
 from graphon_mv.objectives.objective import Objective
 
 
 class Drift:
-    """The gradient drift of a ``potential`` R = F(φ₁(W), …, φₖ(W)). It does not depend on t.
+    """The gradient drift of an ``objective`` R = F(φ₁(W), …, φₖ(W)) on a ``box``.
+
+    It does not depend on t. At a kink on a wall, every derivative here is the one from inside.
 
     Attributes
     ----------
+    potential : Objective
+        R, for the partials DₖF.
     entrywise : tuple of Feature
         The features through which the drift depends on the entry X itself.
     features : tuple of Feature
         The identity, and then those.
     """
 
-    def __init__(self, potential: Objective) -> None:
-        if not isinstance(potential, Objective):
+    def __init__(self, objective: Objective, box: tuple[float, float]) -> None:
+        if not isinstance(objective, Objective):
             raise TypeError(
                 f"objective must be an Objective such as triangle() - edge(), got "
-                f"{checks.brief(potential)}. Call it, with its parentheses, or wrap a torch "
+                f"{checks.brief(objective)}. Call it, with its parentheses, or wrap a torch "
                 "function of the matrix in functional()."
             )
-        self.potential = potential
-        self.entrywise = tuple(feature for feature in potential.features if feature is not IDENTITY)
+        objective.check_box(*box)
+        self.objective, self.box = objective, box
+        self.potential = kinks.objective_on_box(objective, box)
+        self.entrywise = tuple(
+            kinks.feature_on_box(f, box) for f in objective.features if f is not IDENTITY
+        )
         self.features: tuple[Feature, ...] = (IDENTITY, *self.entrywise)
+        every_feature = {feature for part in objective.walk() for feature in part.features}
+        self._kinked = any(kinks.has_kink_on_wall(feature, box) for feature in every_feature)
 
     @property
     def depends_on_entry(self) -> bool:
@@ -55,11 +66,19 @@ class Drift:
             drift = (partials[k].unsqueeze(-1).neg() * feature.slope(x)).add_(drift)
         return drift
 
+    def inside(self, w: Tensor) -> Tensor:
+        """Where to take DR for the matrices ``w``: off the walls, if a feature has a kink there."""
+        return kinks.just_inside(w, self.box) if self._kinked else w
+
+    def of_matrices(self, w: Tensor) -> Tensor:
+        """b = -DR(W), the drift of the finite system, for matrices of shape (..., n, n)."""
+        return -self.potential.derivative(self.inside(w))
+
     def undefined(self, time: float) -> UndefinedError:
         """The error for a run in which the drift has stopped being a number."""
         return UndefinedError(
             f"The drift turned NaN or infinite by t = {time:.6g}.",
-            f"Choose a box on which the objective {self.potential} is differentiable.",
+            f"Choose a box on which the objective {self.objective} is differentiable.",
         )
 
 

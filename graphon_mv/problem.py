@@ -48,23 +48,20 @@ class Problem:
     diffusion: Diffusion = field(init=False)
 
     def __init__(self, objective: Objective, initial: Any, *, sigma: Any, box: Any) -> None:
-        self._set(Drift(objective), as_law(initial), Diffusion(sigma), _finite_box(box))
-        objective.check_box(*self.box)
+        self._set(Drift(objective, _finite_box(box)), as_law(initial), Diffusion(sigma))
         self._check_start()
 
     def replace(self, *, initial: Law | None = None, sigma: Any = None, box: Any = None) -> Self:
         """The same problem but for the given parts. An engine checks the start as it reads it."""
         twin = copy.copy(self)
         diffusion = self.diffusion if sigma is None else Diffusion(sigma)
-        walls = self.box if box is None else _finite_box(box)
-        twin._set(self.drift, initial or self.initial, diffusion, walls)
-        if box is not None:
-            self.objective.check_box(*walls)
+        drift = self.drift if box is None else Drift(self.objective, _finite_box(box))
+        twin._set(drift, initial or self.initial, diffusion)
         return twin
 
-    def _set(self, drift: Drift, initial: Law, diffusion: Diffusion, box: Any) -> None:
-        given = {"objective": drift.potential, "initial": initial, "sigma": diffusion.given}
-        vars(self).update(given, box=box, drift=drift, diffusion=diffusion)
+    def _set(self, drift: Drift, initial: Law, diffusion: Diffusion) -> None:
+        given = {"objective": drift.objective, "initial": initial, "sigma": diffusion.given}
+        vars(self).update(given, box=drift.box, drift=drift, diffusion=diffusion)
 
     @property
     def width(self) -> float:

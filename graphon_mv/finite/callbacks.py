@@ -1,7 +1,7 @@
 """Users' functions of the matrix: estimates of the gradient, and observers."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,8 +14,6 @@ from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.objectives.objective import Objective
 
 Observer: TypeAlias = Objective | Callable[[Tensor], Any]
-
-_TAKEN = "weights", "objective", "replica", "time", "iteration", "x", "y", "width", "label"
 
 
 def user_gradient(
@@ -65,24 +63,6 @@ def _refuse_plain_gradient(estimate: Tensor, exact: Tensor) -> None:
             f"gradient is about n² = {entries:,} times smaller than DR, so it looks like ∇R. "
             "Multiply it by W.numel()."
         )
-
-
-def checked_observers(observe: Mapping[str, Observer] | None) -> dict[str, Observer]:
-    """``observe`` as a dictionary whose names a result can hold."""
-    if observe is None:
-        return {}
-    if not isinstance(observe, Mapping) or not all(map(callable, observe.values())):
-        raise TypeError(
-            "observe must map names to objectives or functions of W, as in "
-            f"{{'triangles': triangle()}}, got {checks.brief(observe)}."
-        )
-    for name in observe:
-        if not isinstance(name, str) or not name or "/" in name or name in _TAKEN:
-            raise ValueError(
-                f"observe cannot use the name {name!r}. Choose text without '/', other than "
-                f"{', '.join(_TAKEN)}."
-            )
-    return dict(observe)
 
 
 def observed(name: str, observer: Observer, w: Tensor) -> Array:

@@ -34,6 +34,7 @@ class Iteration:
     def run_to(self, iteration: int, bar: Any) -> None:
         """Step until ``iteration`` steps are done."""
         varying = self._problem.diffusion.depends_on_time
+        inside = self._problem.drift.inside
         period = devices.steps_between_checks(self.w.device)
         while self.done < iteration:
             stop = min(iteration, self.done + _ITERATIONS_PER_REPORT)
@@ -42,7 +43,9 @@ class Iteration:
                 pieces, scale = self._noise_at(t) if varying else self._noise
                 dt = self._tau / pieces
                 for piece in range(pieces):
-                    self._matrices.advance(self._gradient(self.w), scale, t + piece * dt, dt)
+                    self._matrices.advance(
+                        self._gradient(inside(self.w)), scale, t + piece * dt, dt
+                    )
                 if (k % period == 0 or k + 1 == iteration) and not self._matrices.stayed_finite():
                     raise ValueError(
                         f"The gradient turned NaN or infinite by iteration {k} (t = {t:g}). "
@@ -58,6 +61,5 @@ class Iteration:
             t, self.w.double() if problem.diffusion.depends_on_time else self.w
         )
         if math.isfinite(self._rule.most_noise):
-            longest = self._rule.longest_step(float(sigma.max()), problem.width)
-            pieces = max(1, math.ceil(self._tau / longest))
+            pieces = self._rule.pieces(self._tau, float(sigma.max()), problem.width)
         return pieces, (sigma * math.sqrt(self._tau / pieces)).to(self.w.dtype).contiguous()

@@ -9,14 +9,15 @@ import xarray as xr
 
 from graphon_mv import checks
 from graphon_mv.checks import Seed
-from graphon_mv.finite.callbacks import Observer, checked_observers, user_gradient
+from graphon_mv.finite.callbacks import Observer, user_gradient
 from graphon_mv.finite.iteration import Iteration
-from graphon_mv.finite.record import Record
+from graphon_mv.finite.record import NAMES, Record
 from graphon_mv.finite.start import generators, places_and_labels, start_matrices, vertex_count
 from graphon_mv.objectives.buffered.gradient import Gradient
 from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.progress import progress
+from graphon_mv.results.observers import checked_observers
 from graphon_mv.results.provenance import provenance, storable
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.clock import as_times, iterations_at
@@ -99,7 +100,7 @@ def pnsgd(
     rule = WALL_RULES[checks.choice("scheme", scheme, WALL_RULES)]
     law = NOISE_LAWS[checks.choice("noise", noise, NOISE_LAWS)]
     batch = None if batch is None else checks.count("batch", batch)
-    observers = {"objective": problem.objective} | checked_observers(observe)
+    observers = {"objective": problem.objective} | checked_observers(observe, NAMES)
     device, seed = devices.as_device(device), checks.seed_from(rng)
     _refuse_conflicts(batch, gradient, noise, scheme, bm)
     _refuse_coarse_dtype(dtype, problem, tau, iterations[-1])

@@ -13,6 +13,9 @@ from graphon_mv.finite.callbacks import Observer, observed
 from graphon_mv.graphons.step import block_widths
 from graphon_mv.results.datasets import grid_coordinates
 
+#: The names that a result uses itself.
+NAMES = "weights", "objective", "replica", "time", "iteration", "x", "y", "width", "label"
+
 
 class Record:
     """The observed scalars and, unless ``dtype`` is None, the matrices.

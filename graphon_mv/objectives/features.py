@@ -109,7 +109,9 @@ class UserFeature(Feature):
         return self._user.gradients(self, [x])[0]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, UserFeature) and self._user.function is other._user.function
+        if not isinstance(other, UserFeature):
+            return NotImplemented
+        return self._user.function is other._user.function
 
     def __hash__(self) -> int:
         return id(self._user.function)

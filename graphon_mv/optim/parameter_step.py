@@ -10,7 +10,7 @@ from torch import Tensor
 from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.native.compiling import compiled
 from graphon_mv.objectives.buffered.parts import Slope
-from graphon_mv.reflected_sde.walls import MOST_PIECES, require_inside
+from graphon_mv.reflected_sde.walls import require_inside
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
 
@@ -79,12 +79,7 @@ class Mover:
                 "Choose a box on which the loss is differentiable."
             )
         lo, hi = self._scheme.box
-        pieces = max(1, math.ceil(tau / self._scheme.rule.longest_step(sigma, hi - lo)))
-        if pieces > MOST_PIECES:
-            raise ValueError(
-                f"lr={tau:g} with sigma={sigma:g} crosses box={lo, hi} so often that a step needs "
-                f"{pieces:.2g} pieces. Lower one of them."
-            )
+        pieces = self._scheme.rule.pieces(tau, sigma, hi - lo)
         # The factor that turns G + Gᵀ into DR rides on τ.
         self._pieces, self._rate = pieces, tau / pieces * gradient.shape[-1] ** 2 / 2
         level = sigma * math.sqrt(tau / pieces)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.reflected_sde.torchsde_protocol import Coefficients
-from graphon_mv.reflected_sde.walls import MOST_PIECES, Box
+from graphon_mv.reflected_sde.walls import Box
 from graphon_mv.stepping.noise.brownian import Increments
 
 #: A small state gets its noise for many steps at once, about this many draws.
@@ -51,14 +51,13 @@ class ReflectedEuler:
         return [values.to(self.y.dtype, copy=True) for values in (self.y, *self.local_times)]
 
     def _end_of_piece(self, drift: Tensor, diffusion: Tensor, end: float) -> float:
-        pieces = self._box.pieces(drift, diffusion, end - self.t) * (1 - 1e-6)
-        if pieces <= 1:
-            return end
-        stop = self.t + (end - self.t) / math.ceil(min(pieces, MOST_PIECES))
-        if pieces > MOST_PIECES or stop == self.t:
+        # The slack keeps float32's rounding of the coefficients from adding a piece.
+        pieces = self._box.pieces(drift, diffusion, (end - self.t) * (1 - 1e-6))
+        stop = end if pieces == 1 else self.t + (end - self.t) / pieces
+        if stop == self.t:
             raise ValueError(
-                f"At t = {self.t:g} the sde crosses the box so fast that one step of dt needs "
-                f"{pieces:.2g} pieces. Widen the box, lower dt, or use scheme='mirror'."
+                f"At t = {self.t:g} the sde needs steps too short for the clock to count. Start "
+                "ts nearer to 0, widen the box, or use scheme='mirror'."
             )
         return stop
 

@@ -12,9 +12,6 @@ from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.stepping import walls
 from graphon_mv.stepping.walls import Step, WallRule, inner_walls
 
-#: A step that has to be split into more pieces than this is a mistake.
-MOST_PIECES = 10**5
-
 
 def read_box(box: Any) -> tuple[Array, Array]:
     """``(lo, hi)`` as float64 arrays of one shape. None stands for no wall."""
@@ -89,23 +86,20 @@ class Box:
         """``y0`` with its rounding errors moved inside, and its gradient left whole."""
         return y0.detach().clamp(self._lo, self._hi) + (y0 - y0.detach())
 
-    def pieces(self, drift: Tensor, diffusion: Tensor, dt: float) -> float:
+    def pieces(self, drift: Tensor, diffusion: Tensor, dt: float) -> int:
         """How many parts of ``dt`` it takes for no noisy coordinate to feel both walls in one."""
         if math.isinf(self.rule.most_noise * self._narrowest):
-            return 0
+            return 1
         drift, diffusion = drift.detach(), diffusion.detach()
-        pieces = self._pieces(drift, diffusion, self._narrowest, dt)
-        if pieces > 1:  # The largest values need not belong to the narrowest coordinate.
-            noise = diffusion * self._inverse_width
-            pieces = self._pieces(drift * self._inverse_width * (noise != 0), noise, 1, dt)
-        return pieces
-
-    def _pieces(self, drift: Tensor, diffusion: Tensor, width: float, dt: float) -> float:
-        speed, sigma = (max(map(abs, map(float, v.aminmax()))) for v in (drift, diffusion))
+        speed, sigma = _largest(drift), _largest(diffusion)
         if not math.isfinite(speed + sigma):  # The step itself reports this.
-            return 0
-        most = self.rule.most_noise * width
-        return dt * max(speed / most, (sigma / most) * (sigma / most))
+            return 1
+        if dt <= self.rule.longest_step(sigma, self._narrowest, speed):
+            return 1
+        # The largest values need not belong to the narrowest coordinate.
+        noise = diffusion * self._inverse_width
+        speed = _largest(drift * self._inverse_width * (noise != 0))
+        return self.rule.pieces(dt, _largest(noise), 1, speed)
 
     def near_walls(self, x: Tensor, increment: Tensor, spread: Tensor) -> tuple[Tensor, ...]:
         """The indices of the entries that may touch a wall. All others move freely."""
@@ -133,6 +127,10 @@ class Box:
         bridged = self.rule.step(x, increment, spread + quiet, lo, hi)
         end, up, down = (torch.where(quiet, *pair) for pair in zip(clipped, bridged, strict=True))
         return end, up, down
+
+
+def _largest(values: Tensor) -> float:
+    return max(abs(float(end)) for end in values.aminmax())
 
 
 def _mirror(x: Tensor, increment: Tensor, lo: Tensor, hi: Tensor) -> Step:

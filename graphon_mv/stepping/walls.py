@@ -14,9 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.errors import RefusalError
 from graphon_mv.native.compiling import inlined
 
 Step: TypeAlias = tuple[Tensor, Tensor, Tensor]
+
+#: A step that needs more pieces than this comes from a mistake of scale, and would seem to hang.
+MOST_PIECES = 10**5
 
 
 @inlined
@@ -61,15 +65,28 @@ class WallRule:
     order: float
     #: Whether ``step`` reads ``spread``; if not, no exponential is drawn.
     uses_spread: bool = False
-    #: The largest σ·√dt, as a share of the box's width, that one step may take.
+    #: The share of the box's width that σ·√dt, or the drift times dt, may cover in one step.
     most_noise: float = math.inf
 
-    def longest_step(self, sigma: float, width: float) -> float:
-        """The dt past which a step has to be split."""
-        root = self.most_noise * width / sigma if sigma else math.inf
-        return root * root
+    def longest_step(self, sigma: float, width: float, speed: float = 0.0) -> float:
+        """The dt past which a step could feel both walls. ``speed`` is the drift's size."""
+        reach = self.most_noise * width
+        root = reach / sigma if sigma else math.inf
+        return min(root * root, reach / speed if speed else math.inf)
+
+    def pieces(self, dt: float, sigma: float, width: float, speed: float = 0.0) -> int:
+        """The fewest equal pieces of a step ``dt`` that are no longer than `longest_step`."""
+        longest = self.longest_step(sigma, width, speed)
+        if dt > MOST_PIECES * longest:
+            raise RefusalError(
+                f"A step of {dt:g} crosses the box so often that the wall rule would split it "
+                f"into more than {MOST_PIECES:,} pieces, each of {longest:.2g}.",
+                "Shorten the step, widen the box, or use scheme='mirror'.",
+            )
+        return math.ceil(dt / longest) if dt > longest else 1
 
 
+# To feel both walls, a bridge step at its longest has to span four standard deviations.
 WALL_RULES = {
     "bridge": WallRule(bridge, order=2, uses_spread=True, most_noise=1 / 4),
     "mirror": WallRule(mirror, order=1),

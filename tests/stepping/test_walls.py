@@ -70,3 +70,20 @@ def test_one_bridge_step_has_the_law_of_reflected_drifting_brownian_motion(rule,
         )
 
     assert (stats.kstest(end.numpy(), cdf).pvalue > 1e-5) == exact
+
+
+@given(st.floats(1e-3, 10), st.floats(0, 5), st.floats(0.5, 4), st.floats(0, 50))
+def test_a_split_step_covers_at_most_a_quarter_of_the_box(dt, sigma, width, speed):
+    def reach(pieces):
+        return max(sigma * (dt / pieces) ** 0.5, speed * dt / pieces) / width
+
+    pieces = WALL_RULES["bridge"].pieces(dt, sigma, width, speed)
+    assert reach(pieces) <= 0.25 + 1e-12
+    assert pieces == 1 or reach(pieces - 1) > 0.25 - 1e-12
+    assert WALL_RULES["mirror"].pieces(dt, sigma, width, speed) == 1
+
+
+@pytest.mark.parametrize("sigma", [1e3, 1e200])
+def test_an_endless_split_is_refused(sigma):
+    with pytest.raises(ValueError, match="more than 100,000 pieces"):
+        WALL_RULES["bridge"].pieces(1, sigma, 1)

@@ -60,9 +60,9 @@ class Companions:
     def _step(self, start: float, end: float) -> None:
         dt, x = end - start, self._state
         sigma = self._sigma(start + dt / 2)
-        if dt > _RULE.longest_step(float(sigma.max()), self._problem.width):
-            self._step(start, start + dt / 2)
-            self._step(start + dt / 2, end)
+        if (pieces := _RULE.pieces(dt, float(sigma.max()), self._problem.width)) > 1:
+            for piece in pairwise(np.linspace(start, end, pieces + 1).tolist()):
+                self._step(*piece)
             return
         noise = sigma * self._packed(self._increments.between(start, end))
         spread = 2 * dt * sigma**2 * exponential(draw_uniforms(x.shape[1:], self._generator))
@@ -75,7 +75,7 @@ class Companions:
         self._state = _RULE.step(x, increment, spread, *self._problem.box)[0]
 
     def _drift(self, state: Tensor) -> Tensor:
-        finite = -self._packed(self._problem.objective.derivative(state[0][:, self._index]))
+        finite = self._packed(self._problem.drift.of_matrices(state[0][:, self._index]))
         return torch.stack([finite, self._history.drift(self._partials, state[1])])
 
     def _sigma(self, t: float) -> Tensor:
