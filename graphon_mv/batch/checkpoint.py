@@ -3,22 +3,28 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import xarray as xr
 
 from graphon_mv import checks
-from graphon_mv.batch.fingerprints import Marks, fingerprint, same_marks
+from graphon_mv.batch.repeats import differences, tasks_to_repeat
 from graphon_mv.checks import Seed
+from graphon_mv.errors import RefusalError
+from graphon_mv.graphons.step import StepGraphon
 from graphon_mv.results.files import load, save
 from graphon_mv.results.provenance import provenance
 
 Folder: TypeAlias = str | os.PathLike[str] | None
 
 _SETTINGS = "settings.nc"
-_REMEDY = "Pass another folder as checkpoint, or delete this one to start again."
+_REMEDY = (
+    "Nothing in it was changed, and load reads its results. To start again, name a new folder."
+)
 
 
 class Checkpoint:
@@ -27,10 +33,12 @@ class Checkpoint:
     Parameters
     ----------
     settings
-        Gives, by name, everything but the seed that the numbers depend on. It is called only if
-        there is a folder, since it may run users' functions.
-    lenient
-        The name of a setting that may differ. `changed` then says whether it does.
+        The data that tell the tasks apart, such as sizes and steps, by name. They must be as they
+        were. What all tasks share, such as the problem, need not be here: a repeat shows it.
+    whole_axes
+        As in `tasks_to_repeat`.
+    recheck
+        Whether finished tasks are repeated at all.
     """
 
     def __init__(
@@ -38,40 +46,42 @@ class Checkpoint:
         folder: Folder,
         study: str,
         rng: Seed,
-        settings: Callable[[], Mapping[str, Any]],
-        lenient: str = "",
+        settings: Mapping[str, Any],
+        *,
+        whole_axes: Collection[int] = (),
+        recheck: bool = True,
     ) -> None:
-        self.seed, self.changed = checks.seed_from(rng), False
+        self.seed = checks.seed_from(rng)
+        self._study, self._whole_axes, self._recheck = study, whole_axes, recheck
         self._folder = None if folder is None else _as_folder(folder)
         if self._folder is None:
             return
         attrs = provenance(study, seed=self.seed)
-        given = {"study": study, "graphon_mv version": attrs["graphon_mv_version"], **settings()}
-        marks = {name: fingerprint(value) for name, value in given.items()}
+        given = {"study": study, "graphon_mv version": attrs["graphon_mv_version"], **settings}
+        digests = {name: digest(value) for name, value in given.items()}
         if not (self._folder / _SETTINGS).exists():
-            self._begin(self._folder, marks, attrs)
-        record = load(self._folder / _SETTINGS)
-        if "fingerprints" not in record.attrs:
-            raise self.refusal(f"holds a {_SETTINGS} that is not a checkpoint's")
-        stored, seed = json.loads(record.attrs["fingerprints"]), int(record.attrs["seed"])
-        differ = [n for n in marks | stored if not same_marks(marks.get(n), stored.get(n))]
+            self._begin(self._folder, attrs | {"settings": json.dumps(digests)})
+        record = load(self._folder / _SETTINGS).attrs
+        if "settings" not in record:
+            raise self._refusal("was not begun by this version of graphon_mv")
+        stored, seed = json.loads(record["settings"]), int(record["seed"])
+        differ = [name for name in digests | stored if digests.get(name) != stored.get(name)]
         if rng is not None and seed != self.seed:
             differ.append(f"rng (it was {seed})")
-        foreign = [name for name in differ if name != lenient]
-        if foreign:
-            names = "study" if "study" in foreign else ", ".join(foreign)
-            raise self.refusal(f"was made by a call that differs in: {names}")
-        self.seed, self.changed = seed, bool(differ)
-        self._stamp = hashlib.sha256(f"{seed}{record.attrs['fingerprints']}".encode()).hexdigest()
+        if differ:
+            names = "study" if "study" in differ else ", ".join(differ)
+            raise self._refusal(f"was made by a call that differs in: {names}")
+        self.seed = seed
+        self._stamp = hashlib.sha256(f"{seed}{record['settings']}".encode()).hexdigest()
 
     def __contains__(self, name: str) -> bool:
         return self._folder is not None and self._path(name).exists()
 
     def get(self, name: str) -> xr.Dataset:
         """The stored result of a task."""
-        result = load(self._path(name)).drop_encoding()
+        result = load(self._path(name))
         if result.attrs.pop("checkpoint", None) != f"{name} {self._stamp}":
-            raise self.refusal(f"holds a {name}.nc that another call or task made")
+            raise self._refusal(f"holds a {name}.nc that another call or task made")
         return result
 
     def put(self, name: str, result: xr.Dataset) -> None:
@@ -79,17 +89,61 @@ class Checkpoint:
         if self._folder is not None:
             save(result.assign_attrs(checkpoint=f"{name} {self._stamp}"), self._path(name))
 
-    def refusal(self, fault: str) -> ValueError:
-        """The error for a folder that this call may not continue."""
-        return ValueError(f"checkpoint={str(self._folder)!r} {fault}. {_REMEDY}")
+    def to_repeat(self, finished: list[str]) -> list[str]:
+        """The tasks that must agree with their stored results before the call goes on."""
+        return tasks_to_repeat(finished, self._whole_axes) if self._recheck else []
 
-    def _begin(self, folder: Path, marks: Mapping[str, Marks], attrs: dict[str, Any]) -> None:
+    def require_agreement(self, name: str, stored: xr.Dataset, repeated: xr.Dataset) -> None:
+        """Refuse the folder if the task ``name`` has given something else this time."""
+        if differ := differences(stored, repeated):
+            hint = (
+                " If function has not changed, but returns timings or has randomness of its own, "
+                "pass recheck=False."
+            )
+            raise self._refusal(
+                f"was made by a call that differs in: its results. The task {name} was repeated, "
+                f"and gave another {', '.join(differ[:4])}",
+                hint if self._study == "sweep" else "",
+            )
+
+    def _refusal(self, fault: str, hint: str = "") -> RefusalError:
+        return RefusalError(f"checkpoint={str(self._folder)!r} {fault}.", _REMEDY + hint)
+
+    def _begin(self, folder: Path, attrs: dict[str, Any]) -> None:
         for stranger in folder.glob("*.nc"):
-            raise self.refusal(f"holds {stranger.name}, but no {_SETTINGS} to say what made it")
-        save(xr.Dataset(attrs=attrs | {"fingerprints": json.dumps(marks)}), folder / _SETTINGS)
+            raise self._refusal(f"holds {stranger.name}, but no {_SETTINGS} to say what made it")
+        save(xr.Dataset(attrs=attrs), folder / _SETTINGS)
 
     def _path(self, name: str) -> Path:
         return Path(self._folder or "", f"{name}.nc")
+
+
+def digest(value: Any) -> str | None:
+    """A hash of plain data. It is None for anything else, which may hold code."""
+    try:
+        return hashlib.sha256(json.dumps(_as_json(value)).encode()).hexdigest()
+    except TypeError:
+        return None
+
+
+def _as_json(value: Any) -> Any:
+    if type(value) is np.ndarray or checks.is_instance(value, "torch", "Tensor"):
+        return [str(value.dtype), _as_json(value.tolist())]
+    if isinstance(value, np.generic):
+        return _as_json(value.item())
+    if isinstance(value, float):  # The last digits of a computed grid depend on the processor.
+        return float(f"{value:.13g}")
+    if isinstance(value, Real | os.PathLike):
+        return repr(value)
+    if isinstance(value, StepGraphon):
+        return _as_json([value.values, value.widths])
+    if checks.is_instance(value, "networkx", "Graph"):
+        return _as_json([value.graph, list(value.nodes(data=True)), list(value.edges(data=True))])
+    if isinstance(value, dict):
+        return _as_json(list(value.items()))
+    if isinstance(value, list | tuple | range):
+        return [_as_json(item) for item in value]
+    return value
 
 
 def _as_folder(folder: Any) -> Path:

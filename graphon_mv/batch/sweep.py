@@ -14,16 +14,13 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv import checks
-from graphon_mv.batch.checkpoint import Checkpoint, Folder
-from graphon_mv.batch.fingerprints import Unopened, fingerprint, same_marks
+from graphon_mv.batch.checkpoint import Checkpoint, Folder, digest
 from graphon_mv.batch.stacking import stack_runs
 from graphon_mv.batch.tasks import Task, require_executor, run_tasks, task_rng
 from graphon_mv.checks import Array, Seed
 from graphon_mv.results.provenance import FORMAT_VERSION, provenance, storable
 
 MOST_POINTS = 100_000
-
-_CONTENTS = "the lists and dicts that function reads"
 
 
 def sweep(
@@ -32,6 +29,7 @@ def sweep(
     *,
     executor: Executor | None = None,
     checkpoint: Folder = None,
+    recheck: bool = True,
     rng: Seed = None,
 ) -> xr.Dataset:
     """Call ``function(**point)`` at every point of a grid, and stack the results.
@@ -58,20 +56,12 @@ def sweep(
     axes, executor = _axes(parameters), require_executor(executor)
     seeded = _takes_rng(function, axes)
     labels = {name: _labels(name, parameters[name], values) for name, values in axes.items()}
-
-    def settings() -> dict[str, Any]:
-        grid = {f"parameters[{name!r}]": (labels[name], axes[name]) for name in axes}
-        code = {"function": Unopened(function), _CONTENTS: function}
-        return code | {"parameters": tuple(axes)} | grid
-
-    store = Checkpoint(checkpoint, "sweep", rng, settings, lenient=_CONTENTS)
+    store = _checkpoint(checkpoint, rng, axes, labels, recheck)
     tasks: dict[str, Task] = {}
     for index in np.ndindex(*map(len, axes.values())):
         point = {name: axes[name][k] for name, k in zip(axes, index, strict=True)}
         name = "point-" + "-".join(map(str, index))
         tasks[name] = partial(_run, function, point, store.seed if seeded else None, index)
-    if store.changed:
-        _require_same_results(tasks, store)
     result = stack_runs(run_tasks("sweep", tasks, executor, store), labels)
     seed = store.seed if seeded else None
     return result.assign_attrs(provenance("sweep", seed=seed, function=function))
@@ -174,8 +164,15 @@ def _variable(name: str, value: Any) -> Any:
     return [f"{name}_dim{axis}" for axis in range(array.ndim)], array
 
 
-def _require_same_results(tasks: Mapping[str, Task], store: Checkpoint) -> None:
-    """A changed list may be a log, or it may hold settings. Repeating one task tells which."""
-    for name in itertools.islice((name for name in tasks if name in store), 1):
-        if not same_marks(fingerprint(tasks[name]()), fingerprint(store.get(name))):
-            raise store.refusal(f"was made by a call that differs in: {_CONTENTS}")
+def _checkpoint(
+    folder: Folder, rng: Seed, axes: dict[str, list[Any]], labels: dict[str, Array], recheck: bool
+) -> Checkpoint:
+    """Values that are data are recorded. Of any others, each must be in a repeated task."""
+    digests = [None if folder is None else digest(values) for values in axes.values()]
+    settings = {"parameters": list(axes)} | {
+        f"parameters[{name!r}]": (labels[name], own)
+        for name, own in zip(axes, digests, strict=True)
+    }
+    # The first axis of a task's name is the word "point".
+    unrecorded = [axis for axis, own in enumerate(digests, start=1) if own is None]
+    return Checkpoint(folder, "sweep", rng, settings, whole_axes=unrecorded, recheck=recheck)

@@ -15,6 +15,7 @@ from graphon_mv.checks import brief
 from graphon_mv.progress import progress
 
 Task: TypeAlias = Callable[[], xr.Dataset]
+Receiver: TypeAlias = Callable[[str, xr.Dataset], None]
 
 
 def require_executor(executor: Any) -> Executor | None:
@@ -35,35 +36,51 @@ def task_rng(seed: int, *key: int) -> np.random.Generator:
 def run_tasks(
     description: str, tasks: Mapping[str, Task], executor: Executor | None, store: Checkpoint
 ) -> list[xr.Dataset]:
-    """The results of named ``tasks``, in their order. Those already in ``store`` are skipped."""
+    """The results of named ``tasks``, in their order.
+
+    A name is a place on a grid, as in ``n64-replica2``. Of the tasks that are already in ``store``,
+    a few are repeated before any other begins, and the rest are skipped.
+    """
     results = {name: store.get(name) for name in tasks if name in store}
+
+    def check(name: str, result: xr.Dataset) -> None:
+        store.require_agreement(name, results[name], result)
+
+    def keep(name: str, result: xr.Dataset) -> None:
+        store.put(name, result)
+        results[name] = result
+
+    if repeated := {name: tasks[name] for name in store.to_repeat(list(results))}:
+        _run_all(f"{description}, repeating", repeated, executor, check)
     waiting = {name: task for name, task in tasks.items() if name not in results}
-    with progress(description, len(waiting), "task") as bar:
-
-        def keep(name: str, result: xr.Dataset) -> None:
-            store.put(name, result)
-            results[name] = result
-            bar.update()
-
-        if executor is None:
-            for name, task in waiting.items():
-                keep(name, _run(name, task))
-        else:
-            _run_on(executor, waiting, keep)
+    _run_all(description, waiting, executor, keep)
     return [results[name] for name in tasks]
 
 
-def _run_on(
-    executor: Executor, tasks: Mapping[str, Task], keep: Callable[[str, xr.Dataset], None]
+def _run_all(
+    description: str, tasks: Mapping[str, Task], executor: Executor | None, receive: Receiver
 ) -> None:
+    with progress(description, len(tasks), "task") as bar:
+
+        def finish(name: str, result: xr.Dataset) -> None:
+            receive(name, result)
+            bar.update()
+
+        if executor is None:
+            for name, task in tasks.items():
+                finish(name, _run(name, task))
+        else:
+            _run_on(executor, tasks, finish)
+
+
+def _run_on(executor: Executor, tasks: Mapping[str, Task], keep: Receiver) -> None:
     pending: dict[Future[xr.Dataset], str] = {}
     try:
         for name, task in tasks.items():
             # Dask merges calls that look equal, so each gets a ticket of its own.
             pending[executor.submit(_Parcel(partial(_run, name, task)), uuid.uuid4().hex)] = name
         for future in as_completed(pending):
-            keep(pending[future], future.result())
-            del pending[future]
+            keep(pending.pop(future), future.result())
     finally:  # After a failure or Ctrl-C, nothing new starts, and nothing finished is lost.
         started = [future for future in pending if not future.cancel()]
         for future in started:

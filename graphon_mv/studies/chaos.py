@@ -92,7 +92,7 @@ def chaos_study(
     if resolution is not None or problem.initial.widths is None:
         pair = midpoints(widths)[cell]
     settings = {"sizes": sizes, "replicas": replicas, "at": pair, "resolution": resolution}
-    store = Checkpoint(checkpoint, "chaos_study", rng, lambda: algorithm.settings() | settings)
+    store = Checkpoint(checkpoint, "chaos_study", rng, settings | {"step": algorithm.steps})
 
     solve = partial(_limit_law, problem, times, resolution, cell, store.seed)
     [law] = run_tasks("limit", {"limit": solve}, None, store)

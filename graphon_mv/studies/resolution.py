@@ -9,7 +9,6 @@ import xarray as xr
 
 from graphon_mv import checks
 from graphon_mv.batch.checkpoint import Checkpoint, Folder
-from graphon_mv.batch.fingerprints import problem_settings
 from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.checks import Array, Seed
 from graphon_mv.comparison import gaps
@@ -65,9 +64,7 @@ def resolution_study(
         _TOLERANCE * problem.width if tolerance is None else checks.positive("tolerance", tolerance)
     )
     settings = {"times": times, "resolutions": sizes, "tolerance": goal}
-    store = Checkpoint(
-        checkpoint, "resolution_study", rng, lambda: problem_settings(problem) | settings
-    )
+    store = Checkpoint(checkpoint, "resolution_study", rng, settings)
     tasks = {f"resolution{m}": partial(_solve, problem, times, m, goal, store.seed) for m in sizes}
     limits = run_tasks("resolutions", tasks, executor, store)
 

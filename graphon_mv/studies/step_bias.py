@@ -81,7 +81,7 @@ def step_study(
     n, replicas = _size(problem, n, options), checks.count("replicas", replicas, 3)
     algorithms = [Pnsgd(problem, times, {n: tau}, options) for tau in taus]
     executor, settings = require_executor(executor), {"n": n, "steps": taus, "replicas": replicas}
-    store = Checkpoint(checkpoint, "step_study", rng, lambda: algorithms[0].settings() | settings)
+    store = Checkpoint(checkpoint, "step_study", rng, settings)
     tasks = {
         f"step{k}": partial(_differences, algorithm, replicas, store.seed, k)
         for k, algorithm in enumerate(algorithms)

@@ -116,20 +116,20 @@ def test_resuming_after_a_lost_worker(tmp_path):
 @pytest.mark.parametrize(
     ("before", "after", "name"),
     [
-        ({}, {"problem": model(scale=1 + 1e-6)}, "objective"),
-        ({}, {"problem": model(start=0.5 + 1e-6)}, "initial"),
-        ({}, {"problem": model(late=0.31)}, "sigma"),
-        ({}, {"problem": model(box=(0, 2))}, "box"),
+        ({}, {"problem": model(scale=1 + 1e-6)}, "its results"),
+        ({}, {"problem": model(start=0.5 + 1e-6)}, "its results"),
+        ({}, {"problem": model(late=0.31)}, "its results"),
+        ({}, {"problem": model(box=(0, 2))}, "its results"),
         ({}, {"times": [0.25, 0.5]}, "times"),
         ({}, {"sizes": [2, 4, 17]}, "sizes"),
         ({}, {"replicas": 3}, "replicas"),
         ({}, {"rng": 1}, r"rng \(it was 0\)"),
-        ({}, {"noise": "uniform"}, "noise"),
-        ({}, {"limit": ([0.5], 0.2 + 1e-7 * np.eye(4)[None])}, "limit"),
-        ({}, {"simulate": noise}, "simulate"),
+        ({}, {"noise": "uniform"}, "its results"),
+        ({}, {"limit": ([0.5], 0.2 + 1e-7 * np.eye(4)[None])}, "its results"),
+        ({}, {"simulate": noise}, "step"),
         ({"step": lambda n: 1 / n}, {"step": lambda n: 1 / min(n, 8)}, "step"),
-        ({"gradient": lambda w: w}, {"gradient": lambda w: 1.01 * w}, "gradient"),
-        ({"simulate": noise}, {"simulate": lambda n, *a: noise(n, *a, level=2 / n)}, "simulate"),
+        ({"gradient": lambda w: w}, {"gradient": lambda w: 1.01 * w}, "its results"),
+        ({"simulate": noise}, {"simulate": lambda n, *a: noise(n, *a, level=2 / n)}, "its results"),
     ],
 )
 def test_another_call_is_refused_and_nothing_is_overwritten(before, after, name, tmp_path):
@@ -165,52 +165,3 @@ def test_an_algorithm_that_ignores_its_rng_is_refused_at_the_start(tmp_path):
     with pytest.raises(ValueError, match="two results for one rng"):
         study(tmp_path, simulate=lambda n, times, rng: noise(n, times, np.random.default_rng()))
     assert not contents(tmp_path)
-
-
-class TestSweeps:
-    @staticmethod
-    def closure(problem, factor=1, table=None):
-        table = table or {"offset": 0}
-        return lambda k: float(problem.objective(0.5)) * factor * k + table["offset"]
-
-    @pytest.mark.parametrize(
-        ("function", "values", "name"),
-        [
-            (closure(model(scale=2)), [1, 2], "function"),
-            (closure(model(), factor=2), [1, 2], "function"),
-            (closure(model(), table={"offset": 1}), [1, 2], "lists and dicts"),
-            (lambda k: 0.25 * k + 1, [1, 2], "function"),
-            (closure(model()), [1, 3], r"parameters\['k'\]"),
-        ],
-    )
-    def test_another_function_or_grid_is_refused(self, function, values, name, tmp_path):
-        for _ in range(2):
-            gmv.sweep(self.closure(model()), {"k": [1, 2]}, checkpoint=tmp_path)
-        kept = contents(tmp_path)
-        with pytest.raises(ValueError, match=f"differs in: .*{name}"):
-            gmv.sweep(function, {"k": values}, checkpoint=tmp_path)
-        assert contents(tmp_path) == kept
-
-    def test_objects_in_the_grid_are_known_by_their_values(self, tmp_path):
-        def run(scale):
-            grid = {"problem": [model(scale)]}
-            return gmv.sweep(lambda problem: problem.objective(0.5), grid, checkpoint=tmp_path)
-
-        assert run(1).result == run(1).result == 0.25
-        with pytest.raises(ValueError, match="differs in: parameters"):
-            run(2)
-
-    def test_a_log_that_grew_costs_one_repeated_task(self, tmp_path):
-        log = []
-
-        def work(k):
-            log.append(k)
-            if len(log) == 4:
-                raise KeyboardInterrupt
-            return k**2
-
-        with pytest.raises(KeyboardInterrupt):
-            gmv.sweep(work, {"k": range(5)}, checkpoint=tmp_path)
-        result = gmv.sweep(work, {"k": range(5)}, checkpoint=tmp_path)
-        assert result.result.to_numpy().tolist() == [0, 1, 4, 9, 16]
-        assert log[4:] == [0, 3, 4]

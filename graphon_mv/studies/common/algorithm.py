@@ -9,14 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from graphon_mv.batch.fingerprints import (
-    fingerprint,
-    probe_matrices,
-    problem_settings,
-    same_marks,
-)
 from graphon_mv.checks import ROUNDING, Array, brief
-from graphon_mv.finite.callbacks import user_gradient
 from graphon_mv.finite.pnsgd import pnsgd
 from graphon_mv.graphons.laws import Dirac
 from graphon_mv.graphons.step import StepGraphon
@@ -24,8 +17,6 @@ from graphon_mv.problem import Problem
 from graphon_mv.stepping.clock import iterations_at
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
 from graphon_mv.studies.common.arguments import kernels_at
-
-_PROBE_DRAWS = 4
 
 
 @dataclass(frozen=True)
@@ -85,20 +76,6 @@ class Pnsgd:
         """W⁽ⁿ⁾ at each time."""
         return [StepGraphon(w) for w in self.run(n, rng)["weights"].to_numpy()]
 
-    def settings(self) -> dict[str, Any]:
-        """What a checkpoint must find unchanged. A ``gradient`` is known by a few of its draws."""
-        n = next(iter(self.steps))
-        options: dict[str, Any] = {
-            name: value if name == "labels" else str(value) for name, value in self.options.items()
-        }
-        if "gradient" in options:
-            rng, matrices = np.random.default_rng(0), probe_matrices(self.problem.box, n)
-            matrices = matrices.to(self.options.get("device"), self.options.get("dtype"))
-            estimate = user_gradient(self.options["gradient"], self.problem.objective, rng)
-            options["gradient"] = tuple(estimate(matrices)[0] for _ in range(_PROBE_DRAWS))
-        steps = {"times": self.times, "step": tuple(self.steps.values())}
-        return problem_settings(self.problem, n) | steps | options
-
 
 @dataclass(frozen=True)
 class UserAlgorithm:
@@ -137,14 +114,11 @@ class UserAlgorithm:
             raise ValueError(f"{name} gave matrices of {kernels[0].size} rows. They must have n.")
         return kernels
 
-    def settings(self) -> dict[str, Any]:
-        """What a checkpoint must find unchanged. ``simulate`` is known by its smallest runs."""
-        first, second = self.sizes[:2]
-        cheap = [first, first, second] if 4 * second <= self.sizes[-1] else [first, first]
-        runs = tuple(tuple(self.kernels(n, np.random.default_rng(0))) for n in cheap)
-        if not same_marks(fingerprint(runs[0]), fingerprint(runs[1])):
+    def require_repeatable(self) -> None:
+        """Refuse at the start an algorithm whose checkpoint could never be resumed."""
+        runs = [self.kernels(self.sizes[0], np.random.default_rng(0)) for _ in range(2)]
+        if not all(np.allclose(a.values, b.values, 1e-9, 0) for a, b in zip(*runs, strict=True)):
             raise ValueError(
-                "simulate gave two results for one rng, so a checkpoint could not know it again. "
+                "simulate gave two results for one rng, so a checkpoint could not be resumed. "
                 "Draw all of its randomness from rng."
             )
-        return problem_settings(self.problem, first) | {"times": self.times, "simulate": runs}

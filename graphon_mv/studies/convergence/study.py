@@ -104,10 +104,11 @@ def convergence_study(
         checks.require_memory(8 * n**2 * (2 * len(times) + 12), request, "Lower either.")
     algorithm = _algorithm(problem, times, sizes, step, simulate, options)
     claimed = None if limit is None else kernels_at(limit, times, "limit", n)
-    settings = {"sizes": sizes, "replicas": replicas, "limit": claimed}
-    store = Checkpoint(
-        checkpoint, "convergence_study", rng, lambda: algorithm.settings() | settings
-    )
+    if checkpoint is not None and isinstance(algorithm, UserAlgorithm):
+        algorithm.require_repeatable()
+    steps = algorithm.steps if isinstance(algorithm, Pnsgd) else None
+    settings = {"times": times, "sizes": sizes, "step": steps, "replicas": replicas}
+    store = Checkpoint(checkpoint, "convergence_study", rng, settings)
 
     if limit is None:
         solve = partial(default_limit, algorithm, sizes, store.seed)

@@ -10,7 +10,6 @@ from scipy.special import stdtrit
 
 from graphon_mv import checks
 from graphon_mv.batch.checkpoint import Checkpoint, Folder
-from graphon_mv.batch.fingerprints import problem_settings
 from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.checks import ROUNDING, Array, Seed
 from graphon_mv.finite.start import vertex_count
@@ -82,9 +81,7 @@ def coupling_study(
         require_room(sizes[-1], replicas, times, len(steps))
     require_solvable_blocks(problem)
     settings = {"times": times, "sizes": sizes, "steps": steps, "replicas": replicas}
-    store = Checkpoint(
-        checkpoint, "coupling_study", rng, lambda: problem_settings(problem, sizes[0]) | settings
-    )
+    store = Checkpoint(checkpoint, "coupling_study", rng, settings)
     tasks = {f"n{n}": partial(_gaps, problem, times, n, steps, replicas, store.seed) for n in sizes}
     result = xr.concat(run_tasks("coupling", tasks, executor, store), "n").assign_coords(n=sizes)
     last, rounding = result.isel(time=-1), 10 * ROUNDING * problem.width
