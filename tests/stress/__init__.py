@@ -1,0 +1,1 @@
+"""Drawn problems, judged by a solver that shares nothing with the package."""

@@ -1,0 +1,107 @@
+"""The reference solver itself, against closed forms and figures that other methods gave."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stress.function_starts import ripple
+from stress.solver.model import Blocks, Case, Energy, Function, Noise
+from stress.solver.places import at_labels
+from stress.solver.solve import FixedVolumes, MovingVolumes, solve
+
+from reference import reflected_moments
+
+TURAN = Energy(edge=-1, triangle=1)
+
+
+def constant(energy, start, noise, time, box=(0, 1), bins=0):
+    noise = noise if isinstance(noise, Noise) else Noise((noise,))
+    return Case(energy, Blocks([[start]]), noise, (time,), box, bins)
+
+
+def test_it_imports_nothing_of_the_package():
+    code = "import sys, stress.families, stress.solver.solve; sys.exit('graphon_mv' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
+
+
+@pytest.mark.parametrize("method", [FixedVolumes, MovingVolumes])
+def test_its_error_covers_the_distance_from_a_series(method):
+    (found,) = solve(constant(Energy(edge=-1), 0.2, 0.4, 0.7), method=method)
+    mean, variance = reflected_moments(0.7, 0.2, drift=1, sigma=0.4, box=(0, 1))
+    gaps = found.gaps({"gamma": np.array([[mean]]), "std": np.array([[variance**0.5]])})
+    assert max(gaps.values()) < found.error < (2e-7 if method is FixedVolumes else 2e-5)
+    pushed = found.values["local_time_lo"] - found.values["local_time_hi"]
+    assert 0.2 + 0.7 + pushed.item() == pytest.approx(mean, abs=found.error)
+
+
+def test_the_two_kinds_of_volumes_agree_at_a_kink():
+    energy = Energy(edge=-0.6, triangle=1, kink=(0.7, 0.45))
+    start = Blocks([[0.1, 0.9], [0.9, 0.4]], (0.25, 0.75), bernoulli=True)
+    case = Case(energy, start, Noise((0.3,)), (0.6,), bins=7)
+    (fixed,), (moving,) = (solve(case, method=method) for method in (FixedVolumes, MovingVolumes))
+    assert max(fixed.gaps(moving.values).values()) < moving.error < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "figure"),
+    [
+        (constant(Energy(-3, triangle=10, cycle=-7.5), 0, 0.05, 20), "gamma", "0.4127"),
+        (constant(Energy(5, entropy=1), 0.5, 0.005, 10, (0.001, 0.999)), "gamma", "0.00670"),
+        (constant(Energy(well=(5, 0)), 0, 0.5, 2, (-1, 1)), "objective", "0.0625"),
+        (constant(Energy(), 0.1, Noise((0.5, 0.1), (0.37,)), 2), "gamma", "0.27447"),
+        (constant(Energy(-0.02), 1, Noise((0.05,), (), 0.8, 50), 5), "gamma", "0.9375"),
+        (constant(Energy(0.05), 0, Noise((0.1, 0.6, 0.1), (9.02, 9.05)), 10), "gamma", "0.1179"),
+        (constant(Energy(-0.5, kink=(1, 0)), 1, 0, 1), "gamma", "0.50000000"),
+        (constant(Energy(0.02, double_well=(10, 0.2, 0.8)), 0.8, 0.05, 1000), "gamma", "0.796"),
+        (constant(Energy(edge_penalty=(1e6, 0.5)), 0.4, 0.25, 10), "gamma", "0.5000000"),
+    ],
+)
+def test_known_figures_to_their_last_digit(case, name, figure):
+    (found,) = solve(case, goal=1e-5)
+    assert f"{found.values[name].item():.{len(figure) - 2}f}" == figure
+
+
+def on_function(start, time, labels):
+    case = Case(TURAN, start, Noise((0.25,)), (time,))
+    return solve(case, [at_labels(start, labels)], goal=1e-5, enough=1e-4)[0]
+
+
+def test_a_jump_along_a_curve():
+    half_graph = Function(
+        "half_graph",
+        lambda x, y: 0 * x,
+        panels=(0.5,),
+        region=lambda x, y: abs(x - y) > 0.5,
+        inside=lambda x, y: 0 * x + 1,
+        crossings=lambda x: [x - 0.5, x + 0.5],
+    )
+    found = on_function(half_graph, 1, [0.3])
+    gaps = found.gaps({"triangles": np.array([0.135572]), "edges": np.array([0.534274])})
+    assert max(gaps.values()) < found.error < 1e-4
+
+
+def test_a_jump_along_an_axis():
+    start = Function("blocks", lambda x, y: np.where((x < 0.3) == (y < 0.3), 0.2, 0.8), (0.3,))
+    found = on_function(start, 2, [0.1, 0.7])
+    known = {"gamma": np.array([[0.0456022, 0.8931290, 0.3747512]]), "triangles": 0.1567582}
+    assert max(found.gaps(known).values()) < found.error < 2e-5
+
+
+def test_gamma_at_labels():
+    found = on_function(Function("ripple", ripple), 1, [0.1, 0.3, 0.7])
+    gamma, triangles = found.values["gamma"][0, [1, 5]], found.values["triangles"]
+    assert gamma == pytest.approx([0.3964195, 0.7299036], abs=found.errors["gamma"])
+    assert triangles == pytest.approx(0.1719200, abs=found.errors["triangles"])
+    assert found.error < 3e-4
+
+
+def test_a_cell_that_a_jump_crosses_holds_its_mean():
+    start = Function("blocks", lambda x, y: np.where((x < 0.3) == (y < 0.3), 0.2, 0.8), (0.3,))
+    case = Case(Energy(), start, Noise((0,)), (1,))
+    (found,) = solve(case, [at_labels(start, [0.25, 0.75], [0.5, 0.5])])
+    across = np.array([2 * 0.6 * 0.4, 0.6, 0])
+    assert found.values["gamma"][0] == pytest.approx(0.2 + 0.6 * across, abs=3e-4)
+    assert found.values["std"][0] == pytest.approx(0.6 * np.sqrt(across - across**2), abs=3e-4)
