@@ -1,9 +1,9 @@
-"""The hot loop of the limit: noise, the wall rule and the cells' statistics, in one pass.
+"""The compiled twin of `particle_step`: noise, wall rule and the cells' statistics in one pass.
 
 ``x`` has shape (rows, particles), with one row for each cell of each replica, in the box [0, 1].
-The free increment is ``root``·σ·Z - ``pace``·``gradient``, where ``gradient`` has shape (rows, 1)
-or that of ``x``, and ``sigma`` (rows,). The two tasks end with their settings, then working space
-with one entry for each thread.
+The free increment is ``noise_scale``·σ·Z - ``drift_scale``·``gradient``, where the scales are √dt
+and dt over the box's width. ``gradient`` has shape (rows, 1) or that of ``x``, and ``sigma``
+(rows,). The two tasks end with their settings, then working space with one entry for each thread.
 """
 
 from typing import Any
@@ -41,8 +41,8 @@ def move_independently(
     summary: Array,
     gradient: Array,
     sigma: Array,
-    pace: float,
-    root: float,
+    drift_scale: float,
+    noise_scale: float,
     step: int,
     key: int,
     uses_spread: bool,
@@ -51,7 +51,7 @@ def move_independently(
     """Move a group of rows one step, on independent noise."""
     rows, particles = _rows_of(group, x), x.shape[1]
     normal, spread = noise[thread, 0], noise[thread, 1]
-    given, moments = (rule, x, summary, gradient, sigma, pace, root), _NO_MOMENTS
+    given, moments = (rule, x, summary, gradient, sigma, drift_scale, noise_scale), _NO_MOMENTS
     for begin in range(0, particles, BLOCK):
         size = min(BLOCK, particles - begin)
         fill(normal, len(rows) * size, key, group, step, begin)
@@ -73,8 +73,8 @@ def move_on_lattice(
     summary: Array,
     gradient: Array,
     sigma: Array,
-    pace: float,
-    root: float,
+    drift_scale: float,
+    noise_scale: float,
     step: int,
     key: int,
     cells: int,
@@ -86,7 +86,7 @@ def move_on_lattice(
     pairs: Array,
 ) -> float:
     """Move a group of rows one step, on lattice noise. ``stamps`` tell whose table is at hand."""
-    particles, given = x.shape[1], (rule, x, summary, gradient, sigma, pace, root)
+    particles, given = x.shape[1], (rule, x, summary, gradient, sigma, drift_scale, noise_scale)
     own, table, bucket = (noise[thread, 0], noise[thread, 1]), tables[thread], buckets[thread]
     place = places[thread, : bucket_count(particles)]
     for row in _rows_of(group, x):
@@ -128,8 +128,8 @@ def _move_block(
     summary: Array,
     gradient: Array,
     sigma: Array,
-    pace: float,
-    root: float,
+    drift_scale: float,
+    noise_scale: float,
     row: int,
     begin: int,
     noise: tuple[Array, Array],
@@ -138,9 +138,9 @@ def _move_block(
     """Move a block of a row. ``moments`` carry the row's own until its last block ends them."""
     particles, real = x.shape[1], x.dtype.type
     block, centre = x[row, begin : begin + BLOCK], real(summary[MEAN, row])
-    shared = -pace * gradient[row, 0]
+    shared = -drift_scale * gradient[row, 0]
     own = gradient[row, begin:] if gradient.shape[1] > 1 else gradient[row, :0]
-    given = rule, block, shared, own, pace, root * sigma[row], noise, centre
+    given = rule, block, shared, own, drift_scale, noise_scale * sigma[row], noise, centre
     zero, whole = zeros(_LANES, real), len(block) // _LANES * _LANES
     sums: tuple[Any, ...] = zero, zero, zero, zero
     for start in range(0, whole, _LANES):
@@ -164,7 +164,7 @@ def _move_lanes(
     block: Array,
     shared: float,
     own: Array,
-    pace: float,
+    drift_scale: float,
     level: float,
     noise: tuple[Array, Array],
     centre: float,
@@ -176,7 +176,7 @@ def _move_lanes(
     real = block.dtype.type
     drift = zeros(_LANES, real) + shared
     if len(own):
-        drift = convert(load(own, start, _LANES, count), real) * -pace
+        drift = convert(load(own, start, _LANES, count), real) * -drift_scale
     normal = convert(load(noise[0], start, _LANES, _LANES), real)
     spread = convert(load(noise[1], start, _LANES, _LANES), real) * (2 * level * level)
     x = load(block, start, _LANES, count)

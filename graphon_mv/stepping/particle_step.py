@@ -1,4 +1,4 @@
-"""One step of many particles in the box [0, 1]: compiled, or by torch on any device."""
+"""One step of many particles in the box [0, 1]: by torch on any device, or compiled."""
 
 import copy
 import math
@@ -30,7 +30,20 @@ from graphon_mv.stepping.particle_loop import (
     move_on_lattice,
     rows_together,
 )
-from graphon_mv.stepping.walls import WallRule
+from graphon_mv.stepping.walls import Step, WallRule
+
+
+def particle_step(
+    x: Tensor, drift: Tensor, sigma: Tensor, dt: float, noise: tuple[Tensor, Tensor], rule: WallRule
+) -> Step:
+    """X ← X + b·dt + σ·√dt·Z + ΔL⁻ - ΔL⁺ in [0, 1]. It gives the new X, ΔL⁻ and ΔL⁺.
+
+    ``noise`` holds a normal Z and a unit exponential E for each particle. The wall ``rule`` uses E
+    to draw how far the path strayed between the step's ends.
+    """
+    normal, exponential = noise
+    increment = drift * dt + sigma * math.sqrt(dt) * normal
+    return rule.step(x, increment, 2 * sigma**2 * dt * exponential, 0.0, 1.0)
 
 
 class Particles(ABC):
@@ -47,6 +60,7 @@ class Particles(ABC):
     def __init__(self, x: Tensor, rule: WallRule, width: float) -> None:
         self.x, self.rule, self._width = x.flatten(0, 1), rule, width
         self.summary = x.new_zeros((4, len(self.x)), dtype=torch.float64)
+        self._saved = torch.empty_like(self.x), torch.empty_like(self.summary)
         self._steps = 0
 
     def advance(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
@@ -55,7 +69,7 @@ class Particles(ABC):
         ``sigma`` has one value for each row, in any shape, and ``gradient`` one for each row or
         for each particle.
         """
-        self._move(gradient, sigma, dt / self._width, math.sqrt(dt) / self._width)
+        self._move(gradient, sigma, dt)
         self._steps += 1
 
     def predict(self, gradient: Tensor, sigma: Tensor, dt: float) -> tuple[Tensor, Tensor]:
@@ -65,6 +79,16 @@ class Particles(ABC):
         twin.advance(gradient, sigma, dt)
         return twin.x, twin.summary
 
+    def save(self) -> None:
+        """Keep a copy of ``x`` and ``summary`` for `restore`."""
+        self._saved[0].copy_(self.x)
+        self._saved[1].copy_(self.summary)
+
+    def restore(self) -> None:
+        """Go back to the last `save`. The steps from there get fresh noise."""
+        self.x.copy_(self._saved[0])
+        self.summary.copy_(self._saved[1])
+
     def summarise(self, x: Tensor) -> None:
         """Note the mean and the variance of each row of ``x``."""
         centre = x[:, :1]  # Deviations keep their digits, even where the particles coincide.
@@ -73,8 +97,8 @@ class Particles(ABC):
         self.summary[VARIANCE] = ((x - centre).square_().mean(dim=1) - shift**2).relu()
 
     @abstractmethod
-    def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
-        """Update ``x`` and ``summary`` in place, by ``root``·σ·Z - ``pace``·``gradient``."""
+    def _move(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
+        """Update ``x`` and ``summary`` in place."""
 
 
 def particles_at(
@@ -109,10 +133,11 @@ class _Compiled(Particles):
                 space(FETCHED, dtype=torch.uint64),
             )
 
-    def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
+    def _move(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
         x, summary = self.x.numpy(), self.summary.numpy()
-        given = gradient.numpy().ravel().reshape(len(x), -1), sigma.numpy().ravel(), pace, root
-        self._loop(x, summary, *given, self._steps, self._key, *self._rest)
+        given = gradient.numpy().ravel().reshape(len(x), -1), sigma.numpy().ravel()
+        scales = dt / self._width, math.sqrt(dt) / self._width
+        self._loop(x, summary, *given, *scales, self._steps, self._key, *self._rest)
 
 
 class _OnTensors(Particles):
@@ -123,13 +148,11 @@ class _OnTensors(Particles):
         self._lattice, self._generator = lattice, torch_generator(rng, x.device)
         self._drawn: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def _move(self, gradient: Tensor, sigma: Tensor, pace: float, root: float) -> None:
-        x, (normal, spread) = self.x, self._noise()
-        drift = (gradient.reshape(len(x), -1) * -pace).to(x.dtype)
-        scale = (sigma.reshape(-1, 1) * root).to(x.dtype)
-        end, push_up, push_down = self.rule.step(
-            x, drift + scale * normal, 2 * scale**2 * spread, 0.0, 1.0
-        )
+    def _move(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
+        x = self.x
+        drift = (gradient.reshape(len(x), -1) / -self._width).to(x.dtype)
+        level = (sigma.reshape(-1, 1) / self._width).to(x.dtype)
+        end, push_up, push_down = particle_step(x, drift, level, dt, self._noise(), self.rule)
         x.copy_(end)
         self.summarise(x)
         self.summary[LOCAL_TIME_LO:] += torch.stack([push_up.mean(dim=1), push_down.mean(dim=1)])

@@ -10,7 +10,8 @@ import torch
 
 import graphon_mv as gmv
 from graphon_mv.limit.mean_field import MeanField
-from graphon_mv.limit.particles.system import ParticleSystem, Sampling
+from graphon_mv.limit.particles.system import ParticleSystem, Setup
+from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.buffered.gradient import Gradient
 from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
@@ -91,8 +92,10 @@ def test_tensor_steps_never_read_a_value_back(monkeypatch):
     objective = gmv.entropy() + 50 * (gmv.triangle() - 0.1) ** 2
     problem = gmv.Problem(objective, 0.5, sigma=lambda t, gamma: gamma.mean(), box=(0.1, 0.9))
     field = MeanField(problem, problem.cells(4), meta)
-    sampling = Sampling(field, rule, True, 2, torch.float32, meta, np.array([[0.1, 0.2]]))
-    system = ParticleSystem(sampling, 8, rng)
+    setup = Setup(
+        field, Schedule(np.array([0.2])), rule, True, 2, torch.float32, np.array([[0.1, 0.2]])
+    )
+    system = ParticleSystem(setup, 8, rng)
     system.step_to(0.1)
     system.step_to(0.2)
     w = torch.empty(2, 4, 4, device=meta)

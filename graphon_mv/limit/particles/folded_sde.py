@@ -11,7 +11,7 @@ from torch import Tensor
 from graphon_mv import checks
 from graphon_mv.checks import Seed
 from graphon_mv.limit.mean_field import MeanField
-from graphon_mv.limit.particles.system import ParticleSystem, Sampling, stratified_start
+from graphon_mv.limit.particles.system import ParticleSystem, Setup, Step, stratified_start
 from graphon_mv.problem import Problem, require_problem
 
 
@@ -79,28 +79,45 @@ def as_sde(
     return FoldedSDE(field, torch.from_numpy(start).expand(shape)[0].contiguous())
 
 
+class _OneStep(FoldedSDE):
+    """The SDE over one step, on which σ is a given column with one value for each row."""
+
+    def __init__(self, field: MeanField, y0: Tensor, sigma: Tensor) -> None:
+        super().__init__(field, y0)
+        self._sigma = sigma
+
+    def g(self, t: Tensor, y: Tensor) -> Tensor:
+        return self._sigma.expand_as(y)
+
+
 class FoldedSystem(ParticleSystem):
     """Replicas of the particle system, stepped by ``torchsde.sdeint`` with Euler's method."""
 
     has_local_times = False
     most_work = 2e10
 
-    def __init__(self, sampling: Sampling, particles: int, rng: np.random.Generator) -> None:
-        super().__init__(sampling, particles, rng)
-        self._sde, self._rng = FoldedSDE(self.field, self.to_box(self.particles.x)), rng
-        self._y = self._sde.y0
+    def __init__(self, setup: Setup, particles: int, rng: np.random.Generator) -> None:
+        super().__init__(setup, particles, rng)
+        self._rng = rng
 
-    def step_to(self, end: float) -> None:
+    def step_to(self, end: float) -> Step:
         import torchsde
 
-        y, ts = self._y, self._y.new_tensor([self.time, end])
+        # Y may start again from X at every step, since fold(Y) is a Markov process.
+        y, dt = self.to_box(self.particles.x), end - self.time
+        sigma = self.sigma_until(end, self.moments[0])
+        sde, ts = _OneStep(self.field, y, sigma.view(-1, 1)), y.new_tensor([self.time, end])
         bm = torchsde.BrownianInterval(
             self.time, end, y.shape, y.dtype, y.device, entropy=int(self._rng.integers(2**63))
         )
         # A dt past the end makes one exact step, where rounding could leave a sliver of a second.
-        dt = 2 * (end - self.time)
-        self._y = torchsde.sdeint(self._sde, y, ts, bm=bm, method="euler", dt=dt)[-1]
-        self.particles.x = self.to_unit(self._sde.values(self._y))
+        x = sde.values(torchsde.sdeint(sde, y, ts, bm=bm, method="euler", dt=2 * dt)[-1])
+        prediction = None
+        if self.field.entrywise:
+            prediction = y, x, self._gradient(self.partials, x) - self._gradient(self.partials, y)
+        self.particles.x = self.to_unit(x)
         self.particles.summarise(self.particles.x)
+        self.last = Step(dt, self.moments, self.partials, self.partials, sigma, prediction)
         self.time = end
         self._take_stock()
+        return self.last

@@ -11,10 +11,11 @@ from graphon_mv.checks import Array, Seed
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.folded_sde import FoldedSystem
 from graphon_mv.limit.particles.run import Runner
-from graphon_mv.limit.particles.system import ParticleSystem, Sampling
+from graphon_mv.limit.particles.system import ParticleSystem, Setup
 from graphon_mv.limit.particles.tolerance import default_replicas, reach_tolerance
 from graphon_mv.limit.request import Request
-from graphon_mv.limit.solution import Solution
+from graphon_mv.limit.schedule import Schedule
+from graphon_mv.limit.solution import Errors, Solution
 from graphon_mv.stepping.clock import steps_between
 from graphon_mv.stepping.walls import WALL_RULES
 
@@ -52,23 +53,17 @@ class ParticleEngine:
 
     def __call__(self, field: MeanField, request: Request) -> Solution:
         """The limit on the cells of ``field``."""
-        folded, tags, width = self.scheme == "torchsde", self._tags, field.problem.width
+        folded, tags = self.scheme == "torchsde", self._tags
         replicas = self.replicas or default_replicas(field.cells)
         dt = self.dt or request.times[-1] / 1000
         dtype = torch.float64 if folded else _particle_dtype(field, dt)
         rule = WALL_RULES["mirror" if folded else self.scheme]
-        setup = Sampling(
-            field, rule, self.sampling == "lattice", replicas, dtype, field.device, tags
-        )
+        schedule, lattice = Schedule.of(field, request), self.sampling == "lattice"
+        setup = Setup(field, schedule, rule, lattice, replicas, dtype, tags)
         runner = Runner(FoldedSystem if folded else ParticleSystem, setup, request, self._rng)
-        estimate = reach_tolerance(runner, request.tolerance * width, self.particles, self.dt)
-        run = estimate.run
-        solution = Solution(field, request, run.fields, run.values, run.law)
-        if estimate.total_error is not None:
-            solution.errors = {
-                name: np.full(len(request.times), estimate.total_error)
-                for name in solution.quantities
-            }
+        estimate = reach_tolerance(runner, self.particles, self.dt)
+        run, solution = estimate.run, estimate.run.solution
+        solution.errors = estimate.total
         solution.attrs = {
             "seed": self.seed,
             "particles": run.particles,
@@ -78,14 +73,18 @@ class ParticleEngine:
             "scheme": self.scheme,
             "sampling": self.sampling,
             "paths": len(tags) or None,
-            "device": field.device,
-            "sampling_error": estimate.sampling_error,
-            "step_error": estimate.step_error,
+            "device": str(field.device),
+            "sampling_error": _in_gamma(estimate.sampling),
+            "step_error": _in_gamma(estimate.stepping),
         }
         if len(tags):
-            solution.variables = {name: (("time", "tag"), path) for name, path in run.paths.items()}
             solution.variables |= {"tag_x": ("tag", tags[:, 0]), "tag_y": ("tag", tags[:, 1])}
         return solution
+
+
+def _in_gamma(errors: Errors | None) -> float | None:
+    """The error in Γ at the worst time."""
+    return None if errors is None else float(errors["gamma"].max())
 
 
 def _sampling_name(sampling: str | None, folded: bool, paths: Any) -> str:

@@ -1,158 +1,197 @@
-"""Watching a particle run: how long a step may be, and whether the result still means anything."""
+"""The step controller of a particle run: how long each step is, and whether it stands."""
 
 import math
+from bisect import bisect_right
+from dataclasses import dataclass, field
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from graphon_mv.checks import ROUNDING
-from graphon_mv.errors import EngineLimitError, UnstableStateError
+from graphon_mv.errors import EngineLimitError
+from graphon_mv.limit.particles.entrywise import SlopeTable
+from graphon_mv.limit.particles.landing import Landing
+from graphon_mv.limit.particles.rest import RestWatch
+from graphon_mv.limit.particles.stability import StableStep, refuse_split_replicas
 from graphon_mv.limit.particles.system import ParticleSystem
-from graphon_mv.stepping import devices
-from graphon_mv.stepping.clock import steps_between
-from graphon_mv.stepping.particle_loop import VARIANCE
+from graphon_mv.limit.request import Request
+from graphon_mv.stepping.clock import MOST_STEPS, steps_between
 
-#: Extrapolating the mean field is stable while its stiffness times dt is under 1.
-_STABLE = 0.8
-#: The finite difference that measures stiffness, as a share of the box's width.
-_NUDGE = 1e-3
-#: Particles in each cell at which an entrywise drift is examined.
-_WITNESSES = 8
-#: The distances over which it is examined, as shares of the box's width.
-_REACHES = 4.0 ** -np.arange(6)
-#: Stiffness is measured again after four of the longest stable steps, or this many short ones.
+#: The usual constants of a step controller: it aims below the limit, and changes dt by degrees.
+_SAFETY, _MOST_GROWTH, _MOST_SHRINKING = 0.8, 1.5, 0.2
+#: Steps between two reviews, and between two saved states. Either costs about as much as a step.
 _STEPS_BETWEEN_REVIEWS = 32
-#: The most steps that a run takes of its own accord.
+#: Steps between two looks for rest. It is odd, since particles beside a kink go to and fro.
+_STEPS_BETWEEN_LOOKS = 3
+#: The most steps that a run takes of its own accord: a few minutes even with few particles.
 MOST_CHOSEN_STEPS = 2_000_000
+#: Steps that a run is given to come to rest, before it is refused for those that lie ahead.
+_PATIENCE = 2**15
 
 
-class Pacer:
-    """Keeps steps stable, and short enough for the wall rule, up to the time ``horizon``."""
+@dataclass
+class Grid:
+    """Stretches of time, by their ``ends``, and the longest step in each."""
 
-    def __init__(self, system: ParticleSystem, horizon: float) -> None:
-        self._system, self._horizon = system, horizon
-        self._steps, self._last = 0, system.partials
-        self._period = devices.steps_between_checks(system.moments.device)
-        direction = np.random.default_rng(0).uniform(0, 1, (system.shape[1], 1))
-        self._direction = torch.tensor(direction, device=system.moments.device)
-        self.require_finite()
+    ends: list[float] = field(default_factory=list)
+    lengths: list[float] = field(default_factory=list)
+
+    def halved(self) -> "Grid":
+        """The same stretches, with steps of half the length."""
+        return Grid(self.ends, [length / 2 for length in self.lengths])
+
+
+class StepController:
+    """Steps ``system`` by at most ``steps``: a length, a `Grid`, or (None) what it chooses itself.
+
+    A step is shorter where stability or the wall rule requires it, and crosses no break of σ. If
+    it fails where it lands, the run goes back to a saved state and tries shorter steps.
+
+    Attributes
+    ----------
+    grid : Grid
+        The steps so far, unless their length was given.
+    rest_error : float
+        What the time skipped at rest may have cost so far, as a share of the box's width.
+    """
+
+    def __init__(
+        self,
+        system: ParticleSystem,
+        table: SlopeTable | None,
+        request: Request,
+        steps: float | Grid | None,
+    ) -> None:
+        if not math.isfinite(system.partials.sum()):
+            raise system.field.drift.undefined(0)
+        self._system, self._table, self._steps = system, table, steps
+        self._horizon, self._tolerance = float(request.times[-1]), request.tolerance
+        self._width = system.field.problem.width
+        self._sigma_varies = system.field.problem.diffusion.depends_on_time
+        self._break = system.schedule.next_break(system.field, 0.0, system.moments[0])
+        self._landing, self._stable_step = Landing(system, table), StableStep(system)
+        self._may_rest = not isinstance(steps, float) and system.tagged is None
+        self._rest: RestWatch | None = None
+        self.grid, self.taken, self.rest_error = Grid(), 0, 0.0
+        # The longest steps that the last landing, stability and the wall rule allow.
+        self._accurate = self._stable = self._quiet = math.inf
+        # Up to this time the state is saved before every step.
+        self._careful_until, self._saved = 0.0, (0, 0)
+        self._undefined_steps = 0
+        self._note_sigma(system.field.sigma(0, system.moments[0, 0]))
         self._review(iterations=3)
-        self._hear_sigma(0)
+        self._first = min(self._stable, self._quiet, self._horizon / 4) / 8
 
-    @property
-    def longest(self) -> float:
-        """The longest step for now."""
-        return min(self._stable, self._quiet)
+    def advance(self, end: float) -> None:
+        """Go towards the saved time ``end``: by one step, one failed step, or one skip at rest."""
+        system = self._system
+        start, stop = system.time, self._next_break(end) if self._sigma_varies else end
+        if self._rest is not None and self._rest.error is not None:
+            self._rest.skip_to(stop)
+            self._record(max(self.grid.lengths[-2:]))
+            self._careful_until = stop
+            return
+        # Entrywise steps fail more often, and cost far more than saving does.
+        is_due = self._table is not None or self.taken >= self._saved[0] + _STEPS_BETWEEN_REVIEWS
+        if is_due or start <= self._careful_until:
+            system.save()
+            self._saved = self.taken, len(self.grid.ends)
+        if self._stands(self._next_time(start, stop)):
+            self.taken += 1
+            self._record(system.time - start)
+            self._watch(end)
 
-    def next_time(self, stop: float, wanted: float) -> float:
-        """The end of the first of equal steps to ``stop``, each no longer than ``wanted``."""
-        now, dt = self._system.time, min(wanted, self._stable)
-        if self._system.field.problem.diffusion.depends_on_time and self._steps % self._period == 0:
-            dt = min(dt, stop - now)
-            while dt > self._hear_sigma(now + dt / 2) * (1 + ROUNDING):
-                dt = max(self._quiet, dt / 2)
-        dt = min(dt, self._quiet)
-        if self.longest < wanted and self._horizon - now > MOST_CHOSEN_STEPS * self.longest:
-            raise EngineLimitError(
-                f"At t = {now:g} the objective's stiffness, or sigma against the box's width, "
-                f"allows steps of only {self.longest:.2g}, so times up to {self._horizon:g} take "
-                f"more than {MOST_CHOSEN_STEPS:,} steps. Use solve_fokker_planck or stationary, "
-                "or earlier times."
-            )
+    def _next_break(self, end: float) -> float:
+        """The next break of σ, or ``end`` if there is none before it."""
+        system = self._system
+        self._break = system.schedule.next_break(system.field, system.time, system.moments[0])
+        if self._rest is not None and self._rest.until != min(self._break, self._horizon):
+            self._rest = None
+        return self._break if self._break < end * (1 - 1e-12) else end
+
+    def _next_time(self, now: float, stop: float) -> float:
+        """The end of the first of equal steps to ``stop``, or to the end of the grid's stretch."""
+        if isinstance(steps := self._steps, float):
+            wanted = steps
+        elif steps is None:  # Steps start short, since laws change fastest at first.
+            wanted = min(self._first + now / 2, self._horizon / 4)
+        else:
+            k = bisect_right(steps.ends, now)
+            stop, wanted = min(stop, steps.ends[k]), steps.lengths[k]
+        dt = min(wanted, self._accurate, self._stable, self._quiet)
+        if stop - now > MOST_STEPS * dt:  # Steps may lengthen yet, or the run may come to rest.
+            return now + dt
         remaining = steps_between(now, stop, dt)
         return stop if remaining == 1 else now + (stop - now) / remaining
 
-    def after_step(self, dt: float) -> None:
-        """Measure the stiffness again now and then, and at once if the mean field jumps."""
-        system, self._steps = self._system, self._steps + 1
-        if self._steps % self._period:
-            return
-        change, self._last = float(system.partials.dist(self._last, math.inf)), system.partials
-        jumped = not change * dt < 0.02 * system.field.problem.width
-        if jumped or system.time >= self._due or self._steps % _STEPS_BETWEEN_REVIEWS == 0:
-            self.require_sound()
+    def _stands(self, end: float) -> bool:
+        """Take a step to ``end`` and judge it. If it fails, go back."""
+        system, step = self._system, self._system.step_to(end)
+        if self._sigma_varies:
+            self._note_sigma(step.sigma)
+        ratio = self._landing.error_ratio(step, self._sigma)
+        # Errors grow with dt to a power between 1, at a kink, and 3.
+        factor = _SAFETY / math.sqrt(ratio + 1e-12) if ratio < math.inf else 0
+        proposal = step.dt * min(max(factor, _MOST_SHRINKING), _MOST_GROWTH)
+        self._accurate = proposal if factor < 1 else max(self._accurate, proposal)
+        if ratio <= 1 and _SAFETY * step.dt <= self._quiet:
+            return True
+        # Shorter steps get round a region where the drift is undefined, unless the path enters it.
+        self._undefined_steps += not math.isfinite(ratio)
+        if self._undefined_steps > 20 or step.dt < 1e-13 * end:
+            raise system.field.drift.undefined(end)
+        system.restore()
+        (self.taken, stretches), self._careful_until = self._saved, max(end, self._careful_until)
+        del self.grid.ends[stretches:], self.grid.lengths[stretches:]
+        return False
+
+    def _record(self, length: float) -> None:
+        if not isinstance(self._steps, float):
+            self.grid.ends.append(self._system.time)
+            self.grid.lengths.append(length)
+
+    def _note_sigma(self, sigma: Tensor) -> None:
+        self._sigma = float(sigma.max())
+        self._quiet = self._system.rule.longest_step(self._sigma, self._width)
+
+    def _watch(self, end: float) -> None:
+        """What follows a step that stands."""
+        system = self._system
+        self._moved += self._landing.move
+        if system.time == end:  # It is about to be recorded, so no later failure may undo it.
+            self._careful_until = max(self._careful_until, end)
+            refuse_split_replicas(system)
+        is_stale = system.time >= self._review_time or self._moved > self._width / 8
+        if is_stale or self.taken % _STEPS_BETWEEN_REVIEWS == 0:
+            refuse_split_replicas(system)
             self._review(iterations=1)
-
-    def require_finite(self) -> None:
-        """Stop a run that has turned NaN or infinite."""
-        system = self._system
-        if not math.isfinite(system.partials.sum() + system.particles.summary.sum()):
-            raise ValueError(
-                f"The drift turned NaN or infinite by t = {system.time:g}. Choose a box on which "
-                f"the objective {system.field.problem.objective} is differentiable."
-            )
-
-    def require_sound(self) -> None:
-        """Stop, too, if replicas are much further apart than their sampling noise explains."""
-        self.require_finite()
-        system = self._system
-        replicas, _, particles = system.shape
-        if replicas == 1:
-            return
-        gamma = system.moments[0]
-        spread = float((gamma - gamma.mean(0)).square_().sum(0).max() / (replicas - 1)) ** 0.5
-        if spread < 0.05 * system.field.problem.width:
-            return
-        within = float(system.statistic(VARIANCE).max())
-        # Too few particles cannot show their own variance, so theirs is noise by any measure.
-        if particles >= 16 and spread > 6 * math.sqrt(within / particles):
-            raise UnstableStateError(
-                f"The replicas split by t = {system.time:g}, {spread:.2g} apart with {particles:,} "
-                "particles: Γ is near an unstable state, where sampling noise picks the branch, so "
-                "their mean is not Γ. Use solve_fokker_planck, ask for earlier times, or break the "
-                "start's symmetry. A block start stays symmetric if you leave out resolution."
-            )
+        if self._may_rest and self.taken % _STEPS_BETWEEN_LOOKS == 0:
+            self._look_for_rest()
+        if self.taken % _PATIENCE == 0:
+            self._refuse_endless()
 
     def _review(self, iterations: int) -> None:
-        system, field = self._system, self._system.field
-        lo, hi = field.problem.box
-        nudge = _NUDGE * (hi - lo)
-        witnesses = system.particles.x[: system.shape[1], :: -(-system.shape[2] // _WITNESSES)]
-        values = system.to_box(witnesses) if field.entrywise else self._direction
-        moments = system.moments[:, 0].clone()
-        moments[0].clamp_(lo + nudge, hi - nudge)
-        for _ in range(iterations):
-            stiffness = self._field_stiffness(moments, values, nudge)
-        self._stable = _STABLE / stiffness if stiffness > 0 else math.inf
-        self._due = system.time + 4 * self._stable
-        if field.entrywise:
-            entrywise = self._entrywise_step(values)
-            self._stable = min(self._stable, entrywise)
-            self._due = min(self._due, system.time + entrywise / 4)
+        if not isinstance(self._steps, Grid):  # A grid comes from a run that kept its steps stable.
+            self._stable = self._stable_step(iterations)
+        self._moved, self._review_time = 0.0, self._system.time + 8 * self._stable
 
-    def _entrywise_step(self, values: Tensor) -> float:
-        """The longest step within whose own reach the drift's slope in X times dt is under 1.
+    def _look_for_rest(self) -> None:
+        system, until = self._system, min(self._break, self._horizon)
+        if system.time >= until * (1 - 1e-12):
+            return
+        if self._rest is not None:
+            self._rest.look(self._sigma)
+            self.rest_error += self._rest.error or 0
+        elif not self._sigma_varies or system.schedule.is_constant(system.time, until):
+            self._rest = RestWatch(system, self._table, until, self._tolerance)
 
-        The slope at X alone will not do: it is 0 on the way into a steep well, and huge beside
-        the entropy's wall, where the drift itself is modest.
-        """
-        system, problem = self._system, self._system.field.problem
-        reaches = problem.width * _REACHES
-        moves = values.new_tensor([0, *reaches, *-reaches])[:, None, None]
-        drifts = system.field.drift(system.partials[:, 0], (values + moves).clamp_(*problem.box))
-        changes = (drifts[1:] - drifts[0]).abs_().view(2, len(reaches), -1).amax(dim=(0, 2))
-        speed, sigma = float(drifts[0].abs().max()), float(system.sigma_at(system.time).max())
-        with np.errstate(divide="ignore", over="ignore"):
-            stable = reaches / changes.cpu().numpy()
-            crossing = np.minimum(reaches / speed, (reaches / (2 * sigma)) ** 2)
-        return float(np.fmax.reduce([stable[0], *np.minimum(stable, crossing)]))
-
-    def _hear_sigma(self, time: float) -> float:
-        """Note the longest step that the wall rule allows at ``time``."""
-        system = self._system
-        sigma = float(system.sigma_at(time).max())
-        self._quiet = system.rule.longest_step(sigma, system.field.problem.width)
-        return self._quiet
-
-    def _field_stiffness(self, moments: Tensor, values: Tensor, nudge: float) -> float:
-        """One power iteration for how fast the drift answers a move of the particles."""
-        field, move = self._system.field, self._direction * (nudge / self._direction.abs().max())
-        moved = [move.mean(-1), *((f.slope(values) * move).mean(-1) for f in field.entrywise)]
-        partials = field.partials(torch.stack([moments, moments + torch.stack(moved)], dim=1))
-        answer = field.drift(partials[:, 1] - partials[:, 0], values)
-        rate = float((answer.square().mean() / move.square().mean()).sqrt())
-        if not 0 < rate < math.inf:
-            return 0.0
-        self._direction = answer
-        return rate
+    def _refuse_endless(self) -> None:
+        now, steps, last = self._system.time, self._steps, self._system.last
+        assert last is not None
+        dt = max(now / self.taken, last.dt)
+        is_given = isinstance(steps, float) and dt > steps / 2
+        if not is_given and self._horizon - now > MOST_CHOSEN_STEPS * dt:
+            raise EngineLimitError(
+                f"By t = {now:g} the objective's stiffness, or sigma against the box's width, has "
+                f"allowed steps of only {dt:.2g}, so times up to {self._horizon:g} take more than "
+                f"{MOST_CHOSEN_STEPS:,} steps.",
+                "Ask for earlier times, or soften the objective's penalties.",
+            )

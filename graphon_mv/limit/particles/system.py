@@ -1,6 +1,8 @@
 """Particles for dX = -DR(Γ) dt + σ dB + dL⁻ - dL⁺, where Γ is each replica's own mean."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,27 +10,44 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import Feature
 from graphon_mv.stepping.particle_loop import MEAN, VARIANCE
 from graphon_mv.stepping.particle_step import Particles, particles_at
 from graphon_mv.stepping.walls import WallRule, inner_walls
 
-#: A step this many times longer than the last would extrapolate too far from it.
+#: A step more than this many times as long as the last does not extrapolate from it. It is above 2,
+#: so that a step may double without the cost of a trial step.
 _LONGEST_EXTRAPOLATION = 2.5
 
 
 @dataclass(frozen=True)
-class Sampling:
+class Setup:
     """Everything about a particle run but its numbers of particles and steps."""
 
     field: MeanField
+    schedule: Schedule
     rule: WallRule
     lattice: bool
     replicas: int
     dtype: torch.dtype
-    device: torch.device
     #: The labels of tagged particles, of shape (tags, 2).
     tags: Array
+
+
+class Step(NamedTuple):
+    """Where a step began, and what it assumed on the way."""
+
+    dt: float
+    #: Mₖ and DₖF at its start.
+    moments: Tensor
+    partials: Tensor
+    #: The DₖF and the σ that moved the particles.
+    assumed: Tensor
+    sigma: Tensor
+    #: With entrywise terms: X at the start, the predicted X at the end, and the drift's change
+    #: between the two. X is in the box's units.
+    prediction: tuple[Tensor, Tensor, Tensor] | None
 
 
 class ParticleSystem:
@@ -38,6 +57,10 @@ class ParticleSystem:
     ----------
     moments, partials : tensors of shape (features, replicas, cells)
         Mₖ = E[φₖ(X)] and DₖF(M) at the current time.
+    values : tensor of shape (replicas·cells, particles)
+        X in the box's units. It is kept only if the drift has entrywise terms.
+    last : Step or None
+        The step that led here.
     tagged : Particles or None
         Single particles that feel the replicas' mean field, and do not act on it.
     """
@@ -46,25 +69,27 @@ class ParticleSystem:
     #: The most particle steps in a run whose size the engine chose: about ten minutes' work.
     most_work = 5e11
 
-    def __init__(self, sampling: Sampling, particles: int, rng: np.random.Generator) -> None:
-        self.field, self.rule, self.time = sampling.field, sampling.rule, 0.0
-        self.shape = sampling.replicas, self.field.cells.count, particles
+    def __init__(self, setup: Setup, particles: int, rng: np.random.Generator) -> None:
+        self.field, self.rule, self.time = setup.field, setup.rule, 0.0
+        self.schedule = setup.schedule
+        self.shape = setup.replicas, self.field.cells.count, particles
         box = self.field.problem.box
-        self._lo, self._hi = torch.tensor(box, dtype=torch.float64, device=sampling.device)
+        self._lo, self._hi = torch.tensor(box, dtype=torch.float64, device=self.field.device)
         self._walls = {dtype: inner_walls(box, dtype) for dtype in (torch.float32, torch.float64)}
         for_start, for_noise, for_tags = rng.spawn(3)
         start = torch.from_numpy(stratified_start(self.field, self.shape, for_start))
-        start = self.to_unit(start).to(sampling.device)
-        x = start.to(sampling.dtype).expand(self.shape).contiguous()
+        start = self.to_unit(start).to(self.field.device)
+        x = start.to(setup.dtype).expand(self.shape).contiguous()
         self.particles = particles_at(
-            x, self.rule, self.field.problem.width, sampling.lattice, for_noise
+            x, self.rule, self.field.problem.width, setup.lattice, for_noise
         )
         self.particles.summarise(start.expand(*self.shape[:2], -1).flatten(0, 1))
         self._means = self.particles.summary[MEAN].view(1, *self.shape[:2])
-        self.tagged = self._tag(sampling, for_tags) if len(sampling.tags) else None
-        self._before: tuple[float, Tensor, Tensor] | None = None
+        self.tagged = self._tag(setup, for_tags) if len(setup.tags) else None
+        self._groups = [self.particles] + ([] if self.tagged is None else [self.tagged])
+        self.last: Step | None = None
         self._take_stock()
-        self._sigma = self.sigma_at(0)
+        self._sigma = self.field.sigma(0, self.moments[0])
 
     def to_unit(self, values: Tensor) -> Tensor:
         """From the box to [0, 1]."""
@@ -74,7 +99,7 @@ class ParticleSystem:
         """From [0, 1] to the box, in float64."""
         return torch.lerp(self._lo, self._hi, unit.double())  # It never rounds past its ends.
 
-    def _values(self, x: Tensor) -> Tensor:
+    def _in_box(self, x: Tensor) -> Tensor:
         """`to_box` in the dtype of ``x``, and several times faster on many particles."""
         return torch.add(self._lo, x, alpha=self.field.problem.width).clamp_(*self._walls[x.dtype])
 
@@ -90,67 +115,108 @@ class ParticleSystem:
             return self.moments[self.field.features.index(feature)]
         return feature(self.to_box(self.particles.x)).view(self.shape).mean(-1)
 
-    def step_to(self, end: float) -> None:
-        """Take one step, with the mean field and σ at its middle: second order in time."""
+    def step_to(self, end: float) -> Step:
+        """Take a step that crosses no break of σ. It is of second order in time."""
         dt = end - self.time
-        partials, sigma = self._at_mid_step(dt)
-        self._advance(self.particles, partials, sigma, dt)
+        partials, sigma = self._at_mid_step(end)
+        prediction = self._advance(self.particles, self.values, partials, sigma, dt)
         if self.tagged is not None:
             felt = partials.mean(1)[:, self._tag_cells], sigma.mean(0)[self._tag_cells]
-            self._advance(self.tagged, *felt, dt)
-        self._before, self.time = (dt, self.partials, self.moments), end
+            self._advance(self.tagged, self._in_box(self.tagged.x), *felt, dt)
+        self.last = Step(dt, self.moments, self.partials, partials, sigma, prediction)
+        self.time = end
+        self._take_stock()
+        return self.last
+
+    def save(self) -> None:
+        """Keep the present state for `restore`."""
+        self._saved = self.time, self.last
+        for group in self._groups:
+            group.save()
+
+    def restore(self) -> None:
+        """Go back to the last `save`."""
+        self.time, self.last = self._saved
+        for group in self._groups:
+            group.restore()
         self._take_stock()
 
-    def sigma_at(self, time: float) -> Tensor:
-        """σ at ``time`` for the present Γ, of shape (replicas, cells)."""
-        return self.field.sigma(time, self.moments[0])
+    def sigma_until(self, end: float, gamma: Tensor) -> Tensor:
+        """The root mean square of σ(t, ``gamma``) from now to ``end``."""
+        if not self.field.problem.diffusion.depends_on_time:
+            return self._sigma
+        if self.schedule.is_tabulated:
+            level = math.sqrt(self.schedule.tabulated_mean_square(self.time, end))
+            return torch.full_like(gamma, level)
+        return self.schedule.mean_square(self.field, self.time, end, gamma).sqrt()
 
-    def _at_mid_step(self, dt: float) -> tuple[Tensor, Tensor]:
+    def _at_mid_step(self, end: float) -> tuple[Tensor, Tensor]:
         """DₖF and σ half a step ahead: extrapolated from the last step, or else by a trial step."""
-        middle = self.time + dt / 2
-        if self._before is not None and dt <= _LONGEST_EXTRAPOLATION * self._before[0]:
-            last, partials, moments = self._before
-            weight = -dt / (2 * last)
+        dt, gamma, last = end - self.time, self.moments[0], self.last
+        if last is not None and dt <= _LONGEST_EXTRAPOLATION * last.dt:
+            moments, partials, weight = last.moments, last.partials, -dt / (2 * last.dt)
         else:
-            gradient = self._gradient(self.partials, self.particles.x)
-            x, summary = self.particles.predict(gradient, self.sigma_at(middle), dt)
-            moments = self._moments(x, summary[MEAN].view_as(self._means))
+            gradient = self._gradient(self.partials, self.values)
+            x, summary = self.particles.predict(gradient, self.sigma_until(end, gamma), dt)
+            moments = self._moments(summary[MEAN].view_as(self._means), self._entries(x))
             partials, weight = self.field.partials(moments), 0.5
         if self.field.problem.diffusion.depends_on_time:
-            gamma = self.moments[0].lerp(moments[0], weight).clamp_(*self.field.problem.box)
-            self._sigma = self.field.sigma(middle, gamma)
-        return self.partials.lerp(partials, weight), self._sigma
+            gamma = gamma.lerp(moments[0], weight).clamp_(*self.field.problem.box)
+        return self.partials.lerp(partials, weight), self.sigma_until(end, gamma)
 
-    def _advance(self, particles: Particles, partials: Tensor, sigma: Tensor, dt: float) -> None:
-        gradient = self._gradient(partials, particles.x)
-        if self.field.entrywise:  # Heun: average the drift at X and where the same noise takes X.
-            ahead = particles.predict(gradient, sigma, dt)[0]
-            gradient = gradient.lerp_(self._gradient(partials, ahead), 0.5)
-        particles.advance(gradient, sigma, dt)
+    def _advance(
+        self, particles: Particles, values: Tensor, partials: Tensor, sigma: Tensor, dt: float
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Move ``particles``, by the trapezoidal rule if their drift b depends on X itself.
 
-    def _gradient(self, partials: Tensor, x: Tensor) -> Tensor:
+        That rule is implicit. Euler's step on the same noise predicts X*, and b is taken as linear
+        from X to X*, with slope -λ. The rule then moves X by the drift
+        b(X) + (b(X*) - b(X))/(2 + λ·dt). Heun's method leaves out λ·dt: it is unstable in a steep
+        well, and it stalls wherever b(X*) = -b(X), as beside a kink or a wall.
+        """
+        gradient = self._gradient(partials, values)
+        if not self.field.entrywise:
+            particles.advance(gradient, sigma, dt)
+            return None
+        ahead = self._in_box(particles.predict(gradient, sigma, dt)[0])
+        change = self._gradient(partials, ahead).sub_(gradient)
+        # A negative λ is left out too, since 2 + λ·dt could vanish. The order stays 2.
+        damping = (change / (ahead - values)).nan_to_num_().relu_().mul_(dt).add_(2)
+        particles.advance(gradient.addcdiv_(change, damping), sigma, dt)
+        return values, ahead, change
+
+    def _gradient(self, partials: Tensor, values: Tensor) -> Tensor:
         """Minus the drift, for each row or, with entrywise terms, each particle."""
         if not self.field.entrywise:
             return partials
-        return self.field.drift(partials.flatten(1).neg().to(x.dtype), self._values(x))
+        return self.field.drift(partials.flatten(1).neg().to(values.dtype), values)
 
-    def _moments(self, x: Tensor, means: Tensor) -> Tensor:
+    def _entries(self, x: Tensor) -> Tensor:
+        """What the features read: ``x`` in the box, or ``x`` as it is if none will read it."""
+        return self._in_box(x) if self.field.entrywise else x
+
+    def _moments(self, means: Tensor, values: Tensor) -> Tensor:
+        """Γ = E[X | x, y] and Mₖ = E[φₖ(X) | x, y]: means over the particles of each cell.
+
+        The particles' step has already summed X itself, into ``means``.
+        """
         gamma = self.to_box(means)
         if not self.field.entrywise:
             return gamma
-        values = self._values(x).view(1, *self.shape)
-        return torch.cat([gamma, *(f(values).mean(-1) for f in self.field.entrywise)])
+        x = values.view(1, *self.shape)
+        return torch.cat([gamma, *(feature(x).mean(-1) for feature in self.field.entrywise)])
 
     def _take_stock(self) -> None:
-        self.moments = self._moments(self.particles.x, self._means)
+        self.values = self._entries(self.particles.x)
+        self.moments = self._moments(self._means, self.values)
         self.partials = self.field.partials(self.moments)
 
-    def _tag(self, sampling: Sampling, rng: np.random.Generator) -> Particles:
+    def _tag(self, setup: Setup, rng: np.random.Generator) -> Particles:
         problem = self.field.problem
-        home = self.field.cells.at(*sampling.tags.T)
-        self._tag_cells = torch.tensor(home, device=sampling.device)
+        home = self.field.cells.at(*setup.tags.T)
+        self._tag_cells = torch.tensor(home, device=self.field.device)
         values = self.field.start.quantiles(rng.random((len(home), 1)), home)
-        start = self.to_unit(torch.tensor(values, device=sampling.device))
+        start = self.to_unit(torch.tensor(values, device=self.field.device))
         return particles_at(start[None], self.rule, problem.width, False, rng)
 
 

@@ -1,41 +1,23 @@
-"""Choosing the particles and the steps that reach a tolerance, from the errors that runs show.
-
-Replicas show the sampling error. They all share the bias of the time steps, so that shows only
-against a second run with every step halved.
-"""
+"""Choosing the particles and the steps that reach a tolerance, from the errors that runs show."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
-from graphon_mv.checks import Array
 from graphon_mv.errors import EngineLimitError, UnstableStateError
 from graphon_mv.graphons.cells import Cells
+from graphon_mv.limit.particles.estimate import Estimate, step_errors, unsteadiness
 from graphon_mv.limit.particles.run import Run, Runner
-from graphon_mv.limit.particles.step_control import MOST_CHOSEN_STEPS
+from graphon_mv.limit.particles.step_control import MOST_CHOSEN_STEPS, Grid
+from graphon_mv.limit.refinement import Refined, refine
 
-#: Each of the two errors may take this share of the tolerance, and is aimed lower than that.
-_SHARE, _AIM = math.sqrt(0.5), 0.6
-#: Below this many particles in all, a step's time is all overhead.
-_PILOT_PARTICLES = 2**16
-_RETRIES_AFTER_A_SPLIT = 2
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A run, and the RMS errors of its Γ over cells at the worst time. None is not estimated."""
-
-    run: Run
-    sampling_error: float | None
-    step_error: float | None
-
-    @property
-    def total_error(self) -> float | None:
-        """The two errors together."""
-        if self.sampling_error is None or self.step_error is None:
-            return None
-        return math.hypot(self.sampling_error, self.step_error)
+#: The sampling error is aimed at this share of the tolerance, which leaves 0.8 for the steps.
+_AIM = 0.6
+#: Below this many particles in all, a step's time is mostly overhead. Entrywise terms make a
+#: particle about four times as dear, and then a quarter of these are taken.
+_PILOT_PARTICLES = 2**15
+#: Replicas that split get four times the particles, this many times, before the run is refused.
+_RETRIES_AFTER_A_SPLIT = 3
 
 
 def default_replicas(cells: Cells) -> int:
@@ -43,86 +25,118 @@ def default_replicas(cells: Cells) -> int:
     return 16 if cells.count < 16 else 8 if cells.count < 128 else 4
 
 
-def reach_tolerance(
-    runner: Runner, tolerance: float, particles: int | None, dt: float | None
-) -> Estimate:
+def reach_tolerance(runner: Runner, particles: int | None, dt: float | None) -> Estimate:
     """Run with the given ``particles`` and ``dt``, choosing whichever of them is None."""
-    return _Search(runner, tolerance, particles).run(dt)
+    if particles is not None and dt is not None:
+        run = runner(particles, dt)
+        return Estimate(run, run.sampling_errors if runner.setup.replicas > 1 else None, None)
+    search = _Search(runner, particles)
+    return search.choose_steps() if dt is None else search.choose_particles(dt)
 
 
 class _Search:
-    def __init__(self, runner: Runner, tolerance: float, particles: int | None) -> None:
-        self.runner, self.tolerance, self.fixed = runner, tolerance, particles is not None
-        sampling = runner.sampling
-        cells = sampling.field.cells
-        self.rows = sampling.replicas * cells.count
-        self.shares = cells.measures[:, 1]
-        self.particles = particles or int(np.clip(_PILOT_PARTICLES // self.rows, 32, 1024))
-        self.retries = 0 if self.fixed else _RETRIES_AFTER_A_SPLIT
-        # Walls and kinks can take the order below the nominal one, so the estimate assumes less.
-        self.order = min(sampling.rule.order, 1 if sampling.field.entrywise else 1.5)
-        # The error of few cells is a draw that can land well above its RMS, so it gets a margin.
-        self.margin = 1 + 1.5 * math.sqrt(float((self.shares**2).sum()))
+    def __init__(self, runner: Runner, particles: int | None) -> None:
+        self._runner, self._tolerance = runner, runner.request.tolerance
+        setup, self._is_given = runner.setup, particles is not None
+        self._rows = setup.replicas * setup.field.cells.count
+        self._cost = 4 if setup.field.entrywise else 1
+        pilot = int(np.clip(_PILOT_PARTICLES // (self._cost * self._rows), 32, 1024))
+        self._fewest = particles or pilot
+        self._retries = 0 if self._is_given else _RETRIES_AFTER_A_SPLIT
+        #: The latest run at each length of step, from the longest.
+        self._levels: list[Run] = []
 
-    def run(self, dt: float | None) -> Estimate:
-        coarse = self._with_enough_particles(self._run(dt), dt)
-        while coarse.grid is not None:
-            fine = self._run(_subdivided(coarse.grid, 2))
-            sampling, stepping = self._sampling_error(fine), self._step_error(fine, coarse)
-            goal = max(self.tolerance, sampling / _SHARE) if self.fixed else self.tolerance
-            if math.hypot(sampling * (1 if self.fixed else self.margin), stepping) <= goal:
-                return Estimate(fine, sampling, stepping)
-            parts = math.ceil((stepping / (_AIM * goal)) ** (1 / self.order) / 2 - 0.5)
-            if parts > 1 and fine.grid is not None:
-                self._refuse_endless(2 * parts * fine.steps)
-                fine = self._run(_subdivided(fine.grid, min(parts, 8)))
-            coarse = self._with_enough_particles(fine, fine.grid)
-        known = self.runner.sampling.replicas > 1
-        return Estimate(coarse, self._sampling_error(coarse) if known else None, None)
+    def choose_particles(self, dt: float) -> Estimate:
+        def finer(state: Refined[Run]) -> Run | None:
+            enough = self._sampling(state.fine) <= self._tolerance / math.sqrt(2)
+            return None if enough else self._run(self._enough_particles(state.fine), dt)
 
-    def _with_enough_particles(self, run: Run, steps: float | Array | None) -> Run:
-        rate = 0.85 if self.runner.sampling.lattice else 0.5
-        while not self.fixed:
-            error = self.margin * self._sampling_error(run)
-            if error <= _SHARE * self.tolerance:
-                break
-            wanted = run.particles * (error / (_AIM * self.tolerance)) ** (1 / rate)
-            self.particles = 32 * math.ceil(wanted / 32)
-            self._refuse_endless(run.steps)
-            run = self._run(steps)
-        return run
+        run = refine(self._run(self._fewest, dt), finer, lambda *_: math.inf, 0).fine
+        return Estimate(run, run.sampling_errors, None)
 
-    def _run(self, steps: float | Array | None) -> Run:
-        if isinstance(steps, np.ndarray):
-            self._refuse_endless(len(steps))
+    def choose_steps(self) -> Estimate:
+        pilot = self._run(self._fewest, None)
+        # The longest steps only have to show the order, and a quarter of the particles does that.
+        if (particles := self._enough_particles(pilot) // 4) > 2 * pilot.particles:
+            pilot = self._run(particles, pilot.grid, pilot.steps)
+        self._levels = [pilot]
+        refine(pilot, self._finer, lambda *_: self._error(), self._tolerance)
+        return self._estimate()
+
+    def _finer(self, state: Refined[Run]) -> Run:
+        """The next run has half the steps' length, unless only particles are lacking."""
+        last, levels = state.fine, self._levels
+        particles = max(self._enough_particles(last), last.particles)
+        if len(levels) == 1:
+            particles = max(particles // 2, last.particles)
+        elif len(levels) == 3:
+            stepping = last.solution.worst(self._estimate().stepping or {})
+            if not self._is_given and stepping < self._sampling(last):
+                levels[-1] = self._run(
+                    max(particles, last.particles * 5 // 4), last.grid, last.steps
+                )
+                return levels[-1]
+            halvings = math.log2(stepping / self._goal()) / self._runner.setup.rule.order
+            self._refuse_endless(particles, last.steps * 2**halvings)
+        self._levels = [*levels[-2:], self._run(particles, last.grid.halved(), 2 * last.steps)]
+        return self._levels[-1]
+
+    def _estimate(self) -> Estimate:
+        run, order = self._levels[-1], self._runner.setup.rule.order
+        return Estimate(run, run.sampling_errors, step_errors(self._levels, order))
+
+    def _goal(self) -> float:
+        """The tolerance, or what given particles allow: shorter steps cannot cure their noise."""
+        if not self._is_given:
+            return self._tolerance
+        return max(self._tolerance, math.sqrt(2) * self._sampling(self._levels[-1]))
+
+    def _error(self) -> float:
+        """The last run's error, with the sampling error's margin, on the tolerance's scale."""
+        if len(self._levels) < 3:
+            return math.inf
+        run, stepping = self._levels[-1], self._estimate().stepping or {}
+        errors = {name: np.hypot(e, stepping[name]) for name, e in self._with_margin(run).items()}
+        return run.solution.worst(errors) * self._tolerance / self._goal()
+
+    def _with_margin(self, run: Run) -> dict[str, np.ndarray]:
+        """The error of one number is a draw, which stays under 2.5 standard errors 98% of times."""
+        return {n: e * (1 + 1.5 * unsteadiness(run, n)) for n, e in run.sampling_errors.items()}
+
+    def _sampling(self, run: Run) -> float:
+        return run.solution.worst(self._with_margin(run))
+
+    def _enough_particles(self, run: Run) -> int:
+        if self._is_given:
+            return run.particles
+        # The power of the particles at which the error falls. Theory allows the lattice 1.
+        rate = 0.85 if self._runner.setup.lattice else 0.5
+        wanted = run.particles * (self._sampling(run) / (_AIM * self._tolerance)) ** (1 / rate)
+        particles = max(32 * math.ceil(wanted / 32), self._fewest)
+        self._refuse_endless(particles, run.steps)
+        return particles
+
+    def _run(self, particles: int, steps: float | Grid | None, count: int = 0) -> Run:
+        """A run that is expected to take ``count`` steps."""
         while True:
+            self._refuse_endless(particles, count)
             try:
-                return self.runner(self.particles, steps)
+                return self._runner(particles, steps)
             except UnstableStateError:
-                if not self.retries:
+                if not self._retries:
                     raise
-                self.retries, self.particles = self.retries - 1, 4 * self.particles
+                self._retries -= 1
+                self._fewest = particles = 4 * particles
 
-    def _sampling_error(self, run: Run) -> float:
-        return math.sqrt((run.fields["gamma_stderr"] ** 2 @ self.shares).max())
-
-    def _step_error(self, fine: Run, coarse: Run) -> float:
-        """Richardson's estimate, from the part of the runs' difference that is not noise."""
-        noise = fine.fields["gamma_stderr"] ** 2 + coarse.fields["gamma_stderr"] ** 2
-        excess = ((fine.fields["gamma"] - coarse.fields["gamma"]) ** 2 - noise) @ self.shares
-        return math.sqrt(max(excess.max(), 0)) / (2**self.order - 1)
-
-    def _refuse_endless(self, steps: int) -> None:
-        work = self.rows * self.particles * steps
-        if steps > MOST_CHOSEN_STEPS or (work > self.runner.system.most_work and not self.fixed):
+    def _refuse_endless(self, particles: int, steps: float) -> None:
+        work = self._cost * self._rows * particles * steps
+        if steps > MOST_CHOSEN_STEPS or (
+            work > self._runner.system.most_work and not self._is_given
+        ):
+            tolerance = self._tolerance * self._runner.setup.field.problem.width
             raise EngineLimitError(
-                f"tolerance={self.tolerance:g} needs about {self.particles:,} particles a cell and "
-                f"{steps:,} steps, which is past the engine's limit.",
-                "Raise tolerance, use solve_fokker_planck, or insist by passing particles and dt.",
+                f"tolerance={tolerance:g} needs about {particles:,} particles a cell and "
+                f"{steps:,.0f} steps, which is past the engine's limit.",
+                "Raise tolerance, insist by passing particles and dt, or use solve_limit, which "
+                "avoids sampling where it can.",
             )
-
-
-def _subdivided(grid: Array, parts: int) -> Array:
-    """``grid`` with each step cut into equal ``parts``. Its own times are kept exactly."""
-    inner = grid[:-1, None] + np.diff(grid)[:, None] * np.arange(parts) / parts
-    return np.unique(np.append(inner, grid[-1]))

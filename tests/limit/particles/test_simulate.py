@@ -83,7 +83,9 @@ def test_the_ripple_workload_reaches_its_tolerance_and_knows_its_error(tolerance
     limit = gmv.simulate_limit(turan(), RIPPLE_TIMES, tolerance=tolerance, rng=0)
     error = worst_rms(limit.gamma - ripple_gamma())
     assert error < (tolerance or 1e-3)
-    assert 1 / 1.5 < limit.attrs["estimated_error"] / error < 1.5
+    in_gamma = np.hypot(limit.attrs["sampling_error"], limit.attrs["step_error"])
+    assert 1 / 1.5 < in_gamma / error < 1.5
+    assert error / 1.5 < limit.attrs["estimated_error"] <= limit.attrs["tolerance"]
     assert limit.objective[-1] == pytest.approx(0.18374863 - 0.56933504, abs=1e-4)
 
 
@@ -292,7 +294,7 @@ def test_going_on_from_a_result_keeps_the_law_and_from_gamma_drops_it(tmp_path):
         ({"sampling": "sobol"}, "sampling must be one of"),
         ({"sampling": "lattice", "scheme": "torchsde"}, "does not offer"),
         ({"tolerance": 1e-3, "dt": 0.1}, "either it or them"),
-        ({"tolerance": 1e-9}, "tolerance=1e-09 needs .* solve_fokker_planck"),
+        ({"tolerance": 1e-9}, "tolerance=1e-09 needs .* solve_limit"),
         ({"particles": 0}, "particles must be"),
         ({"particles": 1e9, "dt": 0.1}, r"needs [\d,.]+ GB"),
         ({"resolution": 10**6}, r"resolution=1000000 needs"),
@@ -311,5 +313,6 @@ def test_a_run_that_turns_non_finite_says_when(device):
     problem = gmv.Problem(
         -gmv.edge() + 0.01 * (0.7 - gmv.edge()) ** 1.5, 0.2, sigma=0.01, box=(0, 1)
     )
-    with pytest.raises(ValueError, match=r"NaN or infinite by t = 0\.[56]"):
+    # The edge density rises by 0.5 to the end of the domain, at a speed between 1 and 1.011.
+    with pytest.raises(ValueError, match=r"NaN or infinite by t = 0\.(49|50)"):
         gmv.simulate_limit(problem, 1, particles=64, dt=0.01, device=device)

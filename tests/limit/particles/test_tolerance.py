@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import graphon_mv as gmv
+from graphon_mv.errors import EngineLimitError
 
 from reference import turan, worst_rms
 
@@ -87,14 +88,16 @@ def test_a_dt_too_long_for_a_steep_well_is_split(start):
 def test_replicas_that_split_are_not_averaged(options):
     # Γ = 0 is a hilltop, from which sampling noise rolls each replica to one wall or the other.
     hilltop = gmv.Problem(-5 * gmv.edge() ** 2, 0, sigma=0.3, box=(-1, 1))
-    with pytest.raises(ValueError, match=r"replicas split by t = .*solve_fokker_planck"):
+    with pytest.raises(ValueError, match=r"replicas split by t = .*solve_limit"):
         gmv.simulate_limit(hilltop, 4, rng=0, **options)
     assert abs(gmv.simulate_limit(hilltop, 0.2, rng=0, **options).gamma) < 2e-3
 
 
-def test_a_hopeless_number_of_steps_is_refused_at_once():
-    with pytest.raises(ValueError, match="solve_fokker_planck"):
-        gmv.simulate_limit(gmv.Problem(TURAN, 0, sigma=5, box=(0, 1e-3)), 1)
+def test_a_hopeless_number_of_steps_is_refused(monkeypatch):
+    monkeypatch.setattr("graphon_mv.limit.particles.step_control._PATIENCE", 500)
+    stiff = gmv.Problem(1e6 * (gmv.edge() - 0.5) ** 2, 0.4, sigma=0.25, box=(0, 1))
+    with pytest.raises(EngineLimitError, match="more than 2,000,000 steps"):
+        gmv.simulate_limit(stiff, 10, rng=0)
 
 
 @st.composite
