@@ -1,5 +1,6 @@
 """Problems whose limits are known independently of the package."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import graphon_mv as gmv
 from graphon_mv.objectives.buffered.gradient import Gradient
 
 RIPPLE_TIMES = [0.5, 1, 2, 4]
+#: The values that stress/regenerate.py describes and writes.
+KNOWN = json.loads((Path(__file__).parent / "data/reference_values.json").read_text())
 
 
 def turan(initial=None, sigma=0.25):
@@ -17,7 +20,7 @@ def turan(initial=None, sigma=0.25):
 
 
 def ripple_gamma():
-    """Γ of the ripple workload at RIPPLE_TIMES, resolution 32, from a separate Galerkin solver."""
+    """Γ of the ripple workload at RIPPLE_TIMES, resolution 32, from stress/regenerate.py."""
     table = np.loadtxt(Path(__file__).parent / "data/ripple_gamma.csv", delimiter=",", skiprows=1)
     i, j = table[:, :2].T.astype(int)
     gamma = np.empty((4, 32, 32))

@@ -86,7 +86,10 @@ def _on_function(case, engines, seed, limit):
     options = {"labels": labels} if seed % 2 else {}
     calls = [_call(case, engine, seed, limit, options) for engine in engines]
     results = [result for result, _ in calls if result is not None]
-    where = [places.at_labels(case.start, r.x.values, r.width.values) for r in results]
+    where = [
+        places.at_labels(case.start, r.x.values, r.width.values, averaged=r.attrs.get("averaged"))
+        for r in results
+    ]
     references, seconds = None, 0
     if results:
         where.append(places.at_labels(case.start, labels))

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from stress.function_starts import ripple
+from stress.regenerate import CASES
 from stress.solver.model import Blocks, Case, Energy, Function, Noise
 from stress.solver.places import at_labels
 from stress.solver.solve import FixedVolumes, MovingVolumes, solve
 
-from reference import reflected_moments
+from reference import KNOWN, reflected_moments
 
 TURAN = Energy(edge=-1, triangle=1)
 
@@ -64,6 +65,12 @@ def test_known_figures_to_their_last_digit(case, name, figure):
     assert f"{found.values[name].item():.{len(figure) - 2}f}" == figure
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_the_stored_values_are_its_own(name):
+    (found,) = solve(CASES[name], goal=1e-6)
+    assert found.values["gamma"].ravel() == pytest.approx(KNOWN[name], abs=1e-6)
+
+
 def on_function(start, time, labels):
     case = Case(TURAN, start, Noise((0.25,)), (time,))
     return solve(case, [at_labels(start, labels)], goal=1e-5, enough=1e-4)[0]
@@ -101,7 +108,7 @@ def test_gamma_at_labels():
 def test_a_cell_that_a_jump_crosses_holds_its_mean():
     start = Function("blocks", lambda x, y: np.where((x < 0.3) == (y < 0.3), 0.2, 0.8), (0.3,))
     case = Case(Energy(), start, Noise((0,)), (1,))
-    (found,) = solve(case, [at_labels(start, [0.25, 0.75], [0.5, 0.5])])
+    (found,) = solve(case, [at_labels(start, [0.25, 0.75], [0.5, 0.5], averaged=True)])
     across = np.array([2 * 0.6 * 0.4, 0.6, 0])
     assert found.values["gamma"][0] == pytest.approx(0.2 + 0.6 * across, abs=3e-4)
     assert found.values["std"][0] == pytest.approx(0.6 * np.sqrt(across - across**2), abs=3e-4)

@@ -42,13 +42,14 @@ def on_blocks(start):
     return Places(i, j, np.hstack(list(map(np.diag, shares))), _measures(start.widths, i, j))
 
 
-def at_labels(start, labels, widths=None, most=16):
-    """Pairs of ``labels``, or of ``most`` of them drawn evenly, for a function start.
+def at_labels(start, labels, widths=None, *, averaged=False):
+    """Pairs of ``labels``, or of a few that are drawn evenly from them, for a function start.
 
-    With ``widths`` the labels stand for cells, and one that a jump crosses is averaged.
+    With ``widths`` the labels stand for cells. If those are ``averaged``, each holds the law over
+    the whole cell, by four points in each of the parts into which the start's jumps cut it.
     """
     labels, size = np.asarray(labels, dtype=float), len(labels)
-    strata = np.array_split(np.arange(size), min(most, size))
+    strata = np.array_split(np.arange(size), min(10 if averaged else 16, size))
     rng = np.random.default_rng(size)
     chosen = np.array([rng.choice(stratum) for stratum in strata])
     stands_for = np.array([len(stratum) for stratum in strata])
@@ -56,14 +57,15 @@ def at_labels(start, labels, widths=None, most=16):
     rows, columns = chosen[a], chosen[b]
 
     atoms = []
-    edges = None if widths is None else np.concatenate([[0], np.cumsum(widths)])
     for place, (i, j) in enumerate(zip(rows, columns, strict=True)):
-        parts = [] if edges is None else _parts(start, edges[i : i + 2], edges[j : j + 2])
-        if len(parts) < 2:
-            x, y = labels[[i]], labels[[j]]
-            shares = branches(start, start.fold(x), start.fold(y))[1][:, 0]
-            parts = [(x[0], y[0], branch, share) for branch, share in enumerate(shares) if share]
-        atoms += [(place, *part) for part in parts]
+        points = [(labels[i], labels[j], 1)]
+        if averaged:
+            edges = np.concatenate([[0], np.cumsum(widths)])
+            points = _quadrature(start, edges[i : i + 2], edges[j : j + 2])
+        for x, y, weight, *side in points:
+            shares = branches(start, start.fold(x), start.fold(y))[1]
+            shares = np.eye(2)[side[0]] if side and start.region else shares
+            atoms += [(place, x, y, k, weight * share) for k, share in enumerate(shares) if share]
     place, x, y, branch, share = map(np.array, zip(*atoms, strict=True))
     mixing = np.zeros((len(rows), len(atoms)))
     mixing[place, np.arange(len(atoms))] = share
@@ -79,13 +81,21 @@ def _measures(widths, i, j):
     return sides[:, i] * sides[:, j] * (2 - (i == j))
 
 
-def _parts(start, across, down):
-    """The centroid, branch and share of each part into which the start's jumps cut a cell."""
-    if start.region is None and not start.jumps:
-        return []
+def _quadrature(start, across, down):
+    """Points (x, y, weight, side of the curve) with the mean and the covariance of each part."""
     x, y = (a + (b - a) * u for (a, b), u in zip((across, down), _LATTICE, strict=True))
     inside = start.region(x, y) if start.region else np.zeros(len(x), dtype=bool)
     row, column = np.searchsorted(start.jumps, x), np.searchsorted(start.jumps, y)
     part = 2 * (row * (len(start.jumps) + 1) + column) + inside
-    masks = [part == key for key in np.flatnonzero(np.bincount(part))]
-    return [(x[m].mean(), y[m].mean(), int(inside[m][0]), m.mean()) for m in masks]
+    for key in np.flatnonzero(np.bincount(part)):
+        own = part == key
+        centre = np.array([x[own].mean(), y[own].mean()])
+        covariance = np.cov(x[own], y[own], bias=True) + 1e-18 * np.eye(2)
+        if own.all():  # Gauss's rule, whose labels the cells of a row share.
+            centre, covariance = (
+                np.mean([across, down], 1),
+                np.diag(np.ptp([across, down], 1)) ** 2 / 12,
+            )
+        for corner in (-1, -1), (-1, 1), (1, -1), (1, 1):
+            point = (centre + np.linalg.cholesky(covariance) @ corner).clip(0, 1)
+            yield *point, own.mean() / 4, key % 2
