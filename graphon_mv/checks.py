@@ -4,22 +4,32 @@ import difflib
 import math
 import sys
 from collections.abc import Collection
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
+
+from graphon_mv.memory import available_memory
 
 Array: TypeAlias = NDArray[Any]
 Seed: TypeAlias = int | np.integer | str | np.random.Generator | np.random.SeedSequence | None
 
 #: Relative differences below this are rounding, since users often hold float32.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
+#: Smaller requests pass unchecked: asking the system would take over 1% of the time to fill them.
+_CHECKED_FROM = 2**24
+
+#: What ``rng=None`` draws from. A task that a checkpoint may repeat sets it to its own stream.
+task_stream: ContextVar[np.random.Generator | None] = ContextVar("task_stream", default=None)
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """Test for the class ``module.name`` without paying for the module's import."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    """Test for the class ``module.name`` without paying for the module's import.
+
+    A module that another thread is still importing is listed already, but may lack the class.
+    """
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def brief(value: Any) -> str:
@@ -91,6 +101,7 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 
 def seed_from(rng: Seed) -> int:
     """The integer that replays a run. Results record it as text, which is accepted too."""
+    rng = task_stream.get() if rng is None else rng
     if rng is None or isinstance(rng, np.random.Generator | np.random.SeedSequence):
         return int.from_bytes(np.random.default_rng(rng).bytes(16))
     if isinstance(rng, int | np.integer | str) and str(rng).isdecimal():
@@ -101,11 +112,15 @@ def seed_from(rng: Seed) -> int:
 
 
 def require_memory(size: float, request: str, remedy: str, available: int | None = None) -> None:
-    """Refuse a ``request`` for ``size`` bytes that this machine cannot hold."""
-    if available is None:
-        available = psutil.virtual_memory().available
-    if size > available:
+    """Refuse a ``request`` for ``size`` bytes that this process may not hold.
+
+    ``available`` is the free memory of a device, if the request is for one.
+    """
+    if available is None and size < _CHECKED_FROM:
+        return
+    free, where = available_memory() if available is None else (available, "on the device")
+    if size > free:
         raise MemoryError(
-            f"{request} needs {size / 1e9:,.1f} GB, but {available / 1e9:,.1f} GB is available. "
+            f"{request} needs {size / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB is available {where}. "
             f"{remedy}"
         )
