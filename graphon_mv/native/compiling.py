@@ -1,10 +1,14 @@
-"""How every numba loop is compiled."""
+"""How every loop is compiled."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+
+from graphon_mv.native import arithmetic  # noqa: F401  # It defines what formulas may use.
+from graphon_mv.native.disk_cache import DiskCache
 
 # Enough freedom to vectorise sums. NaN and infinity keep their meaning, so that they are noticed.
 _FLAGS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "nogil": True}
@@ -13,11 +17,23 @@ INLINE = _FLAGS | {"forceinline": True, "_nrt": False}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def compiled(function: Callable[..., Any], *, parallel: bool = False) -> Any:
+class _Compiled(CPUDispatcher):
+    """It compiles under ``NUMBA_DISABLE_JIT=1`` too: lanes mean nothing to the interpreter."""
+
+    @global_compiler_lock
+    def compile(self, signature: Any) -> Any:
+        numba.config.reload_config()
+        disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
+        try:
+            return super().compile(signature)
+        finally:
+            numba.config.DISABLE_JIT = disabled
+
+
+def compiled(function: Callable[..., Any]) -> Any:
     """Compile ``function`` on its first call, and keep the code on disk for later processes."""
-    loop = numba.njit(function, parallel=parallel, **_FLAGS)
-    with contextlib.suppress(RuntimeError):  # A read-only install compiles in each process.
-        loop.enable_caching()
+    loop = _Compiled(function, targetoptions=_FLAGS | {"nopython": True})
+    loop._cache = DiskCache(function)
     return loop
 
 

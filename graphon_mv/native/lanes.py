@@ -1,22 +1,16 @@
 """Lanes: a few numbers that a loop treats at once, with the arithmetic of a tensor.
 
-So one formula serves tensors and loops. Lanes are LLVM's vectors, which it maps to the registers
-of any processor. A plain number beside them is cast to their type, and widens nothing. Both
-operands that are lanes have one type; `convert` changes it.
+Lanes are LLVM's vectors, which it maps to the registers of any processor. Here they are made,
+converted and rearranged; `arithmetic` has their operators and torch functions.
 """
 
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
-
-#: Products may fuse with sums. Nothing is reordered, and NaN and infinity keep their meaning.
-_FLAGS = "contract", "nsz"
+from numba.extending import intrinsic, models, register_model
 
 
 class Lanes(types.Type):
@@ -52,69 +46,6 @@ def call(builder: Any, name: str, result: ir.Type, *values: ir.Value) -> ir.Valu
     signature = ir.FunctionType(result, [value.type for value in values])
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
     return builder.call(function, values)
-
-
-def _teach(function: Any, arity: int, emit: Callable[..., ir.Value]) -> None:
-    """Compile ``function`` of lanes to ``emit(builder, lanes, *vectors)``."""
-
-    def result(*arguments: types.Type) -> Lanes | None:
-        kinds = {argument for argument in arguments if isinstance(argument, Lanes)}
-        return kinds.pop() if len(kinds) == 1 else None
-
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
-        lanes = signature.return_type
-        vectors = [
-            value
-            if kind == lanes
-            else repeat(builder, context.cast(builder, value, kind, lanes.dtype), lanes.count)
-            for value, kind in zip(values, signature.args, strict=True)
-        ]
-        return emit(builder, lanes, *vectors)
-
-    typers = lambda x: result(x), lambda x, y: result(x, y), lambda x, y, z: result(x, y, z)
-    type_callable(function)(lambda _: typers[arity - 1])
-    lower_builtin(function, Lanes, *[types.Any] * (arity - 1))(lower)
-    if arity == 2:
-        lower_builtin(function, types.Number, Lanes)(lower)
-
-
-def _instruction(signed: str, unsigned: str, real: str = "") -> Callable[..., ir.Value]:
-    def emit(builder: Any, lanes: Lanes, *vectors: ir.Value) -> ir.Value:
-        if isinstance(lanes.dtype, types.Float):
-            return getattr(builder, real)(*vectors, flags=_FLAGS)
-        return getattr(builder, signed if lanes.dtype.signed else unsigned)(*vectors)
-
-    return emit
-
-
-def _function(name: str) -> Callable[..., ir.Value]:
-    return lambda builder, lanes, x, *others: call(
-        builder, f"{name}.v{lanes.count}f{lanes.dtype.bitwidth}", x.type, x, *others
-    )
-
-
-def _bound(builder: Any, x: ir.Value, beyond: str, bound: ir.Value) -> ir.Value:
-    """In this order a NaN passes through, as it does in torch."""
-    return builder.select(builder.fcmp_ordered(beyond, x, bound), bound, x)
-
-
-_teach(operator.add, 2, _instruction("add", "add", "fadd"))
-_teach(operator.sub, 2, _instruction("sub", "sub", "fsub"))
-_teach(operator.mul, 2, _instruction("mul", "mul", "fmul"))
-_teach(operator.truediv, 2, lambda builder, _, x, y: builder.fdiv(x, y))
-_teach(operator.and_, 2, _instruction("and_", "and_"))
-_teach(operator.or_, 2, _instruction("or_", "or_"))
-_teach(operator.xor, 2, _instruction("xor", "xor"))
-_teach(operator.lshift, 2, _instruction("shl", "shl"))
-_teach(operator.rshift, 2, _instruction("ashr", "lshr"))
-_teach(operator.neg, 1, _instruction("neg", "neg", "fneg"))
-_teach(abs, 1, _function("fabs"))
-_teach(torch.sqrt, 1, _function("sqrt"))
-_teach(torch.round, 1, _function("rint"))
-_teach(torch.sign, 1, lambda b, lanes, x: _function("copysign")(b, lanes, x.type(1.0), x))
-_teach(torch.relu, 1, lambda b, _, x: _bound(b, x, "<", x.type(None)))
-_teach(torch.clamp_max, 2, lambda b, _, x, hi: _bound(b, x, ">", hi))
-_teach(torch.clamp, 3, lambda b, _, x, lo, hi: _bound(b, _bound(b, x, "<", lo), ">", hi))
 
 
 @intrinsic

@@ -1,11 +1,11 @@
 """A compiled loop whose parts are shared between threads."""
 
-import hashlib
-import inspect
+import os
+import sys
 import threading
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -13,10 +13,15 @@ import torch
 from numba.extending import intrinsic
 
 from graphon_mv.checks import Array
-from graphon_mv.native.compiling import compiled, inlined
+from graphon_mv.native.compiling import compiled
+from graphon_mv.native.disk_cache import fingerprint
+from graphon_mv.native.threads import HAS_OPENMP, on_threads
 
-# numba's pool without OpenMP aborts if two Python threads enter it at once.
-_pool = threading.Lock()
+# Each Python thread has an OpenMP team of its own. They take turns, so as not to crowd the cores.
+_turn = threading.Lock()
+
+if sys.platform != "win32":  # The thread whose turn it was does not exist in a child.
+    os.register_at_fork(after_in_child=lambda: globals().update(_turn=threading.Lock()))
 
 
 class Loop:
@@ -48,7 +53,7 @@ class Loop:
         """The sum of what the parts return."""
         if self._threads == 1:
             return self._run(self._parts, self._claimed, arguments)
-        with _pool:
+        with _turn:
             return self._run(self._parts, self._claimed, arguments)
 
 
@@ -65,50 +70,39 @@ def _claim(_: Any, counter: Any) -> Any:
     return counter.dtype(counter), lower
 
 
-@inlined
-def _work(
-    task: Any, first: Any, second: Any, thread: int, parts: int, claimed: Array, arguments: Any
-) -> float:
-    threads, total = len(claimed), 0.0
-    for turn in range(threads):
-        owner = (thread + turn) % threads
-        start, stop = parts * owner // threads, parts * (owner + 1) // threads
-        for _ in range(start, stop):
-            part = start + _claim(claimed[owner])
-            if part >= stop:
-                break
-            total += task(first, second, thread, part, *arguments)
-    return total
-
-
 @cache
-def _launcher(task: Any, first: Any, second: Any, dtype: torch.dtype) -> Any:
+def _launcher(task: Any, first: Any, second: Any, dtype: torch.dtype) -> Callable[..., float]:
+    def work(thread: int, parts: int, claimed: Array, arguments: tuple[Any, ...]) -> float:
+        threads, total = len(claimed), 0.0
+        for turn in range(threads):
+            owner = (thread + turn) % threads
+            start, stop = parts * owner // threads, parts * (owner + 1) // threads
+            for _ in range(start, stop):
+                part = start + _claim(claimed[owner])
+                if part >= stop:
+                    break
+                total += task(first, second, thread, part, *arguments)
+        return total
+
+    team = on_threads(work)
+
     def run(parts: int, claimed: Array, arguments: tuple[Any, ...]) -> float:
         for owner in range(len(claimed)):
             claimed[owner, 0] = 0
-        if len(claimed) == 1:
-            return _work(task, first, second, numba.int64(0), parts, claimed, arguments)
-        total = 0.0
-        for thread in numba.prange(len(claimed)):
-            total += _work(task, first, second, numba.int64(thread), parts, claimed, arguments)
-        return total
+        return team(len(claimed), (parts, claimed, arguments))
 
-    # numba files code under this name, and would not notice an edit to anything that is inlined.
-    digest = _source_digest(*(inspect.getfile(function) for function in (task, first, second)))
-    parts = task.__name__, first.__name__, second.__name__, str(dtype), digest
-    run.__qualname__ = "_".join(parts).replace(".", "_")
-    return compiled(run, parallel=True)
+    # The linker knows code by its name, and must not take one cached loop for another.
+    name = f"{task.__name__}_{fingerprint(task, first, second)}"
+    work.__qualname__, run.__qualname__ = f"work_{name}", f"run_{name}"
+    return compiled(run) if HAS_OPENMP else partial(_on_python_threads, compiled(work))
 
 
-@cache
-def _source_digest(*files: str) -> str:
-    """A hash of ``files``, of this folder, and of every file of the package that builds on it."""
-    here = Path(__file__).parent
-    sources = {path: path.read_bytes() for path in sorted(here.parent.rglob("*.py"))}
-    inlinable = [
-        text
-        for path, text in sources.items()
-        if path.parent == here or f"from {__package__}".encode() in text
-    ]
-    own = [Path(file).read_bytes() for file in files]
-    return hashlib.sha256(b"".join([*inlinable, *own])).hexdigest()[:12]
+_helpers = ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS)
+
+
+def _on_python_threads(work: Any, parts: int, claimed: Array, arguments: tuple[Any, ...]) -> float:
+    """Without OpenMP. A helper that has not begun when the caller ends has nothing left to do."""
+    claimed[:, 0] = 0
+    others = [_helpers.submit(work, k, parts, claimed, arguments) for k in range(1, len(claimed))]
+    own = work(0, parts, claimed, arguments)
+    return own + sum(other.result() for other in others if not other.cancel())

@@ -1,4 +1,7 @@
-"""Elementary functions of float32 lanes, as polynomials."""
+"""Quick elementary functions of float32 lanes, as polynomials, for making noise.
+
+They hold only on the ranges that they state. torch's own functions work on lanes everywhere.
+"""
 
 import math
 from collections.abc import Callable
@@ -75,5 +78,15 @@ def quarter_turn(v: Any) -> tuple[Any, Any]:
     return _polynomial(_COSINE, v * v), v * _polynomial(_SINE_RATIO, v * v)
 
 
-overload(torch.erfinv, jit_options=INLINE, strict=False)(lambda v: _erfinv)
-overload(torch.log, jit_options=INLINE, strict=False)(lambda x: lambda x: scaled_log(x, 1.0))
+def quick_log(x: Any) -> Any:
+    """log x, for 0 < x < ∞: torch's on tensors, and to 10⁻⁵ on lanes."""
+    return torch.log(x)
+
+
+def quick_erfinv(v: Any) -> Any:
+    """erfinv v, for -1 < v < 1: torch's on tensors, and to float32's precision on lanes."""
+    return torch.erfinv(v)
+
+
+overload(quick_log, jit_options=INLINE, strict=False)(lambda x: lambda x: scaled_log(x, 1.0))
+overload(quick_erfinv, jit_options=INLINE, strict=False)(lambda v: _erfinv)

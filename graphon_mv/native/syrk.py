@@ -15,7 +15,7 @@ from numba.extending import get_cython_function_address
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.native.blas_threads import one_blas_thread
+from graphon_mv.native.blas_threads import MOST_CALLERS, one_blas_thread, set_mkl_threads
 from graphon_mv.native.compiling import inlined
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.threads import threads_for
@@ -34,7 +34,7 @@ class UpperProduct:
 
     def __init__(self, out: Tensor, mirrored: bool = False) -> None:
         self.out, self._out = out, out.numpy()
-        threads = threads_for(out.numel() // 2)
+        threads = min(threads_for(out.numel() // 2), MOST_CALLERS)
         bands = threads // math.gcd(threads, len(out))
         self._loop = Loop(_add_band, (_syrk, _gemm), out.dtype, threads, len(out) * bands)
         space = self._loop.working_space
@@ -107,6 +107,7 @@ def _add_band(
     sizes[0], sizes[1] = left.shape[1:]
     scalars[0], scalars[1] = weight, keep
     given = syrk, gemm, out[replica], left[replica], right[replica], sizes, scalars
+    mkl_threads = set_mkl_threads(1)
     if same:
         _add_block(*given, top, bottom, top, bottom, True)
     else:
@@ -116,6 +117,7 @@ def _add_band(
             _add_block(*given, row, end, row, end, False)
             _add_block(*given, row - side, row, row, min(row + side, bottom), False)
     _add_block(*given, top, bottom, bottom, edges[-1], False)
+    set_mkl_threads(mkl_threads)
     if mirrored:
         _mirror(out[replica], top, bottom)
     return 0.0

@@ -1,8 +1,11 @@
+import itertools
 import multiprocessing
 import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +15,10 @@ import graphon_mv as gmv
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.system import ParticleSystem, Setup
 from graphon_mv.limit.schedule import Schedule
+from graphon_mv.native import loops
+from graphon_mv.native.compiling import inlined
+from graphon_mv.native.loops import Loop
+from graphon_mv.native.threads import HAS_OPENMP
 from graphon_mv.objectives.buffered.gradient import Gradient
 from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
@@ -21,11 +28,13 @@ from reference import turan
 
 
 def every_loop(seed=0):
+    """Runs without large matrix products, whose rounding may depend on the threads."""
+    linear = gmv.Problem(-gmv.edge(), gmv.ripple, sigma=0.25, box=(0, 1))
     settings = {"resolution": 9, "particles": 1500, "replicas": 3, "dt": 0.1, "rng": seed}
     return [
         gmv.simulate_limit(turan(), 0.5, **settings).gamma.values,
         gmv.simulate_limit(turan(), 0.5, sampling="independent", **settings).gamma.values,
-        gmv.pnsgd(turan(), 0.5, n=150, step=0.1, rng=seed).weights.values,
+        gmv.pnsgd(linear, 0.5, n=150, step=0.1, rng=seed).weights.values,
     ]
 
 
@@ -59,23 +68,32 @@ def test_a_forked_child_works_after_the_pool_has_started(set_threads):
         assert_all_equal(pool.submit(every_loop).result(timeout=120), in_parent)
 
 
-def test_a_new_process_with_nowhere_to_cache_runs_and_leaves_global_state_alone():
-    program = """
-import random, numpy, torch, graphon_mv as gmv
-from graphon_mv.objectives.buffered.gradient import Gradient
-torch.set_num_threads(1)
-state = lambda: (random.getstate(), numpy.random.get_state()[1].tolist(),
-                 torch.get_rng_state().tolist(), torch.get_num_threads(), torch.get_default_dtype())
-before = state()
-problem = gmv.Problem(-gmv.edge(), 0.5, sigma=0, box=(0, 1))
-print(gmv.pnsgd(problem, 0.25, n=2, step=0.125).weights.max().item(), state() == before)
-"""
-    # The only place that numba may look is the folder that this variable names, and it is unset.
-    nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
+@pytest.mark.skipif(sys.platform != "linux", reason="fork is safe only on Linux")
+def test_a_new_process_is_left_as_it_was_found():
+    script = Path(__file__).with_name("left_as_found.py")
+    variables = {f"{name}_NUM_THREADS": "4" for name in ("OMP", "MKL", "NUMBA")}
     done = subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | nowhere, capture_output=True, text=True
+        [sys.executable, script], env=os.environ | variables, capture_output=True, text=True
     )
-    assert (done.stdout, done.stderr) == ("0.75 True\n", "")
+    assert (done.returncode, done.stdout) == (0, "as found\n"), done.stderr
+
+
+@inlined
+def count_visit(_first, _second, thread, part, visits):
+    visits[part] += 1
+    return float(part)
+
+
+@pytest.mark.parametrize("openmp", [HAS_OPENMP, False])
+def test_each_part_is_done_once_however_many_threads_turn_up(openmp, set_threads, monkeypatch):
+    monkeypatch.setattr(loops, "HAS_OPENMP", openmp)
+    monkeypatch.setattr(loops, "_launcher", cache(loops._launcher.__wrapped__))
+    for team, threads, parts in itertools.product([1, 3], [1, 2, 5], [1, 4, 1001]):
+        set_threads(team)
+        loop = Loop(count_visit, (count_visit, count_visit), torch.float64, threads, parts)
+        visits = np.zeros(parts)
+        assert [loop(visits), loop(visits)] == [sum(range(parts))] * 2
+        assert (visits == 2).all()
 
 
 def test_tensor_steps_never_read_a_value_back(monkeypatch):

@@ -17,7 +17,7 @@ from graphon_mv.checks import Array
 from graphon_mv.native.compiling import inlined
 from graphon_mv.native.lanes import convert, view
 from graphon_mv.native.load_store import load, store
-from graphon_mv.native.polynomials import quarter_turn, scaled_log
+from graphon_mv.native.polynomials import quarter_turn, quick_erfinv, quick_log, scaled_log
 from graphon_mv.native.random_bits import WORDS, fill_words
 
 #: ``fill(out, size, key, block, step, stream)`` makes ``size`` draws, rounded up to whole batches.
@@ -27,7 +27,7 @@ Fill: TypeAlias = Callable[[Array, int, int, int, int, int], None]
 @inlined
 def gaussian(v: Tensor) -> Tensor:
     """N(0, 1)."""
-    return torch.erfinv(v) * 2**0.5
+    return quick_erfinv(v) * 2**0.5
 
 
 @inlined
@@ -45,7 +45,7 @@ def uniform(v: Tensor) -> Tensor:
 @inlined
 def exponential(v: Tensor) -> Tensor:
     """Exp(1)."""
-    return -torch.log(v * 0.5 + 0.5)
+    return -quick_log(v * 0.5 + 0.5)
 
 
 @inlined
@@ -103,7 +103,7 @@ def _from_halves(name: str, law: Callable[[Any], Any], lo: float = -1.0) -> Fill
     return inlined(fill)
 
 
-fill_exponential = _from_halves("fill_exponential", inlined(lambda u: -torch.log(u)), lo=0.0)
+fill_exponential = _from_halves("fill_exponential", inlined(lambda u: -quick_log(u)), lo=0.0)
 fill_rademacher = _from_halves("fill_rademacher", rademacher)
 fill_uniform = _from_halves("fill_uniform", uniform)
 
