@@ -1,15 +1,28 @@
 PYTHON ?= python3
 # Choose a build of torch here, as in `make test TORCH=torch==2.13.0`.
 TORCH ?= torch
+# Choose the tests here, as in `make test-oldest TESTS=tests/native`.
+TESTS ?= tests
+# Where the environments of test-oldest and test-conda go. They take several GB.
+STACKS ?= .venv/stacks
+CONDA ?= micromamba
 BIN := .venv/bin
+PYTEST = -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal $(TESTS)
+WORKERS ?= auto
 
-.PHONY: demo test lint docs bench bench-quick
+.PHONY: demo test test-oldest test-conda lint docs bench bench-quick
 
 demo: .venv/.installed
 	$(BIN)/graphon-mv verify --out out/demo --overwrite
 
 test: .venv/.installed-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+test-oldest: $(STACKS)/oldest/.installed
+	OMP_NUM_THREADS=1 $(STACKS)/oldest/bin/python $(PYTEST)
+
+test-conda: $(STACKS)/conda/.installed
+	OMP_NUM_THREADS=1 $(STACKS)/conda/bin/python $(PYTEST)
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .
@@ -34,4 +47,20 @@ bench-quick: .venv/.installed-bench
 
 .venv/.installed-%: .venv/.installed
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+# Every dependency at the lower bound that pyproject.toml declares. The test tools are recent.
+$(STACKS)/oldest/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/python -m uv pip compile --quiet --resolution lowest-direct pyproject.toml > $(@D)/pins.txt
+	$(@D)/bin/python -m uv pip install --quiet --constraint $(@D)/pins.txt --editable ".[test]"
+	touch $@
+
+$(STACKS)/conda/.created: .ci/conda.yml
+	$(CONDA) env create --quiet --yes --prefix $(abspath $(@D)) --file $<
+	touch $@
+
+$(STACKS)/conda/.installed: $(STACKS)/conda/.created pyproject.toml
+	$(@D)/bin/python -m pip install --quiet --editable ".[test]"
 	touch $@
