@@ -6,11 +6,13 @@ TESTS ?= tests
 # Where the environments of test-oldest and test-conda go. They take several GB.
 STACKS ?= .venv/stacks
 CONDA ?= micromamba
+WORKERS ?= auto
+# The seeds of the problems that `make stress` draws.
+SEEDS ?= 0:500
 BIN := .venv/bin
 PYTEST = -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal $(TESTS)
-WORKERS ?= auto
 
-.PHONY: demo test test-oldest test-conda lint docs bench bench-quick
+.PHONY: demo test test-oldest test-conda stress lint docs bench bench-quick
 
 demo: .venv/.installed
 	$(BIN)/graphon-mv verify --out out/demo --overwrite
@@ -23,6 +25,10 @@ test-oldest: $(STACKS)/oldest/.installed
 
 test-conda: $(STACKS)/conda/.installed
 	OMP_NUM_THREADS=1 $(STACKS)/conda/bin/python $(PYTEST)
+
+stress: .venv/.installed-test
+	PYTHONPATH=tests $(BIN)/python -m stress.run $(SEEDS)
+	PYTHONPATH=tests $(BIN)/python tests/stress/verdicts.py
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
-# conda-forge's builds with MKL, on the newest Python that has them all. See `make test-conda`.
+# conda-forge's builds with MKL, for `make test-conda`. The solver does not prefer the newest
+# Python, so raise its bound when numba and torch are built for the next.
 # Whatever else the package needs, such as torchsde, comes from pip.
 channels: [conda-forge]
 dependencies:
+  - python>=3.14
   - libblas=*=*mkl
   - pytorch-cpu
   - cloudpickle
