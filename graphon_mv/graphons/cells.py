@@ -8,6 +8,9 @@ import numpy as np
 from graphon_mv.checks import Array
 from graphon_mv.graphons.step import block_of, midpoints
 
+#: Nodes that an interpolation goes through. Its order is that of the best rule with equal cells.
+_STENCIL = 6
+
 
 class Cells:
     """The upper triangle of a grid, row by row. A *packed* array has one entry for each cell.
@@ -19,9 +22,12 @@ class Cells:
         does not act on it, which gives Γ at any label.
     nodes : array of shape (size,), optional
         The label that stands for each block. By default its midpoint.
+    breaks : array, optional
+        Labels across which a kernel on these cells need not be smooth.
     """
 
-    def __init__(self, widths: Array, nodes: Array | None = None) -> None:
+    def __init__(self, widths: Array, nodes: Array | None = None, breaks: Any = ()) -> None:
+        self.breaks = np.asarray(breaks, dtype=np.float64)
         self.widths, self.nodes = widths, midpoints(widths) if nodes is None else nodes
         #: Blocks a side, tracers included.
         self.size = len(widths)
@@ -31,13 +37,29 @@ class Cells:
 
     def with_tracers(self, labels: Array) -> "Cells":
         """The same rule, with further tracers at ``labels``."""
-        return Cells(np.append(self.widths, 0 * labels), np.append(self.nodes, labels))
+        return Cells(np.append(self.widths, 0 * labels), np.append(self.nodes, labels), self.breaks)
 
     @cached_property
     def blocks(self) -> "Cells":
         """The same rule without its tracers."""
         end = self.size - self.tracers
-        return Cells(self.widths[:end], self.nodes[:end]) if self.tracers else self
+        return Cells(self.widths[:end], self.nodes[:end], self.breaks) if self.tracers else self
+
+    @cached_property
+    def interpolation(self) -> Array:
+        """The matrix from values at the blocks' nodes to values at all nodes, tracers included.
+
+        It is Lagrange's, through the nearest nodes on the same side of every break.
+        """
+        size = self.blocks.size
+        matrix, side = np.eye(self.size, size), np.searchsorted(self.breaks, self.nodes, "right")
+        for k in range(size, self.size):
+            own = np.flatnonzero(side[:size] == side[k])
+            near = own[np.argsort(np.abs(self.nodes[own] - self.nodes[k]))[:_STENCIL]]
+            others = ~np.eye(len(near), dtype=bool)
+            gaps = np.where(others, self.nodes[near, None] - self.nodes[near], 1)
+            matrix[k, near] = ((self.nodes[k] - self.nodes[near]) / gaps).prod(axis=1, where=others)
+        return matrix
 
     @cached_property
     def upper(self) -> tuple[Array, Array]:

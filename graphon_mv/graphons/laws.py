@@ -22,6 +22,10 @@ class Law(ABC):
     run_labels: Array | None = None
     #: What to do if its values are outside the box.
     remedy = "Widen the box or rescale the start."
+    #: Whether it has infinitely many values, so that `atoms` is only a quadrature of it.
+    is_continuous = False
+    #: If a limit engine ended here, that run's estimated error.
+    error = 0.0
 
     @abstractmethod
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
@@ -29,6 +33,16 @@ class Law(ABC):
 
         The rule is exact for a law with finitely many values. Any other gets ``nodes`` atoms.
         """
+
+    def block_atoms(self) -> tuple[Array, Array]:
+        """`atoms` for each pair of the law's own blocks, packed."""
+        assert self.widths is not None
+        return self.atoms(*Cells(self.widths).labels, 1)
+
+    def means(self, x: Array, y: Array) -> Array:
+        """E X(0), of shape (cells,)."""
+        values, weights = self.atoms(x, y, 16)
+        return np.einsum("ca,ca->c", values, weights)
 
     def quantiles(self, u: Array, x: Array, y: Array) -> Array:
         """The values at levels ``u`` in (0, 1), of shape (cells, levels)."""
@@ -63,6 +77,11 @@ class Dirac(Law):
         values = self.graphon(x, y)[:, None]
         return values, np.ones_like(values)
 
+    def block_atoms(self) -> tuple[Array, Array]:
+        assert isinstance(self.graphon, StepGraphon)
+        values = Cells(self.graphon.widths).pack(self.graphon.values)[:, None]
+        return values, np.ones_like(values)
+
     def __repr__(self) -> str:
         return repr(self.graphon)
 
@@ -78,7 +97,13 @@ class Bernoulli(Law):
         self.widths = self.mean.widths
 
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
-        p = self.mean.graphon(x, y)
+        return self._atoms(self.mean.graphon(x, y), x, y)
+
+    def block_atoms(self) -> tuple[Array, Array]:
+        assert self.widths is not None
+        return self._atoms(self.mean.block_atoms()[0][:, 0], *Cells(self.widths).labels)
+
+    def _atoms(self, p: Array, x: Array, y: Array) -> tuple[Array, Array]:
         worst = np.abs(p - 0.5).argmax()
         if abs(p[worst] - 0.5) > 0.5 + ROUNDING:
             raise ValueError(
@@ -99,6 +124,8 @@ class Quantile(Law):
 
     ``function`` takes NumPy arrays, and is symmetric in x and y.
     """
+
+    is_continuous = True
 
     def __init__(self, function: Callable[[Array, Array, Array], Any]) -> None:
         if not callable(function):
@@ -129,6 +156,9 @@ class Tabulated(Law):
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
         cell = self.cells.at(x, y)
         return self.values[cell], self.weights[cell]
+
+    def block_atoms(self) -> tuple[Array, Array]:
+        return self.values, self.weights
 
     def __repr__(self) -> str:
         return f"<the last law of a result on {self.cells.size} blocks>"

@@ -62,10 +62,11 @@ def _last_law(result: Any) -> Tabulated:
         checks.real_array("initial", table.transpose(..., "atom")) for table in atoms.values()
     )
     widths, x = checks.real_array("initial", result["width"]).ravel(), np.ravel(result["x"])
-    in_order = np.array_equal(x, np.ravel(result["y"])) and (np.diff(x) > 0).all()
+    in_order = np.array_equal(x, np.ravel(result["y"])) and (np.diff(x) >= 0).all()
     if Cells(widths).count != atoms.sizes["cell"] or not in_order:
         raise ValueError("initial is a result sliced or reordered in x or y. Pass it whole.")
-    law = Tabulated(Cells(block_widths(widths, len(x))), values, weights)
+    law = Tabulated(Cells(block_widths(widths, len(x)), x.astype(float)), values, weights)
+    law.error = float(result.get("estimated_error", result.attrs.get("estimated_error", 0)))
     _refuse_edits(
         law, law.cells.pack(gamma.to_numpy().reshape(len(x), -1)), result.attrs.get("box", 1)
     )

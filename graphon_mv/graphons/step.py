@@ -157,7 +157,8 @@ def check_labels(name: str, labels: Any) -> Array:
 
 def block_of(widths: Array, labels: Any) -> Array:
     """The block that holds each label. A boundary belongs to the block on its right."""
-    return np.searchsorted(block_edges(widths)[1:-1] - _SAME_EDGE, labels, side="right")
+    slack = np.minimum(_SAME_EDGE, widths[:-1] / 4)  # It must not swallow a thin block.
+    return np.searchsorted(block_edges(widths)[1:-1] - slack, labels, side="right")
 
 
 def common_refinement(first: Array, second: Array) -> tuple[Array, Array, Array]:

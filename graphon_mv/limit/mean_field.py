@@ -12,9 +12,11 @@ from graphon_mv.graphons.step import are_equal, equal_refinement
 from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
 from graphon_mv.limit.start import Start
 from graphon_mv.objectives.buffered.gradient import Gradient
+from graphon_mv.objectives.entrywise import Entrywise
 from graphon_mv.objectives.evaluation import Entries
 from graphon_mv.objectives.features import IDENTITY, Feature
-from graphon_mv.objectives.objective import Objective
+from graphon_mv.objectives.motifs.density import HomDensity
+from graphon_mv.objectives.objective import Objective, Sum
 from graphon_mv.problem import Problem
 
 
@@ -25,9 +27,15 @@ class MeanField:
     identity, so ``moments[0]`` is Γ.
     """
 
-    def __init__(self, problem: Problem, cells: Cells, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        cells: Cells,
+        device: torch.device | str = "cpu",
+        start: Start | None = None,
+    ) -> None:
         refuse_hidden_entrywise_terms(problem, cells, device)
-        self.problem, self.cells, self.start = problem, cells, Start(problem, cells)
+        self.problem, self.cells, self.start = problem, cells, start or Start(problem, cells)
         self.drift, self.device = problem.drift, torch.device(device)
         self.entrywise, self.features = self.drift.entrywise, self.drift.features
         self._derivatives: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
@@ -38,6 +46,8 @@ class MeanField:
         self._block_index = self._tensor(cells.index[: blocks.size, : blocks.size])
         self._block_widths = None if are_equal(blocks.widths) else self._tensor(blocks.widths)
         self._equal_cells: tuple[Tensor, Tensor] | None = None
+        # A user's own function has no place for a label of weight 0.
+        self._interpolates = bool(cells.tracers) and holds_users_function(self.drift.potential)
         if problem.diffusion.depends_on_graphon:
             self._refinement()
 
@@ -51,10 +61,13 @@ class MeanField:
 
     def unbuffered_partials(self, moments: Tensor) -> Tensor:
         """`partials` for an object that may be copied, or shared between threads or processes."""
-        kernels = self._kernels(moments)
-        partials = self.drift.potential.partials_at(kernels, self._widths)
+        kernels, widths = self._kernels(moments), self._widths
+        if self._interpolates:
+            size, widths = self.cells.blocks.size, self._block_widths
+            kernels = {feature: kernel[..., :size, :size] for feature, kernel in kernels.items()}
+        partials = self.drift.potential.partials_at(kernels, widths)
         wholes = [partials.get(f, self._zero).expand_as(kernel) for f, kernel in kernels.items()]
-        return torch.stack(wholes).flatten(-2).gather(-1, self._upper.expand_as(moments))
+        return self._packed(torch.stack(wholes))
 
     def sigma(self, t: float, gamma: Tensor) -> Tensor:
         """σ in each cell, in the shape (..., cells) of ``gamma``."""
@@ -63,7 +76,7 @@ class MeanField:
         refined, unrefined = self._refinement()
         kernels = gamma.reshape(-1, self.cells.count)[:, refined]
         levels = self.problem.diffusion(t, kernels).expand_as(kernels)
-        return levels.flatten(-2)[:, unrefined].reshape(gamma.shape)
+        return self._packed(levels[:, unrefined[:, None], unrefined]).reshape(gamma.shape).relu()
 
     def values(
         self, observed: Mapping[str, Objective], mean_of: Callable[[Feature], Tensor]
@@ -86,16 +99,19 @@ class MeanField:
         return float(np.nan_to_num(norms, posinf=0).max())
 
     def _refinement(self) -> tuple[Tensor, Tensor]:
-        """For σ: the cell of each entry of an equal grid, and one such entry in each cell."""
+        """For σ: the cell of each entry of an equal grid, and a row of that grid in each block."""
         if self._equal_cells is None:
-            cells, blocks = self.cells, equal_refinement(self.cells.widths, "sigma")
-            first = np.searchsorted(blocks, np.arange(cells.size))
-            entries = cells.pack(first[:, None] * len(blocks) + first)
-            self._equal_cells = (
-                self._tensor(cells.index[np.ix_(blocks, blocks)]),
-                self._tensor(entries),
-            )
+            blocks = equal_refinement(self.cells.blocks.widths, "sigma")
+            index, first = self.cells.index[np.ix_(blocks, blocks)], np.unique(blocks, True)[1]
+            self._equal_cells = self._tensor(index), self._tensor(first)
         return self._equal_cells
+
+    def _packed(self, kernels: Tensor) -> Tensor:
+        """Kernels on the cells. Those that are given on the blocks alone are interpolated."""
+        if kernels.shape[-1] < self.cells.size:
+            spread = self._tensor(self.cells.interpolation)
+            kernels = spread @ kernels @ spread.T
+        return kernels.flatten(-2).gather(-1, self._upper.expand(*kernels.shape[:-2], -1))
 
     def _plain_derivative(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """Γ ↦ DR(Γ) on equal cells, by the finite system's plan, which is several times faster."""
@@ -123,3 +139,9 @@ class MeanField:
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.tensor(array, device=self.device)
+
+
+def holds_users_function(objective: Objective) -> bool:
+    """Whether any term is a `functional` or a user's subclass, whose insides are not known."""
+    leaves = (term for term in objective.walk() if not term.parts)
+    return not all(isinstance(term, HomDensity | Entrywise | Sum) for term in leaves)

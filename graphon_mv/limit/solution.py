@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphon_mv.checks import Array
+from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.request import Request
 
@@ -54,12 +55,12 @@ class Solution:
             found["density"] = fields["density"] * (width / self.request.bins)
         return found | self.values
 
-    def size(self, squares: Array) -> Array:
+    def size(self, squares: Array, cells: Cells | None = None) -> Array:
         """The size at each time of an error in a quantity, from estimates of its squares."""
         if squares.ndim == 1:
             return np.sqrt(np.maximum(squares, 0))
         over_cells = squares.mean(axis=2) if squares.ndim == 3 else squares
-        return self.mean_field.cells.norm_from_squares(over_cells)
+        return (cells or self.mean_field.cells).norm_from_squares(over_cells)
 
     def gaps(self, other: "Solution") -> Errors:
         """How far this run is from another on the same cells."""

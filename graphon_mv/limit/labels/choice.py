@@ -1,0 +1,76 @@
+"""Choosing cells whose error from the labels is within a goal."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+
+from graphon_mv.limit.labels.grids import Grid, Grids
+from graphon_mv.limit.labels.measurement import Measurement, Surrogate, measure
+from graphon_mv.limit.labels.rules import midpoint
+from graphon_mv.limit.refinement import Refined, refine
+from graphon_mv.problem import DEFAULT_RESOLUTION
+
+#: After the first they are twice a prime, so that the harmonics of a periodic start do not alias,
+#: and no node lies at ½, where a symmetric start may be balanced between two fates.
+_SIZES = DEFAULT_RESOLUTION, 38, 46, 62, 82, 94, 122, 158, 194, 254, 314, 382
+#: The share of the goal that the labels aim for. The engine gets as much, in quadrature.
+AIM = math.sqrt(0.5)
+#: Down to this goal, equal cells are worth a larger size: their results are plain matrices.
+_PLAIN_GOAL = 5e-4
+
+
+def first_grid(grids: Grids, largest: int) -> Grid:
+    """The smallest grid that resolves the start and integrates it well enough, or else the last."""
+    for grid in chain([grids.grid(midpoint, DEFAULT_RESOLUTION)], _ladder(grids, 0, largest)):
+        is_resolved = grids.crossing_jump or grids.survey.resolves(grid.cells)
+        if is_resolved and grids.start_error(grid) <= grids.goal:
+            break
+    return grid
+
+
+def choose(grids: Grids, surrogate: Surrogate, largest: int, insist: bool) -> Measurement:
+    """The first grid that meets the goal, or else the last with up to ``largest`` cells a side.
+
+    With ``insist``, anything less is of no use, so the search ends once the goal is out of reach.
+    """
+    aim = AIM * grids.goal
+
+    def finer(state: Refined[Measurement]) -> Measurement | None:
+        last, size = state.fine, state.fine.grid.cells.size
+        if last.error <= aim:
+            return None
+        wanted = size * (last.error / aim) ** (1 / _order(state))
+        if last.has_front and (state.errors or wanted > 2 * size):
+            return None
+        if insist and wanted > 3 * largest and (state.errors or grids.best_rule is midpoint):
+            return None
+        options = list(_ladder(grids, min(max(wanted, 1.1 * size), 2 * size, largest), largest))
+        options = [grid for grid in options if grid.cells.size > size]
+        if not state.errors and not last.has_front:  # A higher order may do at the same size.
+            options[:0] = (
+                g for g in _ladder(grids, 0, size) if g.rule is not last.grid.rule is midpoint
+            )
+        enough = max(grids.start_error(last.grid), aim / 3)
+        return measure(grids, grids.first_within(enough, options), surrogate) if options else None
+
+    first = measure(grids, first_grid(grids, largest), surrogate)
+    return refine(first, finer, lambda _, fine: fine.error, aim).fine
+
+
+def _ladder(grids: Grids, smallest: float, largest: int) -> Iterator[Grid]:
+    """One grid of each size: by the rule of high order, if that is needed and does no worse."""
+    rules = dict.fromkeys([grids.best_rule if grids.goal < _PLAIN_GOAL else midpoint, midpoint])
+    for size in _SIZES:
+        if smallest <= size <= largest and grids.can_afford(2 * size):
+            yield grids.first_within(0, (grids.grid(rule, size) for rule in rules))
+
+
+def _order(state: Refined[Measurement]) -> float:
+    """The rate at which the error falls with the size: measured, once one rule has two sizes."""
+    coarse, fine = state.coarse, state.fine
+    if fine.has_front:
+        return 1
+    if coarse is fine or coarse.grid.rule is not fine.grid.rule:
+        return 2 if fine.grid.rule is midpoint else 4
+    sizes = fine.grid.cells.size / coarse.grid.cells.size
+    return max(math.log(coarse.error / fine.error, sizes), 1)

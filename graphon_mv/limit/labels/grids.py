@@ -1,0 +1,137 @@
+"""The grids that suit a problem: which rules its functions allow, and where its start breaks."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from graphon_mv.checks import Array
+from graphon_mv.errors import UndefinedError, UnsuitableCellsError
+from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.step import equal_refinement
+from graphon_mv.limit.labels.averaging import average_function
+from graphon_mv.limit.labels.rules import (
+    CHEBYSHEV_NODES,
+    Rule,
+    chebyshev,
+    composite,
+    gauss,
+    midpoint,
+)
+from graphon_mv.limit.labels.survey import Survey
+from graphon_mv.limit.mean_field import holds_users_function
+from graphon_mv.limit.request import Request
+from graphon_mv.limit.start import Start
+from graphon_mv.objectives.motifs import plan
+from graphon_mv.objectives.motifs.density import HomDensity
+from graphon_mv.objectives.motifs.tiling import tiling
+from graphon_mv.problem import Problem
+
+#: The most equal cells that are spent on putting an edge on each jump of a function.
+_MOST_TO_ALIGN = 128
+#: The most operations for one value of an objective: about a twentieth of a second.
+_MOST_OPERATIONS = 2e9
+
+
+class Grid(NamedTuple):
+    """A rule, and its cells."""
+
+    rule: Rule
+    cells: Cells
+
+
+class Grids:
+    """The grids for one call, which asks for Γ at ``labels`` and for a label error of ``goal``."""
+
+    def __init__(self, problem: Problem, request: Request, labels: Array, goal: float) -> None:
+        self.problem, self.request, self.labels, self.goal = problem, request, labels, goal
+        self.survey = survey = Survey(problem, labels, goal)
+        self._needs_equal_cells = needs_equal_cells(problem, request)
+        #: The size of the jumps that cross cells, which are then averaged. 0 if none does.
+        self.crossing_jump = survey.curve_jump
+        self._jumps, self._multiple = survey.jumps, 1
+        if self._needs_equal_cells:
+            lengths = np.diff(survey.jumps, prepend=0, append=1)
+            try:
+                most = _MOST_TO_ALIGN if problem.initial.widths is None else 1024
+                self._multiple = len(equal_refinement(lengths, "objective", most))
+            except UnsuitableCellsError:
+                if problem.initial.widths is not None:
+                    raise
+                self._jumps = np.empty(0)
+                self.crossing_jump = min(survey.curve_jump or 1, survey.axis_jump)
+
+    @cached_property
+    def best_rule(self) -> Rule:
+        """The rule of the highest order that the problem can use."""
+        if self.crossing_jump or reads_labels(self.problem, self.request):
+            return midpoint
+        return chebyshev if self._needs_equal_cells else gauss
+
+    def grid(self, rule: Rule, size: int) -> Grid:
+        """``rule`` with about ``size`` cells a side, and an edge on each jump along an axis."""
+        multiple = self._multiple * (CHEBYSHEV_NODES if rule is chebyshev else 1)
+        breaks = np.union1d(self._jumps, self.survey.kinks) if rule is gauss else self._jumps
+        return Grid(rule, composite(rule, multiple * -(-size // multiple), breaks))
+
+    def start(self, cells: Cells) -> Start:
+        """The start on ``cells``."""
+        if self.crossing_jump:
+            return average_function(self.problem, cells, self.crossing_jump, self.goal)
+        return Start(self.problem, cells)
+
+    def start_error(self, grid: Grid) -> float:
+        """How badly a grid integrates the start. Forces are of this size, and so errors are."""
+        if self.crossing_jump:
+            return self.survey.lost_covariance(grid.cells)
+        return max(self.survey.quadrature_error(grid.cells) - self.survey.noise, 0)
+
+    def first_within(self, error: float, options: Iterable[Grid]) -> Grid:
+        """The first of ``options`` whose `start_error` is at most ``error``, or else the best."""
+        tried = []
+        for grid in options:
+            tried.append((self.start_error(grid), grid))
+            if tried[-1][0] <= error:
+                break
+        return min(tried, key=lambda pair: pair[0])[1]
+
+    def can_afford(self, size: int) -> bool:
+        """Whether the objectives stay quick on this many cells a side. Only dense motifs do not."""
+        terms = (term for objective in self.request.observed.values() for term in objective.walk())
+        works = (
+            w for term in terms if isinstance(term, HomDensity) for w in plan.density(term.edges)[1]
+        )
+        return sum(tiling(work, 1, size).operations for work in works) <= _MOST_OPERATIONS
+
+
+def needs_equal_cells(problem: Problem, request: Request) -> bool:
+    """Whether a user's function is handed the graphon as a plain matrix."""
+    users = any(map(holds_users_function, request.observed.values()))
+    return users or problem.diffusion.depends_on_graphon
+
+
+def reads_labels(problem: Problem, request: Request) -> bool:
+    """Whether a user's function notices the order of the vertices, as a regression on them does."""
+    if not needs_equal_cells(problem, request):
+        return False
+    rng = np.random.default_rng(0)
+    shares, order = rng.uniform(0.15, 0.35, (32, 32)), torch.from_numpy(rng.permutation(32))
+    matrix = torch.from_numpy(problem.box[0] + problem.width * (shares + shares.T))
+
+    def kernels(gamma: torch.Tensor) -> Iterator[torch.Tensor]:
+        for objective in filter(holds_users_function, request.observed.values()):
+            moments = {feature: feature(gamma) for feature in objective.features}
+            yield from objective.partials_at(moments, None).values()
+        for share in 0, 0.3, 0.7, 1:
+            yield problem.diffusion(share * request.times[-1], gamma[None])[0]
+
+    with torch.no_grad(), suppress(UndefinedError):
+        for plain, shuffled in zip(kernels(matrix), kernels(matrix[order][:, order]), strict=True):
+            gap = plain.expand_as(matrix)[order][:, order] - shuffled
+            if not gap.abs().max() <= 1e-5 * plain.abs().max():  # Above float32's rounding.
+                return True
+        return False
+    return True

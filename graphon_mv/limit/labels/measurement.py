@@ -1,0 +1,131 @@
+"""The error from the labels, measured: the limit on a grid against that on a better one.
+
+Tracers carry the first grid's labels into the second, so nothing is interpolated. Where cells hold
+averages, the second grid cuts each of them in three instead.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from graphon_mv.checks import Array
+from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.step import block_widths
+from graphon_mv.limit.labels.grids import Grid, Grids
+from graphon_mv.limit.labels.rules import midpoint
+from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.solution import Errors, Solution
+from graphon_mv.limit.start import Start
+
+#: A quick solver for the problem on any cells.
+Surrogate: TypeAlias = Callable[[MeanField], Solution]
+
+#: The second grid has about a quarter of the first one's error, or less, which the gap lacks.
+_SHORTFALL = 4 / 3
+#: Labels a side at which smooth solutions are compared.
+_PROBES = 16
+#: Neighbouring rows this far apart, in shares of the box, and this many times further apart than
+#: most, have separated.
+_FRONT, _ABRUPT = 0.1, 5
+
+
+class Measurement(NamedTuple):
+    """A grid with the start on it, and the errors that it leaves."""
+
+    grid: Grid
+    start: Start
+    errors: Errors
+    #: The worst of them, as a share of the box.
+    error: float
+    #: Whether parts have separated at a label that the grid can only round.
+    has_front: bool
+
+
+def measure(grids: Grids, grid: Grid, surrogate: Surrogate) -> Measurement:
+    """Solve on ``grid`` and on a better one."""
+
+    def solve(cells: Cells) -> Solution:
+        return surrogate(MeanField(grids.problem, cells, start=grids.start(cells)))
+
+    own = solve(grid.cells.with_tracers(grids.labels))
+    has_front = not grids.crossing_jump and _has_front(own)
+    if grids.crossing_jump and grids.can_afford(3 * grid.cells.size):
+        thirds = block_widths(np.repeat(grid.cells.widths / 3, 3), 3 * grid.cells.size)
+        better = Grid(midpoint, Cells(thirds, None, grid.cells.breaks))
+        errors = _gaps_from_thirds(own, solve(better.cells.with_tracers(grids.labels)))
+    else:
+        better, probes = _better(grids, grid, has_front), _probes(grids, grid, has_front)
+        other = solve(better.cells.with_tracers(own.mean_field.cells.nodes[probes]))
+        errors = _gaps_at_tracers(own, other, probes)
+    errors = {name: _SHORTFALL * error for name, error in errors.items()}
+    if (unseen := grids.start_error(better)) > grids.goal:  # Both grids may share this error.
+        errors["gamma"] = np.maximum(errors["gamma"], unseen * grids.problem.width)
+    return Measurement(grid, own.mean_field.start, errors, own.worst(errors), has_front)
+
+
+def _better(grids: Grids, grid: Grid, has_front: bool) -> Grid:
+    """The smallest grid that is clearly better at the start. Its size is even, like the first."""
+    size, enough = grid.cells.size, max(grids.start_error(grid) / 4, grids.goal / 100)
+    # At a front every rule has order 1. Elsewhere a higher order is worth more than size.
+    least = 2 if has_front else 1.5 if grid.rule is grids.best_rule else 1
+    options = [
+        (rule, 2 * int(factor * size / 2) + 2)
+        for factor in (1, 1.5, 2, 3)
+        for rule in dict.fromkeys([grids.best_rule, midpoint])
+        if factor >= max(least, 2 * (rule is midpoint))
+    ]
+    options = [o for o in options if grids.can_afford(o[1])] or [(grids.best_rule, size + 5)]
+    return grids.first_within(enough, (grids.grid(*option) for option in options))
+
+
+def _probes(grids: Grids, grid: Grid, has_front: bool) -> Array:
+    """The rows at which to compare: evenly spread, on each side of each break, and the tracers."""
+    cells = grid.cells
+    count = cells.size if has_front else _PROBES if grids.can_afford(3 * cells.size) else 4
+    spread = (midpoint(min(count, cells.size))[0] * cells.size).astype(int)
+    sides = np.unique(np.searchsorted(cells.breaks, cells.nodes), return_index=True)[1]
+    return np.concatenate([np.union1d(spread, sides), cells.size + np.arange(len(grids.labels))])
+
+
+def _has_front(solution: Solution) -> bool:
+    cells, width = solution.mean_field.cells, solution.mean_field.problem.width
+    blocks = cells.blocks
+    rows = cells.unpack(solution.fields["gamma"])[:, : blocks.size, : blocks.size]
+    steps = np.sqrt(np.einsum("tij,j->ti", np.diff(rows, axis=1) ** 2, blocks.widths)) / width
+    steps = steps[:, np.diff(np.searchsorted(cells.breaks, blocks.nodes)) == 0]
+    return bool(
+        steps.size
+        and (steps.max(axis=1) > np.maximum(_FRONT, _ABRUPT * np.median(steps, axis=1))).any()
+    )
+
+
+def _gaps_at_tracers(own: Solution, other: Solution, probes: Array) -> Errors:
+    mine, theirs = own.mean_field.cells, other.mean_field.cells
+    # Each probe stands for the blocks that are nearest to it.
+    inner = probes[probes < mine.blocks.size]
+    nearest = np.searchsorted((inner[:-1] + inner[1:]) / 2, np.arange(mine.blocks.size))
+    compared = Cells(np.bincount(nearest, mine.blocks.widths, len(probes)), mine.nodes[probes])
+    here = compared.pack(mine.index[np.ix_(probes, probes)])
+    there = compared.pack(theirs.index[-len(probes) :, -len(probes) :])
+    return {
+        name: own.size((q - other.quantities[name]) ** 2)
+        if q.ndim == 1
+        else own.size((q[:, here] - other.quantities[name][:, there]) ** 2, compared)
+        for name, q in own.quantities.items()
+    }
+
+
+def _gaps_from_thirds(own: Solution, other: Solution) -> Errors:
+    mine, theirs = own.mean_field.cells, other.mean_field.cells
+    size = mine.blocks.size
+    parts = np.concatenate([np.arange(3 * size), np.arange(3 * size, theirs.size).repeat(3)])
+    rows, columns = (parts.reshape(-1, 3)[block] for block in mine.upper)
+    ninths = theirs.index[rows[:, :, None], columns[:, None]].reshape(-1, 9)
+    fields = {
+        name: other.fields[name][:, ninths].mean(axis=2)
+        for name in own.fields.keys() - {"log_density"}
+    }
+    fields["variance"] += other.fields["gamma"][:, ninths].var(axis=2)
+    return own.gaps(replace(own, fields=fields, values=other.values))
