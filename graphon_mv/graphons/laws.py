@@ -26,6 +26,8 @@ class Law(ABC):
     is_continuous = False
     #: If a limit engine ended here, that run's estimated error.
     error = 0.0
+    #: Whether the blocks are an earlier run's cells, within which the true start varies.
+    stands_for_function = False
 
     @abstractmethod
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:

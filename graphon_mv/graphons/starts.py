@@ -67,6 +67,7 @@ def _last_law(result: Any) -> Tabulated:
         raise ValueError("initial is a result sliced or reordered in x or y. Pass it whole.")
     law = Tabulated(Cells(block_widths(widths, len(x)), x.astype(float)), values, weights)
     law.error = float(result.get("estimated_error", result.attrs.get("estimated_error", 0)))
+    law.stands_for_function = bool(result.attrs.get("label_error"))
     _refuse_edits(
         law, law.cells.pack(gamma.to_numpy().reshape(len(x), -1)), result.attrs.get("box", 1)
     )

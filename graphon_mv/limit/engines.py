@@ -1,5 +1,6 @@
-"""The calls that give the limit. Each hands an engine to `limit_result`."""
+"""The engines by name. `solve_limit` documents the arguments that they share."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,12 +8,15 @@ import xarray as xr
 
 from graphon_mv.checks import Seed
 from graphon_mv.limit import gradient_flow as flow
+from graphon_mv.limit.call import FINE_TOLERANCE, ROUGH_TOLERANCE, Call
+from graphon_mv.limit.driver import Engine, run
 from graphon_mv.limit.equilibrium import stationary as equilibrium
 from graphon_mv.limit.fokker_planck import solve as fokker_planck
+from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.simulate import ParticleEngine
-from graphon_mv.limit.result import limit_result
+from graphon_mv.limit.request import Request
+from graphon_mv.limit.solution import Solution
 from graphon_mv.problem import Problem, require_problem
-from graphon_mv.stepping.clock import as_times
 
 
 def simulate_limit(
@@ -33,12 +37,49 @@ def simulate_limit(
     device: torch.device | str = "cpu",
     rng: Seed = None,
 ) -> xr.Dataset:
-    """Solve dX = -DR(Γ(t))(x, y) dt + σ dB + dL⁻ - dL⁺ with Γ = E[X | x, y], by particles."""
-    problem, times = require_problem(problem), as_times(times)
+    """Solve dX = -DR(Γ(t))(x, y) dt + σ dB + dL⁻ - dL⁺ with Γ = E[X | x, y], by particles.
+
+    Parameters
+    ----------
+    problem, times, resolution, tolerance, density, labels, observe, rng
+        As in `solve_limit`. The default tolerance is 10⁻³ of the box's width.
+    particles : int, optional
+        The number in each cell of each replica. By default it follows from the tolerance.
+    replicas : int, optional
+        Independent copies, which give the error bars. By default 4, or up to 16 for few cells.
+    dt : float, optional
+        The longest step. It is split where it would be unstable, or could feel both walls. By
+        default the steps follow from the tolerance.
+    scheme : {"bridge", "mirror", "projection", "torchsde"}
+        Of weak order 2, 1, ½ and 1. ``"torchsde"`` is an independent check, without local times.
+    sampling : {"lattice", "independent"}, optional
+        By default ``"lattice"``, whose error falls almost like 1/particles, unless with torchsde.
+    paths : array of shape (tags, 2), or int
+        Also follow one particle at each pair of labels, or at this many random pairs.
+    device : torch.device or str
+
+    Returns
+    -------
+    xarray.Dataset
+        What `solve_limit` gives, and ``gamma_stderr``. The attribute ``sampling_error`` is the
+        error that replicas show. Unless ``dt`` is given, ``step_error`` is the bias of the time
+        steps, which they all share, and ``estimated_error`` includes both.
+    """
+    call = Call(
+        problem,
+        times,
+        ROUGH_TOLERANCE,
+        resolution=resolution,
+        tolerance=tolerance,
+        density=density,
+        labels=labels,
+        observe=observe,
+        device=device,
+    )
     if tolerance is not None and (particles is not None or dt is not None):
         raise ValueError("tolerance chooses particles and dt itself. Pass either it or them.")
-    engine = ParticleEngine(
-        times,
+    solver = ParticleEngine(
+        call.request.times,
         particles=particles,
         replicas=replicas,
         dt=dt,
@@ -47,20 +88,8 @@ def simulate_limit(
         paths=paths,
         rng=rng,
     )
-    result = limit_result(
-        "simulate_limit",
-        engine,
-        problem,
-        times,
-        resolution,
-        tolerance,
-        1e-3,
-        density,
-        labels,
-        observe,
-        device,
-    )
-    if engine.is_fixed:
+    result = run(call, particle_engine(solver))
+    if solver.is_fixed:
         del result.attrs["tolerance"]
     return result
 
@@ -75,19 +104,37 @@ def solve_fokker_planck(
     labels: Any = None,
     observe: Any = None,
 ) -> xr.Dataset:
-    """Solve the Fokker-Planck equation of each cell."""
-    return limit_result(
-        "solve_fokker_planck",
-        fokker_planck.solve,
-        require_problem(problem),
-        as_times(times),
-        resolution,
-        tolerance,
-        1e-6,
-        density,
-        labels,
-        observe,
+    """Solve ∂p/∂t = -∂(b·p)/∂z + (σ²/2)·∂²p/∂z², with no flux through the walls, in each cell.
+
+    p(t, z) is the density of X(t) given (x, y), and b is the drift, -DR(Γ(t))(x, y).
+
+    Parameters
+    ----------
+    problem, times, resolution, tolerance, density, labels, observe
+        As in `solve_limit`. By default the equation is solved to 10⁻⁶ of the box's width, on cells
+        that are chosen for 10⁻³.
+
+    Returns
+    -------
+    xarray.Dataset
+        What `solve_limit` gives, and what `free_energy` and `velocity` need.
+
+    Raises
+    ------
+    ValueError
+        If σ is too small beside the drift, or an unstable state lets rounding decide.
+    """
+    call = Call(
+        problem,
+        times,
+        FINE_TOLERANCE,
+        resolution=resolution,
+        tolerance=tolerance,
+        density=density,
+        labels=labels,
+        observe=observe,
     )
+    return run(call, FOKKER_PLANCK)
 
 
 def gradient_flow(
@@ -99,19 +146,33 @@ def gradient_flow(
     labels: Any = None,
     observe: Any = None,
 ) -> xr.Dataset:
-    """Solve the limit with σ set to 0."""
-    return limit_result(
-        "gradient_flow",
-        flow.solve,
-        require_problem(problem).replace(sigma=0),
-        as_times(times),
-        resolution,
-        tolerance,
-        1e-6,
-        False,
-        labels,
-        observe,
+    """Solve dX = -DR(Γ(t))(x, y) dt + dL⁻ - dL⁺: the limit with σ set to 0.
+
+    Every atom of the start's law moves, and stays on a wall while the drift presses it there.
+    So a `Bernoulli` start and its graphon have different flows.
+
+    Parameters
+    ----------
+    problem, times, resolution, tolerance, labels, observe
+        As in `solve_fokker_planck`. The problem's ``sigma`` is ignored.
+
+    Returns
+    -------
+    xarray.Dataset
+        The variables of `solve_fokker_planck`, but for those of a density. The local times are
+        the push of the walls.
+    """
+    quiet = require_problem(problem).replace(sigma=0)
+    call = Call(
+        quiet,
+        times,
+        FINE_TOLERANCE,
+        resolution=resolution,
+        tolerance=tolerance,
+        labels=labels,
+        observe=observe,
     )
+    return run(call, FLOW)
 
 
 def stationary(
@@ -122,17 +183,61 @@ def stationary(
     labels: Any = None,
     observe: Any = None,
 ) -> xr.Dataset:
-    """The state at rest that the start leads to."""
-    equilibrium.constant_diffusion(require_problem(problem), "stationary")
-    return limit_result(
-        "stationary",
-        equilibrium.solve,
+    """The state at rest p(z) ∝ exp(-2·DR(Γ)(x, y)·z/σ²) that the start leads to.
+
+    The limit is followed until it closes in on such a state, and Newton's method does the rest.
+
+    Parameters
+    ----------
+    problem, resolution, tolerance, labels, observe
+        As in `solve_fokker_planck`. The problem's ``sigma`` must be a positive number.
+
+    Returns
+    -------
+    xarray.Dataset
+        The variables of `solve_fokker_planck` with no time and no local times. It can be the start
+        of another problem. ``stable`` says whether the state withstands every small perturbation,
+        the splitting of a block included.
+    """
+    call = Call(
         problem,
-        as_times(0),
-        resolution,
-        tolerance,
-        1e-6,
-        False,
-        labels,
-        observe,
-    ).isel(time=0, drop=True)
+        0,
+        FINE_TOLERANCE,
+        resolution=resolution,
+        tolerance=tolerance,
+        labels=labels,
+        observe=observe,
+    )
+    equilibrium.constant_diffusion(problem, "stationary")
+    return run(call, _EQUILIBRIUM).isel(time=0, drop=True)
+
+
+def particle_engine(solver: ParticleEngine) -> Engine:
+    """Particles, whose noise would hide the error from the labels, so others measure that."""
+    return Engine(
+        "simulate_limit", solver, 800, (*FOKKER_PLANCK.surrogates, _by_particles), solver.is_fixed
+    )
+
+
+def _quick_density(field: MeanField, request: Request) -> Solution:
+    """Fokker-Planck, unless σ is so small that it is slow. The flow is a fair stand-in then."""
+    seconds = max(1, field.cells.count / 2000) * (1e-4 / min(request.tolerance, 1e-4))
+    return fokker_planck.solve_once(field, replace(request, most_work=seconds))
+
+
+def _quick_flow(field: MeanField, request: Request) -> Solution:
+    quiet = MeanField(field.problem.replace(sigma=0), field.cells, start=field.start)
+    return flow.solve_once(quiet, request)
+
+
+def _by_particles(field: MeanField, request: Request) -> Solution:
+    return ParticleEngine(request.times, rng=0)(
+        field, replace(request, tolerance=3 * request.tolerance)
+    )
+
+
+FOKKER_PLANCK = Engine(
+    "solve_fokker_planck", fokker_planck.solve, 4000, (_quick_density, _quick_flow)
+)
+FLOW = Engine("gradient_flow", flow.solve, 800, (flow.solve_once,))
+_EQUILIBRIUM = Engine("stationary", equilibrium.solve, 4000, (equilibrium.solve,))

@@ -24,6 +24,13 @@ _LONG_NAMES = {
     "wall_hi": "rate of the conditional mean of L⁺",
     "log_density": "conditional mean of log p(X)",
 }
+#: What the result of a limit engine may hold.
+LIMIT_NAMES = (
+    *_LONG_NAMES, "objective", "objective_error", "std", "density_error", "gamma_at",
+    "gamma_at_stderr", "label_x", "label_y", "law_value", "law_weight", "stable", "relaxation_time",
+    "path", "path_local_time_lo", "path_local_time_hi", "tag", "tag_x", "tag_y", "time", "x", "y",
+    "width", "label", "cell", "atom", "value",
+)  # fmt: skip
 
 
 def grid_coordinates(widths: Array, nodes: Array | None = None) -> dict[str, Any]:
@@ -43,8 +50,7 @@ def limit_dataset(
     cells: Cells,
     times: Array,
     fields: Mapping[str, Array],
-    *,
-    objective: Array,
+    others: Mapping[str, Any],
     law: tuple[Array, Array],
     attrs: dict[str, Any],
 ) -> xr.Dataset:
@@ -54,7 +60,8 @@ def limit_dataset(
     ----------
     fields
         Packed arrays of shape (time, cells); ``"density"`` has shape (time, cells, bins).
-    objective : array of shape (time,)
+    others
+        Further variables, as `xarray.Dataset` takes them.
     law
         Values and weights of atoms at the last time, each of shape (cells, atoms) or (atoms,).
         A later run starts from them.
@@ -63,7 +70,7 @@ def limit_dataset(
     for name, packed in fields.items():
         dims, meaning = ("time", "x", "y", "value")[: packed.ndim + 1], _LONG_NAMES.get(name, name)
         variables[name] = dims, cells.unpack(packed, axis=1), {"long_name": meaning}
-    variables["objective"] = "time", objective
+    variables |= others
     for name, atoms in zip(("law_value", "law_weight"), law, strict=True):
         variables[name] = ("cell", "atom")[-atoms.ndim :], atoms, {"time": float(times[-1])}
     coordinates = {"time": times, **grid_coordinates(cells.widths, cells.nodes)}

@@ -13,7 +13,7 @@ LIMIT = limit_dataset(
     CELLS,
     np.array([1.0, 2.0]),
     {"gamma": np.array([[0, 1, 2], [0, 1.3, 2]])},
-    objective=np.zeros(2),
+    {"objective": ("time", np.zeros(2))},
     law=(np.array([0.0, 1, 2]), np.array([[1, 0, 0], [0.2, 0.3, 0.5], [0, 0, 1]])),
     attrs={},
 )

@@ -1,7 +1,6 @@
 """The grids that suit a problem: which rules its functions allow, and where its start breaks."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from graphon_mv.checks import Array
-from graphon_mv.errors import UndefinedError, UnsuitableCellsError
+from graphon_mv.errors import CallError, UndefinedError, UnsuitableCellsError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.labels.averaging import average_function
@@ -34,6 +33,8 @@ from graphon_mv.problem import Problem
 _MOST_TO_ALIGN = 128
 #: The most operations for one value of an objective: about a twentieth of a second.
 _MOST_OPERATIONS = 2e9
+#: Relative changes below this may be float32's rounding.
+_SAME = 1e-5
 
 
 class Grid(NamedTuple):
@@ -128,10 +129,14 @@ def reads_labels(problem: Problem, request: Request) -> bool:
         for share in 0, 0.3, 0.7, 1:
             yield problem.diffusion(share * request.times[-1], gamma[None])[0]
 
-    with torch.no_grad(), suppress(UndefinedError):
-        for plain, shuffled in zip(kernels(matrix), kernels(matrix[order][:, order]), strict=True):
-            gap = plain.expand_as(matrix)[order][:, order] - shuffled
-            if not gap.abs().max() <= 1e-5 * plain.abs().max():  # Above float32's rounding.
-                return True
+    try:
+        pairs = list(zip(kernels(matrix), kernels(matrix[order][:, order]), strict=True))
+    except CallError:  # With at_mean(), it may work at one size only: its labels are those rows.
         return False
-    return True
+    except UndefinedError:  # It cannot be told, and midpoints suit every function.
+        return True
+    return not all(
+        (plain.expand_as(matrix)[order][:, order] - shuffled).abs().max()
+        <= _SAME * plain.abs().max()
+        for plain, shuffled in pairs
+    )

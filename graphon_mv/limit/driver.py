@@ -1,0 +1,149 @@
+"""One call for the limit: its cells, an engine on them, and the errors of both."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+import xarray as xr
+
+from graphon_mv import checks
+from graphon_mv.errors import AccuracyWarning, CallError, EngineLimitError
+from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.step import are_equal, common_refinement
+from graphon_mv.limit.call import Call
+from graphon_mv.limit.labels.averaging import average_blocks
+from graphon_mv.limit.labels.choice import choose, first_grid
+from graphon_mv.limit.labels.defect import estimate_label_error
+from graphon_mv.limit.labels.grids import Grids, reads_labels
+from graphon_mv.limit.labels.measurement import Measurement
+from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
+from graphon_mv.limit.request import Request
+from graphon_mv.limit.result import as_dataset
+from graphon_mv.limit.solution import Solution
+from graphon_mv.limit.start import Start, on_own_blocks
+from graphon_mv.problem import DEFAULT_RESOLUTION
+
+Solver: TypeAlias = Callable[[MeanField, Request], Solution]
+
+#: The most cells a side that are chosen by default, and for a given tolerance: a few seconds' work,
+#: and about a minute's.
+_LARGEST, _LARGEST_ON_DEMAND = 128, 384
+#: A surrogate's tolerance over the goal for the labels. Its error mostly cancels between two grids.
+_SURROGATE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A way to solve on given cells."""
+
+    name: str
+    solve: Solver
+    #: The least memory that it takes for each cell.
+    bytes_per_cell: float
+    #: Quick solvers that show how the answer depends on the cells. The first that can is used.
+    surrogates: Sequence[Solver]
+    #: Whether the user has set its effort, which further solving should then not outweigh.
+    is_fixed: bool = False
+
+
+def run(call: Call, engine: Engine) -> xr.Dataset:
+    """The result of ``call``, on cells that are given, the start's own, or chosen."""
+    problem, own = call.problem, call.problem.initial.widths
+    size = call.resolution or (DEFAULT_RESOLUTION if own is None else len(own))
+    _require_memory(call, engine, size)
+    refuse_hidden_entrywise_terms(problem, None, call.device)
+    # With blocks, the limit keeps them, unless a function tells the labels within them apart.
+    keeps_blocks = own is not None and not reads_labels(problem, call.request)
+    if call.resolution is not None:
+        cells = problem.cells(call.resolution)
+        is_exact = keeps_blocks and _refines(cells, problem.cells().widths)
+        start = _start_on(call, cells if is_exact else cells.with_tracers(call.labels))
+    elif keeps_blocks or (own is not None and size >= DEFAULT_RESOLUTION and are_equal(own)):
+        start, is_exact = on_own_blocks(problem), keeps_blocks
+    else:
+        with suppress(CallError):  # With at_mean(), a function need work at one size only.
+            return _on_chosen_cells(call, engine)
+        start, is_exact = Start(problem, problem.cells().with_tracers(call.labels)), False
+    solution = _solve(call, engine, start)
+    error = 0.0 if is_exact else estimate_label_error(solution) * problem.width
+    counted = {"gamma": np.array(error)} if call.resolution is None else {}
+    return as_dataset(call, engine.name, solution, error, counted)
+
+
+def run_block_model(call: Call, engine: Engine) -> xr.Dataset:
+    """The result on ``problem.cells(resolution)``, with no word on the labels."""
+    problem = call.problem
+    _require_memory(call, engine, problem.cells(call.resolution).size)
+    is_own = call.resolution is None and problem.initial.widths is not None
+    start = on_own_blocks(problem) if is_own else _start_on(call, problem.cells(call.resolution))
+    return as_dataset(call, engine.name, _solve(call, engine, start), None, {})
+
+
+def _on_chosen_cells(call: Call, engine: Engine) -> xr.Dataset:
+    largest, goal = _LARGEST_ON_DEMAND if call.insists else _LARGEST, call.label_goal
+    grids = Grids(call.problem, call.request, call.labels, goal)
+    if engine.is_fixed and not (grids.crossing_jump or len(grids.survey.jumps)):
+        cells = first_grid(grids, largest).cells.with_tracers(call.labels)
+        solution = _solve(call, engine, grids.start(cells))
+        if (error := estimate_label_error(solution, grids.survey)) <= goal:
+            return as_dataset(call, engine.name, solution, error * call.problem.width, {})
+    found = _measured_choice(call, engine, grids, largest)
+    if found.error > goal and call.insists:
+        raise EngineLimitError(
+            f"tolerance={goal * call.problem.width:g} is out of reach: {_account(call, found)}",
+            "Loosen it, leave it out, or pass resolution to solve one block model that accurately.",
+        )
+    _require_memory(call, engine, found.grid.cells.size)
+    # If the labels and the engine share one tolerance, their errors add in quadrature.
+    taken = min(found.error / goal, 0.9) if found.error <= goal == call.request.tolerance else 0
+    solution = _solve(call, engine, found.start, math.sqrt(1 - taken**2))
+    if found.error > goal:
+        message = f"estimated_error is larger than usual: {_account(call, found)}"
+        warnings.warn(message, AccuracyWarning, stacklevel=4)
+    return as_dataset(call, engine.name, solution, found.errors["gamma"].max(), found.errors)
+
+
+def _measured_choice(call: Call, engine: Engine, grids: Grids, largest: int) -> Measurement:
+    request = replace(call.request, tolerance=_SURROGATE_SHARE * call.label_goal)
+
+    def choose_by(solver: Solver) -> Measurement:
+        return choose(grids, lambda field: solver(field, request), largest, call.insists)
+
+    for solver in engine.surrogates[:-1]:
+        with suppress(EngineLimitError):
+            return choose_by(solver)
+    return choose_by(engine.surrogates[-1])
+
+
+def _account(call: Call, found: Measurement) -> str:
+    cause = "parts have separated" if found.has_front else "the start or the limit is rough"
+    error, size = found.error * call.problem.width, found.grid.cells.size
+    return f"{cause} in the labels, and {size} cells a side leave an error of {error:.2g}."
+
+
+def _solve(call: Call, engine: Engine, start: Start, share: float = 1) -> Solution:
+    request = replace(call.request, tolerance=share * call.request.tolerance)
+    return engine.solve(MeanField(call.problem, start.cells, call.device, start), request)
+
+
+def _start_on(call: Call, cells: Cells) -> Start:
+    """Sampling could miss a block that is thinner than a cell, so such a start is averaged."""
+    own = call.problem.initial.widths
+    if own is not None and own.min() * cells.blocks.size < 1 - 1e-9:
+        return average_blocks(call.problem, cells)
+    return Start(call.problem, cells)
+
+
+def _refines(cells: Cells, widths: checks.Array) -> bool:
+    return len(common_refinement(cells.widths, widths)[0]) == cells.size
+
+
+def _require_memory(call: Call, engine: Engine, size: int) -> None:
+    labels = f" with {len(call.labels):,} labels" * bool(len(call.labels))
+    cells = (size + len(call.labels)) ** 2 / 2
+    checks.require_memory(engine.bytes_per_cell * cells, f"resolution={size}{labels}", "Lower it.")
