@@ -7,6 +7,7 @@ import torch
 import xarray as xr
 
 from graphon_mv.checks import Seed
+from graphon_mv.errors import EngineLimitError
 from graphon_mv.limit import gradient_flow as flow
 from graphon_mv.limit.call import FINE_TOLERANCE, ROUGH_TOLERANCE, Call
 from graphon_mv.limit.driver import Engine, run
@@ -78,6 +79,12 @@ def simulate_limit(
     )
     if tolerance is not None and (particles is not None or dt is not None):
         raise ValueError("tolerance chooses particles and dt itself. Pass either it or them.")
+    chooses_cells = resolution is None and problem.initial.widths is None
+    if chooses_cells and call.request.tolerance < FINE_TOLERANCE:
+        raise EngineLimitError(
+            f"tolerance={tolerance:g} needs millions of particles in each of hundreds of cells.",
+            "Raise it, or use solve_limit.",
+        )
     solver = ParticleEngine(
         call.request.times,
         particles=particles,

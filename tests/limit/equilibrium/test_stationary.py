@@ -49,10 +49,10 @@ def test_the_threshold_in_free_energy(sigma, lower):
 
 @pytest.mark.parametrize(("sigma", "bipartite"), [(0.23, True), (0.235, False)])
 def test_the_state_is_the_one_that_the_start_leads_to(sigma, bipartite):
-    rest = gmv.stationary(turan(sigma=sigma)).gamma.values
+    rest = gmv.stationary(turan(sigma=sigma), resolution=32).gamma.values
     assert (np.ptp(rest) > 0.8) == bipartite
-    late = gmv.solve_fokker_planck(turan(sigma=sigma), 70, tolerance=1e-3).gamma.values[0]
-    assert rest == pytest.approx(late, abs=1e-3)
+    late = gmv.solve_fokker_planck(turan(sigma=sigma), 70, resolution=32, tolerance=1e-3)
+    assert rest == pytest.approx(late.gamma.values[0], abs=1e-3)
 
 
 def test_a_constant_start_stays_constant():

@@ -54,7 +54,7 @@ def test_the_drift_taken_at_gamma_is_another_limit():
 
 @pytest.mark.parametrize("tolerance", [1e-3, 1e-5, None])
 def test_the_estimate_covers_the_error_on_the_ripple_workload(tolerance):
-    result = solve(turan(), RIPPLE_TIMES, tolerance=tolerance)
+    result = solve(turan(), RIPPLE_TIMES, resolution=32, tolerance=tolerance)
     error = worst_rms(result.gamma - ripple_gamma())
     assert error <= result.estimated_error <= (tolerance or 1e-6)
     assert result.estimated_error < 30 * error

@@ -80,7 +80,7 @@ def test_taking_the_entropy_at_the_mean_is_another_limit():
 
 @pytest.mark.parametrize("tolerance", [3e-3, None, 4e-4])
 def test_the_ripple_workload_reaches_its_tolerance_and_knows_its_error(tolerance):
-    limit = gmv.simulate_limit(turan(), RIPPLE_TIMES, tolerance=tolerance, rng=0)
+    limit = gmv.simulate_limit(turan(), RIPPLE_TIMES, resolution=32, tolerance=tolerance, rng=0)
     error = worst_rms(limit.gamma - ripple_gamma())
     assert error < (tolerance or 1e-3)
     in_gamma = np.hypot(limit.attrs["sampling_error"], limit.attrs["step_error"])

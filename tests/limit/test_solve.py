@@ -1,0 +1,106 @@
+"""`solve_limit`, and the arguments that every limit engine shares."""
+
+import numpy as np
+import pytest
+import torch
+
+import graphon_mv as gmv
+
+from reference import reflected_moments, turan
+
+TWO = gmv.block_model([[0.2, 0.8], [0.8, 0.2]], [3, 7])
+
+
+@pytest.mark.parametrize(
+    ("sigma", "density", "engine"),
+    [
+        (0.5, False, "solve_fokker_planck"),
+        (0.002, False, "simulate_limit"),
+        (0, False, "gradient_flow"),
+        (0, True, "simulate_limit"),
+    ],
+)
+def test_it_picks_an_engine_that_gets_there(sigma, density, engine):
+    problem = gmv.Problem(gmv.edge(), 0.5, sigma=sigma, box=(0, 1))
+    limit = gmv.solve_limit(problem, [0.25, 1], density=density, rng=0)
+    exact = [0.25, sigma**2 / 2]
+    if sigma > 0.1:
+        exact = [reflected_moments(t, 0.5, drift=-1, sigma=sigma, box=(0, 1))[0] for t in (0.25, 1)]
+    assert limit.attrs["engine"] == engine
+    assert limit.attrs["estimated_error"] <= limit.attrs["tolerance"] == 1e-3
+    np.testing.assert_allclose(limit.gamma.values.ravel(), exact, atol=1e-3)
+
+
+@pytest.mark.parametrize("engine", [gmv.solve_limit, gmv.solve_fokker_planck, gmv.simulate_limit])
+def test_an_observed_term_feels_the_entry_and_not_its_mean(engine):
+    problem = gmv.Problem(gmv.edge(), 0.5, sigma=0.5, box=(0, 1))
+    observe = {"square": gmv.entrywise(torch.square), "same": gmv.entrywise(lambda x: x * x)}
+    limit = engine(
+        problem, 1, observe=observe, **({"rng": 0} if engine is gmv.simulate_limit else {})
+    )
+    mean, variance = reflected_moments(1, 0.5, drift=-1, sigma=0.5, box=(0, 1))
+    for name in observe:
+        error = abs(limit[name].item() - variance - mean**2)
+        assert error < 3 * limit[f"{name}_error"].item() + 1e-9 < 3 * limit.attrs["tolerance"]
+
+
+def test_labels_fall_in_the_starts_own_blocks_in_the_order_given():
+    limit = gmv.solve_limit(turan(TWO), 2, labels=[0.9, 0.1, 0.3], tolerance=1e-6)
+    exact = np.array([[0.0456022, 0.8931290], [0.8931290, 0.3747512]])
+    np.testing.assert_allclose(limit.gamma_at[0], exact[[1, 0, 1]][:, [1, 0, 1]], atol=1e-6)
+    assert limit.attrs["label_error"] == 0
+
+
+def test_a_state_at_rest_has_labels_and_observed_values():
+    problem = turan(lambda x, y: np.where((x < 0.5) == (y < 0.5), 0.1, 0.9) - 0.05 * x * y)
+    rest = gmv.stationary(problem, labels=[0.2, 0.6], observe={"edges": gmv.edge()})
+    np.testing.assert_allclose(rest.gamma_at[0], [0.08007001, 0.95939156], atol=1e-6)
+    assert rest.edges == pytest.approx((0.08007001 + 0.95939156) / 2, abs=1e-6)
+
+
+def test_a_result_passes_its_error_on_to_a_run_that_starts_from_it(tmp_path):
+    gmv.save(gmv.simulate_limit(turan(TWO), 1, rng=0), tmp_path / "first.nc")
+    first = gmv.load(tmp_path / "first.nc")
+    second = gmv.solve_fokker_planck(turan(first), 0.1)
+    error = abs(second.gamma.values - gmv.solve_fokker_planck(turan(TWO), 1.1).gamma.values).max()
+    assert second.attrs["start_error"] == first.attrs["estimated_error"]
+    assert 1e-5 < error < 3 * second.attrs["estimated_error"]
+
+
+def test_a_result_on_gauss_nodes_goes_on_as_the_unbroken_run_does():
+    problem, settings = (
+        turan(lambda x, y: np.exp(-x - y)),
+        {"tolerance": 1e-6, "labels": [0.3, 0.5]},
+    )
+    first, whole = (gmv.solve_limit(problem, t, **settings) for t in (0.5, 1))
+    second = gmv.solve_limit(turan(first), 0.5, **settings)
+    assert np.ptp(first.width.values) > 0
+    np.testing.assert_array_equal(second.x, whole.x)
+    np.testing.assert_allclose(second.gamma, whole.gamma, atol=3e-6)
+    # Between its nodes the first result says nothing, and the error owns up to that.
+    gap = abs(second.gamma_at.values - whole.gamma_at.values).max()
+    assert 1e-4 < gap < 3 * second.attrs["estimated_error"]
+    assert np.isfinite(gmv.free_energy(problem, whole)).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"labels": [(0.3, 0.7)]}, ValueError, r"flat list.*pass \[0.3, 0.7\]"),
+        ({"labels": [0.5, 2]}, ValueError, r"labels must be.*\[0, 1\]"),
+        ({"labels": [np.nan]}, ValueError, "labels must be"),
+        ({"labels": [0.5, 0.5]}, ValueError, "labels repeats"),
+        ({"labels": "grid"}, TypeError, "labels must hold real numbers"),
+        ({"labels": np.linspace(0, 1, 10**5)}, MemoryError, "100,000 labels"),
+        ({"observe": [gmv.edge()]}, TypeError, "observe must map names"),
+        ({"observe": {"gamma": gmv.edge()}}, ValueError, "cannot use the name 'gamma'"),
+        ({"observe": {"a": gmv.edge(), "a_error": gmv.edge()}}, ValueError, "'a_error'"),
+        ({"observe": {"a": lambda w: w.mean()}}, TypeError, r"functional\(\)"),
+        ({"observe": {"a": gmv.functional(lambda w: (w**2).mean())}}, ValueError, "single entries"),
+        ({"tolerance": 1e-14}, ValueError, "finer than rounding"),
+        ({"resolution": 50_000}, MemoryError, "resolution=50000"),
+    ],
+)
+def test_a_bad_argument_is_named(options, error, message):
+    with pytest.raises(error, match=message):
+        gmv.solve_limit(turan(), 1, **options)
