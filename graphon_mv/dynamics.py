@@ -1,6 +1,5 @@
 """The two coefficients of dX = b dt + σ dB + dL⁻ - dL⁺, each of which says what it depends on."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,13 +7,15 @@ import torch
 from torch import Tensor
 
 from graphon_mv import checks
-from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.checks import Array
 from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.functions import FunctionGraphon, function_name
 from graphon_mv.graphons.step import StepGraphon
+from graphon_mv.graphons.symmetry import worst_asymmetry
 from graphon_mv.objectives import kinks
 from graphon_mv.objectives.features import IDENTITY, Feature
 from graphon_mv.objectives.objective import Objective
+from graphon_mv.objectives.user_function import UserFunction
 
 
 class Drift:
@@ -96,6 +97,9 @@ class Diffusion:
     def __init__(self, sigma: Any) -> None:
         self.given = _checked_sigma(sigma)
         self.constant: float | None = None if callable(self.given) else self.given
+        self.function = UserFunction(
+            self.given, "sigma", "a number or a function sigma(t, gamma) of torch tensors"
+        )
         self.depends_on_graphon = False
 
     @property
@@ -115,7 +119,13 @@ class Diffusion:
         """σ for kernels of shape (replicas, m, m), with shape (replicas, 1, 1) or their own."""
         if (level := self.without_graphon(t)) is not None:
             return gamma.new_full((len(gamma), 1, 1), level)
-        return torch.stack([_call_sigma(self.given, t, kernel) for kernel in gamma])
+        levels = torch.stack([self.unchecked(t, kernel) for kernel in gamma])
+        _check_level(levels.numpy(force=True), t)
+        return levels
+
+    def unchecked(self, t: float, gamma: Tensor) -> Tensor:
+        """σ for one kernel, with shape (1, 1) or its own, even if it is negative or not finite."""
+        return _call_sigma(self.function, t, gamma)
 
     def without_graphon(self, t: float) -> float | None:
         """σ(t) if that is one number whatever the graphon is, and otherwise None.
@@ -126,7 +136,7 @@ class Diffusion:
         if self.constant is not None or self.depends_on_graphon:
             return self.constant
         try:
-            level = float(self.given(_as_time(t), object()))
+            level = float(self.function.call(_as_time(t), object()))
         except Exception:  # If the function itself is at fault, a call with a graphon will say so.
             self.depends_on_graphon = True
             return None
@@ -155,15 +165,11 @@ def _checked_sigma(sigma: Any) -> Any:
     return level
 
 
-def _call_sigma(sigma: Callable[[Tensor, Tensor], Any], t: float, gamma: Tensor) -> Tensor:
-    try:
-        given = sigma(_as_time(t), gamma.clone())
-        level = torch.as_tensor(given, dtype=gamma.dtype, device=gamma.device).detach()
-    except (TypeError, RuntimeError, AttributeError) as error:
-        raise TypeError(
-            "sigma must be a number or a function sigma(t, gamma) of torch tensors, "
-            f"but calling it gave: {error}"
-        ) from error
+def _call_sigma(sigma: UserFunction, t: float, gamma: Tensor) -> Tensor:
+    given = sigma.call(_as_time(t), gamma)
+    if not isinstance(given, Tensor):
+        given = checks.real_array("sigma's result", given)
+    level = torch.as_tensor(given, dtype=gamma.dtype, device=gamma.device).detach()
     if level.numel() == 1:
         level = level.reshape(1, 1)
     elif level.shape != gamma.shape:
@@ -171,8 +177,6 @@ def _call_sigma(sigma: Callable[[Tensor, Tensor], Any], t: float, gamma: Tensor)
             f"sigma gave shape {tuple(level.shape)} for a gamma of shape {tuple(gamma.shape)}. "
             "Return a number, or a symmetric matrix of gamma's shape."
         )
-    if level.is_cpu:  # Reading a GPU's values would stall it on every step.
-        _check_level(level.numpy(), t)
     return level
 
 
@@ -183,5 +187,5 @@ def _check_level(level: Array, t: float) -> None:
             f"sigma gave {highest if lowest >= 0 else lowest:g} at t = {t:g}.",
             "It must stay finite and at least 0.",
         )
-    if level.size > 1 and np.abs(level - level.T).max() > 8 * ROUNDING * highest:
+    if level.ndim and level.shape[-1] > 1 and worst_asymmetry(level):
         raise ValueError(f"sigma gave an asymmetric matrix at t = {t:g}. It must be symmetric.")

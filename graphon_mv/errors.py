@@ -32,8 +32,20 @@ class UnstableStateError(EngineLimitError):
     """An unstable state lets rounding or sampling noise, not the equation, choose the path."""
 
 
-class CallError(ValueError):
-    """A user's function failed on the tensors that it was given."""
+#: What a function raises when it was written for other types, shapes or devices.
+CALL_FAILURES = TypeError, ValueError, RuntimeError, LookupError, AttributeError
+
+
+class CallError(TypeError, ValueError):
+    """A user's function failed on the arrays that it was given."""
+
+    @classmethod
+    def of(
+        cls, name: str, expected: str, error: Exception, occasion: str = "it", remedy: str = ""
+    ) -> "CallError":
+        """The error for a function ``name``, which should be ``expected`` but raised ``error``."""
+        reason = str(error).partition("\n")[0].rstrip(".")
+        return cls(f"{name} must be {expected}, but {occasion} gave: {reason}. {remedy}".strip())
 
 
 class AccuracyWarning(UserWarning):

@@ -5,18 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from graphon_mv import checks
-from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.box import finite_box, furthest_outside
+from graphon_mv.checks import Array
 from graphon_mv.dynamics import Diffusion, Drift
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.laws import Law, Replicas
 from graphon_mv.graphons.starts import as_law
 from graphon_mv.graphons.step import block_widths
 from graphon_mv.objectives.objective import Objective
+from graphon_mv.tensors import plain_torch
 
 #: Cells a side for a start that has no blocks of its own.
 DEFAULT_RESOLUTION = 32
@@ -47,15 +48,16 @@ class Problem:
     drift: Drift = field(init=False)
     diffusion: Diffusion = field(init=False)
 
+    @plain_torch()
     def __init__(self, objective: Objective, initial: Any, *, sigma: Any, box: Any) -> None:
-        self._set(Drift(objective, _finite_box(box)), as_law(initial), Diffusion(sigma))
+        self._set(Drift(objective, finite_box(box)), as_law(initial), Diffusion(sigma))
         self._check_start()
 
     def replace(self, *, initial: Law | None = None, sigma: Any = None, box: Any = None) -> Self:
         """The same problem but for the given parts. An engine checks the start as it reads it."""
         twin = copy.copy(self)
         diffusion = self.diffusion if sigma is None else Diffusion(sigma)
-        drift = self.drift if box is None else Drift(self.objective, _finite_box(box))
+        drift = self.drift if box is None else Drift(self.objective, finite_box(box))
         twin._set(drift, initial or self.initial, diffusion)
         return twin
 
@@ -83,9 +85,7 @@ class Problem:
     def inside_box(self, values: Array, x: Array, y: Array) -> Array:
         """Values of the start, several for each (x, y), refused if outside beyond rounding."""
         lo, hi = self.box
-        slack = min(ROUNDING * max(abs(lo), abs(hi)), 1e-3 * self.width)
-        if values.min() < lo - slack or values.max() > hi + slack:
-            at = np.unravel_index(np.abs(values - (lo + hi) / 2).argmax(), values.shape)
+        if (at := furthest_outside(values, lo, hi, max(abs(lo), abs(hi)))) is not None:
             cell = at[:-1]
             raise ValueError(
                 f"initial is {values[at]:g} at (x, y) = ({x[cell]:g}, {y[cell]:g}), outside "
@@ -109,10 +109,3 @@ def require_problem(problem: Any) -> Problem:
             f"got {checks.brief(problem)}."
         )
     return problem
-
-
-def _finite_box(box: Any) -> tuple[float, float]:
-    walls = checks.real_array("box", box, decimal=True)
-    if walls.shape != (2,) or not np.isfinite(walls).all() or walls[0] >= walls[1]:
-        raise ValueError(f"box must be two finite numbers (lo, hi) with lo < hi, got {box}.")
-    return float(walls[0]), float(walls[1])

@@ -12,6 +12,8 @@ from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.objectives.objective import Objective
+from graphon_mv.objectives.user_function import UserFunction
+from graphon_mv.tensors import in_float64
 
 Observer: TypeAlias = Objective | Callable[[Tensor], Any]
 
@@ -32,11 +34,11 @@ def user_gradient(
     named = {"rng": rng} if "rng" in parameters else {}
     unnamed = [rng] if len(required) > 1 and not named else []
 
-    checked = False
+    function, checked = _function_of_w(gradient, "gradient"), False
 
     def estimate(matrix: Tensor) -> Tensor:
         nonlocal checked
-        given = _call("gradient", gradient, matrix.clone(), *unnamed, **named)
+        given = function.call(matrix, *unnamed, **named)
         if not isinstance(given, Tensor):
             given = checks.real_array("gradient's result", given)
         slope = torch.as_tensor(given, dtype=matrix.dtype, device=matrix.device).detach()
@@ -48,7 +50,7 @@ def user_gradient(
         slope = slope.expand_as(matrix)
         slope = (slope + slope.T) / 2
         if not checked:
-            _refuse_plain_gradient(slope.double(), objective.derivative(matrix))
+            _refuse_plain_gradient(in_float64(slope), objective.derivative(matrix))
             checked = True
         return slope
 
@@ -70,19 +72,16 @@ def observed(name: str, observer: Observer, w: Tensor) -> Array:
     if isinstance(observer, Objective):
         return observer(w).detach().cpu().numpy()
     name = f"observe[{name!r}]"
-    results = (_call(name, observer, matrix.to(torch.float64, copy=True)) for matrix in w)
+    results = map(_function_of_w(observer, name).call, in_float64(w))
     values = checks.real_array(name, [checks.real_array(name, result) for result in results])
     if values.size != len(w):
         raise ValueError(f"{name} must give one number, got shape {values.shape[1:]}.")
     return values.ravel()
 
 
-def _call(name: str, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    try:
-        return function(*arguments, **keywords)
-    except (TypeError, AttributeError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise TypeError(
-            f"{name} must be a function of a torch tensor W, but calling it gave: {reason}. "
-            "For NumPy take W.numpy(), and write an objective with its parentheses."
-        ) from error
+def _function_of_w(function: Callable[..., Any], name: str) -> UserFunction:
+    """Its other errors pass unchanged, so that a user can stop a run by raising one."""
+    remedy = "For NumPy take W.numpy(force=True), and write an objective with its parentheses."
+    return UserFunction(
+        function, name, "a function of a torch tensor W", remedy, (TypeError, AttributeError)
+    )

@@ -1,6 +1,5 @@
 """Projected noisy stochastic gradient descent on a symmetric n×n matrix."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,15 +23,20 @@ from graphon_mv.stepping.clock import as_times, iterations_at
 from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
 from graphon_mv.stepping.noise.brownian import Increments
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
+from graphon_mv.stepping.rounding import loses_steps
 from graphon_mv.stepping.walls import WALL_RULES
+from graphon_mv.tensors import plain_torch
 
 #: Replicas run in groups of about this many entries, which fit a CPU's cache or fill a GPU.
 _GROUP_ENTRIES = {"cpu": 2**18, "cuda": 2**26}
+#: Nine float64 copies of each matrix, which is a generous count of a step's temporaries.
 _WORKING_BYTES_PER_ENTRY = 72
-#: The objective costs several steps, so it is tried beforehand only for a first save after these.
+#: Observers are tried on the start, so that a faulty one fails early. The objective's value costs
+#: several steps, so it is tried only if more steps than this come before the first save.
 _FEW_ITERATIONS = 128
 
 
+@plain_torch()
 def pnsgd(
     problem: Problem,
     times: Any,
@@ -101,9 +105,9 @@ def pnsgd(
     law = NOISE_LAWS[checks.choice("noise", noise, NOISE_LAWS)]
     batch = None if batch is None else checks.count("batch", batch)
     observers = {"objective": problem.objective} | checked_observers(observe, NAMES)
-    device, seed = devices.as_device(device), checks.seed_from(rng)
     _refuse_conflicts(batch, gradient, noise, scheme, bm)
     _refuse_coarse_dtype(dtype, problem, tau, iterations[-1])
+    device, seed = devices.as_device(device, dtype), checks.seed_from(rng)
     group = runs if bm is not None else _group_size(runs, n, device)
     shape, kept_as = (runs, len(times), n, n), dtype if keep_weights else None
     _require_memory(shape, kept_as, len(observers), group, device)
@@ -112,10 +116,7 @@ def pnsgd(
     places, recorded = places_and_labels(problem.initial, labels, n, runs, for_labels)
     starts, record = problem.initial.for_replicas(runs), Record(observers, shape, kept_as)
     end = min(times[-1], iterations[-1] * tau)
-    with (
-        progress("pnsgd", int(iterations[-1]) * -(-runs // group)) as bar,
-        torch.autocast(device.type, enabled=False),  # A caller's would override ``dtype``.
-    ):
+    with progress("pnsgd", int(iterations[-1]) * -(-runs // group)) as bar:
         for first in range(0, runs, group):
             these = slice(first, first + group)
             own = places if places.ndim == 1 else places[these]
@@ -170,14 +171,10 @@ def _refuse_conflicts(batch: int | None, gradient: Any, noise: str, scheme: str,
 def _refuse_coarse_dtype(dtype: torch.dtype, problem: Problem, tau: float, iterations: int) -> None:
     if dtype not in (torch.float32, torch.float64):
         raise ValueError(f"dtype must be torch.float64 or torch.float32, got {dtype!r}.")
-    rounding = torch.finfo(dtype).eps * max(map(abs, problem.box)) / 2
-    # Noise well above the rounding makes its errors cancel. Without it they can all add up.
-    dithered = (problem.diffusion.constant or 0) * math.sqrt(tau) > 10 * rounding
-    lost = rounding * (math.sqrt(iterations) if dithered else iterations)
-    if dtype == torch.float32 and lost > 0.005 * problem.width:
+    if loses_steps(dtype, problem.box, problem.diffusion.constant or 0, tau, iterations):
         raise ValueError(
-            f"dtype={dtype} is too coarse for {iterations:,} steps in box={problem.box}: rounding "
-            f"could add up to {lost:.2g}. Use torch.float64."
+            f"dtype={dtype} is too coarse for {iterations:,} steps of {tau:g} in "
+            f"box={problem.box}: their rounding errors could add up. Use torch.float64."
         )
 
 

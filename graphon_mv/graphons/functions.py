@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from graphon_mv.checks import ROUNDING, Array, real_array
-
-#: What a function raises when it was written for scalars, or for tensors.
-_WRONG_TYPE = TypeError, ValueError, AttributeError, IndexError, RuntimeError
+from graphon_mv.checks import Array, real_array
+from graphon_mv.errors import CALL_FAILURES, CallError
+from graphon_mv.graphons.symmetry import worst_asymmetry
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,7 @@ def evaluate_symmetric(name: str, function: Callable[..., Any], *arguments: Any)
     *rest, x, y = np.broadcast_arrays(*(np.asarray(a, dtype=np.float64) for a in arguments))
     values = _evaluate(name, function, *rest, x, y)
     mirrored = _evaluate(name, function, *rest, y, x)
-    gap = np.abs(values - mirrored)
-    if gap.max() > 2 * ROUNDING * np.abs(values).max():
-        at = np.unravel_index(gap.argmax(), gap.shape)
+    if (at := worst_asymmetry(values, mirrored)) is not None:
         raise ValueError(
             f"{name} is not symmetric: it is {values[at]:.9g} at (x, y) = ({x[at]:g}, {y[at]:g}) "
             f"but {mirrored[at]:.9g} at ({y[at]:g}, {x[at]:g}). Average f(x, y) and f(y, x)."
@@ -50,18 +47,16 @@ def _evaluate(name: str, function: Callable[..., Any], *arguments: Array) -> Arr
     with np.errstate(all="ignore"):
         try:
             values = real_array(name, function(*(a.copy() for a in arguments)))
-        except _WRONG_TYPE:
+        except CALL_FAILURES:
             values = None
         # A function of scalars either fails on arrays or, like np.max([x, y]), collapses them.
         if values is None or values.shape != arguments[0].shape:
             try:
                 each = map(function, *(a.ravel() for a in arguments))
                 values = real_array("its result", list(each)).reshape(arguments[0].shape)
-            except _WRONG_TYPE as error:
-                raise TypeError(
-                    f"{name} must be a function of {len(arguments)} NumPy arrays that returns "
-                    f"one number for each entry, but calling it gave: {error}"
-                ) from error
+            except CALL_FAILURES as error:
+                expected = f"a function of {len(arguments)} NumPy arrays that returns one number"
+                raise CallError.of(name, f"{expected} for each entry", error) from error
     if not np.isfinite(values).all():
         at = tuple(np.argwhere(~np.isfinite(values))[0])
         x, y = arguments[-2][at], arguments[-1][at]

@@ -9,6 +9,7 @@ import numpy as np
 from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.graphons.step import StepGraphon, require_dense
+from graphon_mv.graphons.symmetry import worst_asymmetry
 
 
 def from_networkx(
@@ -61,9 +62,8 @@ def _check_edges(values: Array, nodes: list[Hashable], name: str) -> None:
             f"{name} has weight {values[i, j]} on the edge ({nodes[i]!r}, {nodes[j]!r}). "
             "Every weight must be finite."
         )
-    one_way = np.abs(values - values.T) > 2 * checks.ROUNDING * np.abs(values).max()
-    if one_way.any():
-        i, j = np.argwhere(one_way)[0]
+    if where := worst_asymmetry(values):
+        i, j = where
         raise ValueError(
             f"{name} is directed, with weight {values[i, j]:g} from {nodes[i]!r} to {nodes[j]!r} "
             f"but {values[j, i]:g} back. A graphon is symmetric: pass graph.to_undirected()."

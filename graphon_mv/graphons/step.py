@@ -8,6 +8,7 @@ import numpy as np
 
 from graphon_mv.checks import ROUNDING, Array, real_array, require_memory
 from graphon_mv.errors import UnsuitableCellsError
+from graphon_mv.graphons.symmetry import worst_asymmetry
 from graphon_mv.graphons.tables import in_row_order, widths_of
 
 #: Block boundaries closer than this are the same boundary.
@@ -94,9 +95,8 @@ def symmetric_matrix(name: str, value: Any) -> Array:
         raise ValueError(f"{name}[{i}, {j}] is {matrix[i, j]}. Every entry must be finite.")
     if np.array_equal(matrix, matrix.T):
         return matrix
-    gap = np.abs(matrix - matrix.T)
-    if gap.max() > 2 * ROUNDING * np.abs(matrix).max():
-        i, j = np.unravel_index(gap.argmax(), gap.shape)
+    if where := worst_asymmetry(matrix):
+        i, j = where
         raise ValueError(
             f"{name} is not symmetric: [{i}, {j}] is {matrix[i, j]:.9g} but [{j}, {i}] is "
             f"{matrix[j, i]:.9g}. Pass (A + A.T) / 2 if that is what you mean."

@@ -5,15 +5,17 @@ import torch
 from torch import Tensor
 
 from graphon_mv import checks
+from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.convert import GraphonLike, as_step_graphon
 from graphon_mv.graphons.step import are_equal, symmetric_matrix
 from graphon_mv.graphons.tables import widths_of
+from graphon_mv.tensors import in_float64
 
 
 def as_tensors(graphon: GraphonLike) -> tuple[Tensor, Tensor | None]:
     """Symmetric float64 values of shape (..., m, m), and the widths unless they are equal."""
     if isinstance(graphon, Tensor) and graphon.ndim >= 2 and not graphon.is_complex():
-        return _symmetric(graphon.to_dense().double()), None
+        return _symmetric(in_float64(graphon.to_dense())), None
     if getattr(graphon, "ndim", 0) > 2:
         if getattr(graphon, "dims", None) and {"x", "y"} <= set(graphon.dims):
             graphon = graphon.transpose(..., "x", "y")
@@ -27,12 +29,12 @@ def as_tensors(graphon: GraphonLike) -> tuple[Tensor, Tensor | None]:
 
 def require_defined(result: Tensor, objective: object, matrix: Tensor) -> Tensor:
     """Refuse a result with a NaN in it."""
-    if result.is_cpu and not torch.equal(result, result):
+    if not torch.equal(result, result):
         lowest, highest = matrix.detach().aminmax()
-        raise ValueError(
+        raise UndefinedError(
             f"{objective} or its derivative is undefined at this graphon, whose values run from "
-            f"{lowest:g} to {highest:g}. Keep them where each term is defined, such as [0, 1] "
-            "for the entropy."
+            f"{lowest:g} to {highest:g}.",
+            "Keep them where each term is defined, such as [0, 1] for the entropy.",
         )
     return result
 
@@ -40,11 +42,10 @@ def require_defined(result: Tensor, objective: object, matrix: Tensor) -> Tensor
 def _symmetric(matrices: Tensor) -> Tensor:
     if matrices.shape[-1] != matrices.shape[-2] or not matrices.numel():
         raise ValueError(f"graphon must hold square matrices, got shape {tuple(matrices.shape)}.")
-    if matrices.is_cpu:  # Reading a GPU's values would stall it.
-        plain = matrices.detach()
-        if not (torch.equal(plain, plain.mT) and np.isfinite(plain.sum().item())):
-            for at in np.ndindex(plain.shape[:-2]):
-                symmetric_matrix(f"graphon{list(at) if at else ''}", plain[at])
-        elif not matrices.requires_grad:
-            return matrices
+    plain = matrices.detach()
+    if not (torch.equal(plain, plain.mT) and np.isfinite(plain.sum().item())):
+        for at in np.ndindex(plain.shape[:-2]):
+            symmetric_matrix(f"graphon{list(at) if at else ''}", plain[at])
+    elif not matrices.requires_grad:
+        return matrices
     return (matrices + matrices.mT) / 2  # This also makes autograd's gradient symmetric.

@@ -13,7 +13,8 @@ from torch import Tensor
 from graphon_mv import checks
 from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.functions import function_name
-from graphon_mv.objectives.user_function import UserFunction
+from graphon_mv.objectives.user_derivative import DifferentiableFunction
+from graphon_mv.tensors import plain_torch
 
 
 class Feature(ABC):
@@ -27,9 +28,10 @@ class Feature(ABC):
     def slope(self, x: Tensor) -> Tensor:
         """φ′(x), entry by entry."""
 
+    @plain_torch()
     def check_box(self, lo: float, hi: float) -> None:
         """Refuse a box on which φ or φ′ is not finite, as far as a fine grid shows."""
-        grid = torch.linspace(lo, hi, 1025, dtype=torch.float64, device="cpu")
+        grid = torch.linspace(lo, hi, 1025, dtype=torch.float64)
         landmarks = grid.new_tensor([0, 1, -1, 0.5])  # Where poles usually are.
         x = torch.cat([grid, landmarks.clamp(lo, hi)])
         finite = self(x).isfinite() & self.slope(x).isfinite()
@@ -94,7 +96,7 @@ class UserFeature(Feature):
     """A user's φ, with its slope by autograd. The same function makes the same feature."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self._user = UserFunction(function, f"{name}={function_name(function)}")
+        self._user = DifferentiableFunction(function, f"{name}={function_name(function)}")
 
     def __call__(self, x: Tensor) -> Tensor:
         result = self._user(x)
@@ -119,9 +121,10 @@ class UserFeature(Feature):
     def __repr__(self) -> str:
         return function_name(self._user.function)
 
+    @plain_torch()
     def require_entrywise(self) -> None:
         """Refuse a function that autograd cannot follow, or in which entries feel one another."""
-        x = torch.linspace(0.05, 0.95, 6, dtype=torch.float64, device="cpu")
+        x = torch.linspace(0.05, 0.95, 6, dtype=torch.float64)
         self.slope(x)
         if not torch.allclose(self(x)[[3, 1]], self(x[[3, 1]]), atol=1e-12, equal_nan=True):
             raise ValueError(

@@ -14,7 +14,7 @@ from graphon_mv.objectives.entrywise import Entrywise
 from graphon_mv.objectives.evaluation import Kernels, Partials, Weight, distinct
 from graphon_mv.objectives.features import IDENTITY, Feature, as_feature
 from graphon_mv.objectives.objective import Objective
-from graphon_mv.objectives.user_function import UserFunction
+from graphon_mv.objectives.user_derivative import DifferentiableFunction
 
 
 class Functional(Objective):
@@ -23,7 +23,7 @@ class Functional(Objective):
     def __init__(self, fn: Callable[..., Any], arguments: tuple[Feature, ...]) -> None:
         self.features, self._arguments = distinct(arguments), arguments
         listed = "" if arguments == (IDENTITY,) else f", features={list(arguments)}"
-        self._user = UserFunction(fn, f"functional({function_name(fn)}{listed})")
+        self._user = DifferentiableFunction(fn, f"functional({function_name(fn)}{listed})")
 
     def evaluate(self, kernels: Kernels) -> Tensor:
         return self._values([kernels.moments[f] for f in self.features], kernels.widths)

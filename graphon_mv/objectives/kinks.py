@@ -28,7 +28,7 @@ def just_inside(x: Tensor, box: Walls, ulps: int = 8) -> Tensor:
 
 def has_kink_on_wall(feature: Feature, box: Walls) -> bool:
     """Whether φ′ on a wall differs from its limit from inside."""
-    like = torch.empty(1, dtype=torch.float64, device="cpu")
+    like = torch.empty(1, dtype=torch.float64)
     return isinstance(feature, UserFeature) and _jumps(feature.slope, like, box)
 
 

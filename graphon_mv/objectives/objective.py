@@ -13,6 +13,7 @@ from graphon_mv.graphons.convert import GraphonLike
 from graphon_mv.objectives.arguments import as_tensors, require_defined
 from graphon_mv.objectives.evaluation import Entries, Kernels, Partials, Weight, distinct
 from graphon_mv.objectives.features import IDENTITY, Feature
+from graphon_mv.tensors import plain_torch
 
 #: A product of more independent estimates than this is too noisy, so the exact value is used.
 _MOST_ESTIMATES = 4
@@ -42,6 +43,7 @@ class Objective(ABC):
     def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
         """Add ``weight`` times each symmetric DₖF(M) to ``partials``."""
 
+    @plain_torch()
     def __call__(self, graphon: GraphonLike) -> Tensor:
         """R(W) in float64, for any form of graphon or a stack of shape (..., n, n).
 
@@ -53,6 +55,7 @@ class Objective(ABC):
             value = value + 0 * matrix[..., 0, 0]
         return require_defined(value, self, matrix)
 
+    @plain_torch()
     def derivative(self, graphon: GraphonLike) -> Tensor:
         """DR(W) = n²·∇Rₙ(W), symmetrised, as a float64 tensor in the shape of W.
 

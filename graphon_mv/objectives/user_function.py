@@ -1,6 +1,6 @@
-"""Users' torch functions: calling them, and differentiating them, with clear errors."""
+"""The one way to call a user's function of tensors: an objective, σ, a gradient or an observer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,106 +8,76 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from graphon_mv.checks import ROUNDING
-from graphon_mv.errors import CallError
+from graphon_mv.errors import CALL_FAILURES, CallError
+from graphon_mv.tensors import widest_dtype
 
 
 class UserFunction:
-    """A user's function of tensors. ``name`` is what errors call it."""
+    """A user's function, which gets copies of its arguments and may hold data of its own.
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    That data may be on any device and in any precision. If the function raises one of
+    ``failures``, the error says that ``name`` must be ``expected``, and ends with ``remedy``.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        expected: str = "a torch function that works at any size",
+        remedy: str = "",
+        failures: tuple[type[Exception], ...] = CALL_FAILURES,
+    ) -> None:
         self.function, self.name = function, name
-        self._mixes_dtypes = self._is_checked = False
+        self._expected, self._remedy, self._failures = expected, remedy, failures
+        self._converts = False
 
     def __call__(self, *arguments: Tensor) -> Tensor:
-        """Its result, as a tensor like the last argument. It gets copies, which it may change."""
-        try:
-            result = self._call(arguments)
-        except (TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
-            if "numpy" in reason.lower():
-                raise TypeError(
-                    f"{self.name} uses NumPy, which autograd cannot follow. Write it with torch "
-                    "functions, as in torch.log(W), and wrap your arrays in torch.as_tensor."
-                ) from error
-            raise CallError(
-                f"{self.name} must be a torch function that works at any size, but for shape "
-                f"{tuple(arguments[-1].shape)} it gave: {reason}."
-            ) from error
-        is_real = not result.is_complex() if isinstance(result, Tensor) else _is_real(result)
-        if not is_real:
+        """Its result, as a tensor with the dtype and device of the last argument."""
+        result, like = self.call(*arguments), arguments[-1]
+        if not _is_real(result):
             kind = getattr(result, "dtype", type(result).__name__)
             raise TypeError(f"{self.name} must return one real torch tensor, got {kind}.")
-        result = torch.as_tensor(result, dtype=arguments[-1].dtype, device=arguments[-1].device)
+        result = torch.as_tensor(result, dtype=like.dtype, device=like.device)
         # The function may close over trainable parameters, which the engines must not record.
         return result if any(x.requires_grad for x in arguments) else result.detach()
 
-    def gradients(self, values: Callable[..., Tensor], at: Sequence[Tensor]) -> list[Tensor]:
-        """The gradients of the sum of ``values(*at)``, whether autograd is on or off."""
-        traced = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in at)
-        with torch.inference_mode(False), torch.enable_grad():
-            leaves = [(x if traced else x.detach()).clone().requires_grad_() for x in at]
-            total = values(*leaves).sum()
-            found: Sequence[Tensor | None] = [None] * len(leaves)
-            if total.requires_grad:
-                found = torch.autograd.grad(total, leaves, create_graph=traced, allow_unused=True)
-        gradients = [
-            torch.zeros_like(x) if g is None else g for g, x in zip(found, at, strict=True)
-        ]
-        if not self._is_checked or all(g is None for g in found):
-            if _contradicts(values, at, gradients):
-                raise ValueError(
-                    f"{self.name} hides some of its argument from autograd, so DR would be wrong. "
-                    "Leave out .detach(), .item(), float(), torch.tensor() and NumPy."
-                )
-            self._is_checked = True
-        return gradients
-
-    def _call(self, arguments: Sequence[Tensor]) -> Any:
-        if not self._mixes_dtypes:
-            try:
-                return self.function(*(argument.clone() for argument in arguments))
-            except RuntimeError:
-                pass  # If mixed precision was not the reason, the same error follows.
-        with _Promoting():
-            result = self.function(*(argument.clone() for argument in arguments))
-        self._mixes_dtypes = True
+    def call(self, *arguments: Any, **keywords: Any) -> Any:
+        """Its result, whatever that is."""
+        try:
+            if not self._converts:
+                try:
+                    return self.function(*map(_copy, arguments), **keywords)
+                except RuntimeError:
+                    pass  # Unless it mixed devices or precisions, the same error follows.
+            with _Converting(_last_tensor(arguments).device):
+                result = self.function(*map(_copy, arguments), **keywords)
+        except self._failures as error:
+            occasion = f"for shape {tuple(_last_tensor(arguments).shape)} it"
+            raise CallError.of(self.name, self._expected, error, occasion, self._remedy) from error
+        self._converts = True
         return result
 
 
+def _copy(argument: Any) -> Any:
+    return argument.clone() if isinstance(argument, Tensor) else argument
+
+
+def _last_tensor(arguments: tuple[Any, ...]) -> Tensor:
+    return next(argument for argument in reversed(arguments) if isinstance(argument, Tensor))
+
+
 def _is_real(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not value.is_complex()
     return isinstance(value, int | float | np.floating | np.integer | np.ndarray)
 
 
-@torch.no_grad()
-def _contradicts(
-    values: Callable[..., Tensor], at: Sequence[Tensor], gradients: Sequence[Tensor]
-) -> bool:
-    """Whether four finite differences agree with one another, but not with the gradients.
+class _Converting(TorchFunctionMode):
+    """Redo, on one device and in one dtype, an operation that refuses a mix like ``W @ data``."""
 
-    At a kink, at a pole or for a random function they do not agree, so nothing is concluded.
-    """
-    start = [x.double() for x in at]
-    directions = [(x.abs() + x.abs().mean().clamp(min=1e-3)) * (2 + (9 * x).sin()) for x in start]
-    claimed = torch.stack([g * d for g, d in zip(gradients, directions, strict=True)])
-
-    def moved(step: float) -> float:
-        points = (x + step * d for x, d in zip(start, directions, strict=True))
-        try:
-            return float(values(*points).sum())
-        except CallError:  # The step left the function's domain.
-            return np.nan
-
-    step, value = 2e-5, moved(0)
-    slopes = np.array([(moved(k * step) - value) / (k * step) for k in (-3, -1, 1, 2)])
-    if not np.isfinite(slopes).all():
-        return False
-    rounding = 1e-3 * float(claimed.abs().sum()) + ROUNDING * abs(value) / step
-    return abs(slopes.mean() - float(claimed.sum())) > 10 * np.ptp(slopes) + rounding
-
-
-class _Promoting(TorchFunctionMode):
-    """Redo in float64 an operation that refuses mixed precision, such as ``W @ data``."""
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
@@ -116,15 +86,29 @@ class _Promoting(TorchFunctionMode):
         try:
             return function(*arguments, **keywords)
         except RuntimeError:
-            if function.__name__.endswith("_") and function.__name__ != "__matmul__":
+            if "out" in keywords:
                 raise  # It would write to a copy.
-            return function(*_double(arguments), **{k: _double(v) for k, v in keywords.items()})
+        if keywords.get("generator") and not any(map(torch.is_tensor, arguments)):
+            return function(*arguments, **keywords | {"device": keywords["generator"].device})
+        kept, device, dtype = 0, self._device, widest_dtype(self._device)
+        if _is_in_place(function.__name__):
+            kept, device, dtype = 1, arguments[0].device, arguments[0].dtype
+        return function(
+            *arguments[:kept],
+            *_converted(arguments[kept:], device, dtype),
+            **{name: _converted(value, device, dtype) for name, value in keywords.items()},
+        )
 
 
-def _double(value: Any) -> Any:
+def _is_in_place(name: str) -> bool:
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def _converted(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_double, value))
+        return type(value)(_converted(item, device, dtype) for item in value)
     if not isinstance(value, Tensor):
         return value
     value = value.clone() if value.is_inference() else value  # Autograd refuses to save those.
-    return value.double() if value.is_floating_point() else value
+    both_real = value.is_floating_point() and dtype.is_floating_point
+    return value.to(device, dtype if both_real else value.dtype)

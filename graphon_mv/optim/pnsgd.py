@@ -1,21 +1,23 @@
 """The optimizer, and the checks of its options."""
 
+import copy
 import difflib
 import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
 from graphon_mv import checks
+from graphon_mv.box import finite_box
 from graphon_mv.checks import Seed
-from graphon_mv.optim.parameter_step import Mover, require_matrices
-from graphon_mv.reflected_sde.walls import read_box
+from graphon_mv.optim.parameter_step import ParameterStep, require_matrices
 from graphon_mv.stepping.matrix_step import MatrixScheme
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
+from graphon_mv.stepping.rounding import loses_steps
 from graphon_mv.stepping.walls import WALL_RULES
+from graphon_mv.tensors import plain_torch
 
 _OPTIONS = "lr", "sigma", "box", "noise", "scheme"
 _OPTIONS_OF_OTHERS = "momentum", "weight_decay", "maximize", "nesterov", "dampening", "betas"
@@ -53,13 +55,17 @@ class PNSGD(torch.optim.Optimizer):
         scheme: str = "projection",
         rng: Seed = None,
     ) -> None:
-        self._movers: dict[tuple[int, int], tuple[Any, Mover]] = {}
+        self._steps: dict[tuple[int, int], tuple[Any, ParameterStep]] = {}
         defaults = {"lr": lr, "sigma": sigma, "box": box, "noise": noise, "scheme": scheme}
         super().__init__(params, defaults | {"seed": checks.seed_from(rng)})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._movers = {}
+        self._steps = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The options, the seed and the place in the noise, as a copy that steps leave alone."""
+        return copy.deepcopy(super().state_dict())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with any of ``lr``, ``sigma``, ``box``, ``noise`` and ``scheme``."""
@@ -79,35 +85,38 @@ class PNSGD(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        ready = []  # Everything is checked before any parameter moves.
-        for number, group in enumerate(self.param_groups):
-            tau, sigma = _not_negative("lr", group["lr"]), _not_negative("sigma", group["sigma"])
-            for place, parameter in enumerate(group["params"]):
-                if parameter.grad is not None:
-                    mover = self._mover(number, place)
-                    mover.prepare(_name(number, place), parameter.grad, tau, sigma)
-                    ready.append((mover, self.state[parameter]))
-        for mover, state in ready:
-            done = state.get("step", 0)
-            state["step"] = done + mover.move(done)
+        with plain_torch():
+            ready = []  # Everything is checked before any parameter moves.
+            for number, group in enumerate(self.param_groups):
+                tau, sigma = (_not_negative(name, group[name]) for name in ("lr", "sigma"))
+                for place, parameter in enumerate(group["params"]):
+                    if parameter.grad is not None:
+                        step = self._parameter_step(number, place, tau, sigma)
+                        step.prepare(_name(number, place), parameter.grad, tau, sigma)
+                        ready.append((step, self.state[parameter]))
+            for step, state in ready:
+                step.take(state)
         return loss
 
-    def _mover(self, number: int, place: int) -> Mover:
-        """The last step's mover, unless someone has changed the parameter or its group since."""
+    def _parameter_step(self, number: int, place: int, tau: float, sigma: float) -> ParameterStep:
+        """That of the last step, unless someone has changed the parameter or its group since."""
         group = self.param_groups[number]
         parameter = group["params"][place]
+        # Would rounding show within one unit of time?
+        compensated = tau > 0 and loses_steps(parameter.dtype, group["box"], sigma, tau, 1 / tau)
         settings = (
             (parameter.data_ptr(), parameter.shape, parameter.dtype, torch.get_num_threads()),
-            (*group["box"], group["noise"], group["scheme"], group["seed"], bool(group["sigma"])),
+            (*group["box"], group["noise"], group["scheme"], group["seed"], bool(sigma)),
+            compensated,
             torch.is_inference_mode_enabled(),  # Buffers made in that mode are frozen outside it.
         )
-        known, mover = self._movers.get((number, place), (None, None))
-        if mover is None or known != settings or mover.version != parameter._version:
+        known, step = self._steps.get((number, place), (None, None))
+        if step is None or known != settings or step.version != parameter._version:
             scheme = _scheme(group)
             require_matrices(_name(number, place), parameter, scheme.box)
-            mover = Mover(parameter, scheme, (number, place, group["seed"]))
-            self._movers[number, place] = settings, mover
-        return mover
+            step = ParameterStep(parameter, scheme, (number, place, group["seed"]), compensated)
+            self._steps[number, place] = settings, step
+        return step
 
 
 def _name(number: int, place: int) -> str:
@@ -123,11 +132,7 @@ def _not_negative(name: str, value: Any) -> float:
 
 
 def _scheme(group: dict[str, Any]) -> MatrixScheme:
-    lo, hi = read_box(group["box"])
-    if lo.ndim or not np.isfinite(hi - lo):
-        raise ValueError(
-            f"box must be two finite numbers (lo, hi), got {checks.brief(group['box'])}."
-        )
+    box = finite_box(group["box"])
     rule = WALL_RULES[checks.choice("scheme", group["scheme"], WALL_RULES)]
     law = NOISE_LAWS[checks.choice("noise", group["noise"], NOISE_LAWS)]
     if rule.uses_spread and group["noise"] != "gaussian":
@@ -135,7 +140,7 @@ def _scheme(group: dict[str, Any]) -> MatrixScheme:
             f"scheme={group['scheme']!r} is Brownian, so noise={group['noise']!r} cannot apply. "
             "Drop one of them."
         )
-    return MatrixScheme(rule, law, (float(lo), float(hi)), noisy=bool(group["sigma"]))
+    return MatrixScheme(rule, law, box, noisy=bool(group["sigma"]))
 
 
 def _clean(group: dict[str, Any]) -> None:

@@ -1,13 +1,20 @@
 """Reading an SDE object, and its options, as torchsde defines them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from graphon_mv import checks
 
-Coefficients: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+class Coefficients(NamedTuple):
+    """f, g and the pair (f, g), as functions of (t, y)."""
+
+    drift: Callable[[Tensor, Tensor], Tensor]
+    diffusion: Callable[[Tensor, Tensor], Tensor]
+    both: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
 
 _METHODS = {"drift": "f", "diffusion": "g", "drift_and_diffusion": "f_and_g"}
 #: torchsde's options that are switched off by default. Left off, they ask for nothing.
@@ -16,7 +23,7 @@ _OTHER_OPTIONS = "rtol", "atol", "dt_min", "extra_solver_state"
 
 
 def coefficients(sde: Any, names: Mapping[str, str] | None) -> Coefficients:
-    """The function (t, y) ↦ (f, g) of an Itô SDE with diagonal noise."""
+    """The coefficients of an Itô SDE with diagonal noise."""
     _require_diagonal_ito(sde)
     if not isinstance(names, Mapping | None):
         raise TypeError(
@@ -27,17 +34,25 @@ def coefficients(sde: Any, names: Mapping[str, str] | None) -> Coefficients:
         checks.choice("Each key of names", role, _METHODS)
         if not callable(getattr(sde, str(name), None)):
             raise ValueError(f"names gives {name!r} as the {role}, but sde has no such method.")
+    f: Any
+    g: Any
+    both: Any
     f, g, both = (getattr(sde, names.get(role, name), None) for role, name in _METHODS.items())
     joint = callable(both) and ("drift_and_diffusion" in names or not names)
     if not joint and not (callable(f) and callable(g)):
         raise TypeError("sde must have the methods f(t, y) and g(t, y), or f_and_g(t, y).")
-    evaluate: Any = both if joint else lambda t, y: (f(t, y), g(t, y))  # type: ignore[misc]
 
-    def checked(t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        drift, diffusion = evaluate(t, y)
-        return _like_state("drift", drift, y), _like_state("diffusion", diffusion, y)
+    def drift(t: Tensor, y: Tensor) -> Tensor:
+        return _like_state("drift", both(t, y)[0] if joint else f(t, y), y)
 
-    return checked
+    def diffusion(t: Tensor, y: Tensor) -> Tensor:
+        return _like_state("diffusion", both(t, y)[1] if joint else g(t, y), y)
+
+    def pair(t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        first, second = both(t, y) if joint else (f(t, y), g(t, y))
+        return _like_state("drift", first, y), _like_state("diffusion", second, y)
+
+    return Coefficients(drift, diffusion, pair)
 
 
 def refuse_other_options(method: str | None, options: Mapping[str, Any]) -> None:

@@ -1,64 +1,19 @@
 """Walls that differ by coordinate and may be infinite, and the wall rules between them."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv import checks
-from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.box import read_box, require_inside
+from graphon_mv.checks import Array
 from graphon_mv.stepping import walls
 from graphon_mv.stepping.walls import Step, WallRule, inner_walls
+from graphon_mv.tensors import widest_dtype
 
-
-def read_box(box: Any) -> tuple[Array, Array]:
-    """``(lo, hi)`` as float64 arrays of one shape. None stands for no wall."""
-    try:
-        lo, hi = box
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"box must be a pair (lo, hi), each a number or one for each coordinate, "
-            f"got {checks.brief(box)}."
-        ) from error
-    if any(isinstance(wall, Tensor) and wall.requires_grad for wall in (lo, hi)):
-        raise ValueError("box requires grad, but the walls are constants. Detach it.")
-    lo, hi = (
-        checks.real_array("box", _without_none(wall, default), decimal=True)
-        for wall, default in ((lo, -math.inf), (hi, math.inf))
-    )
-    try:
-        lo, hi = np.broadcast_arrays(lo, hi)
-    except ValueError as error:
-        raise ValueError(
-            f"box has lo of shape {lo.shape} and hi of shape {hi.shape}. Give them one shape."
-        ) from error
-    if not (lo < hi).all():
-        raise ValueError(
-            f"box must be (lo, hi) with lo < hi in each coordinate, got {checks.brief(box)}."
-        )
-    return lo, hi
-
-
-def _without_none(wall: Any, default: float) -> Any:
-    if isinstance(wall, list | tuple):
-        return [_without_none(entry, default) for entry in wall]
-    return default if wall is None else wall
-
-
-def require_inside(name: str, values: Tensor, lo: Any, hi: Any) -> None:
-    """Refuse ``values`` that are not finite, or are outside the box by more than rounding."""
-    x = values.detach().cpu().numpy()
-    slack = np.minimum(ROUNDING * np.abs(x), 1e-3 * (hi - lo))
-    outside = ~(np.isfinite(x) & (x >= lo - np.nan_to_num(slack)) & (x <= hi + slack))
-    if outside.any():
-        where = tuple(map(int, np.argwhere(outside)[0]))
-        low, high = (np.broadcast_to(wall, x.shape)[where] for wall in (lo, hi))
-        raise ValueError(
-            f"{name} is {x[where]:g} at {where}, outside box=({low:g}, {high:g}). "
-            "Widen the box, or start from finite values in it."
-        )
+Index: TypeAlias = tuple[Tensor, ...]
 
 
 class Box:
@@ -74,13 +29,17 @@ class Box:
                 f"box has walls of shape {lo.shape}, which does not broadcast to y0's shape "
                 f"{tuple(y0.shape)}. Give box=(lo, hi), each a number or one for each coordinate."
             )
-        require_inside("y0", y0, lo, hi)
+        require_inside("y0", y0.numpy(force=True), lo, hi)
         self.rule = rule
         lower, upper = _rounded_inwards(lo, hi, y0)
         self._lo, self._hi = lower.expand_as(y0), upper.expand_as(y0)
         self._inverse_width, self._narrowest = 1 / (upper - lower), float((hi - lo).min())
-        # Only two walls bound the bridge's step, which it squares and cancels against its push.
-        self._needs_float64 = rule.uses_spread and bool(np.isinf(hi - lo).any())
+        #: The largest finite size among the walls and the widths.
+        self.scale = float(np.nan_to_num(np.abs([lo, hi, hi - lo]), posinf=0).max())
+        # The bridge rule squares an increment and cancels it against its push, which loses digits
+        # if it is long. Between two walls `pieces` keeps it short, but beside one nothing does.
+        is_open = rule.uses_spread and np.isinf(hi - lo).any()
+        self._dtype = widest_dtype(y0.device) if is_open else y0.dtype
 
     def admit(self, y0: Tensor) -> Tensor:
         """``y0`` with its rounding errors moved inside, and its gradient left whole."""
@@ -101,24 +60,41 @@ class Box:
         speed = _largest(drift * self._inverse_width * (noise != 0))
         return self.rule.pieces(dt, _largest(noise), 1, speed)
 
-    def near_walls(self, x: Tensor, increment: Tensor, spread: Tensor) -> tuple[Tensor, ...]:
-        """The indices of the entries that may touch a wall. All others move freely."""
-        x, increment = x.detach(), increment.detach()
-        if self.rule.uses_spread:
-            reach = increment.abs().add_(spread.detach().sqrt(), alpha=0.5)  # At least (r + |D|)/2.
-            lowest, highest = x - reach, reach.add_(x)
-        else:
-            lowest = highest = x + increment
+    def within(self, x: Tensor, reach: Tensor | None) -> Index:
+        """The indices of the entries that are outside the box, or can leave it within ``reach``."""
+        lowest, highest = (x, x) if reach is None else (x - reach, x + reach)
         return (lowest < self._lo).logical_or_(highest > self._hi).nonzero(as_tuple=True)
 
-    def step(self, near: tuple[Tensor, ...], x: Tensor, increment: Tensor, spread: Tensor) -> Step:
-        """The new position, ΔL⁻ and ΔL⁺ of the entries at the indices ``near``."""
-        x, increment, lo, hi = x[near], increment[near], self._lo[near], self._hi[near]
+    def on_each_wall(self, x: Tensor) -> list[Tensor]:
+        """``x`` moved onto its lower walls, and onto its upper ones, wherever it has them."""
+        return [torch.where(wall.isfinite(), wall, x) for wall in (self._lo, self._hi)]
+
+    def on_wall(self, x: Tensor) -> Tensor:
+        """Which entries are on a wall."""
+        return (x == self._lo).logical_or_(x == self._hi)
+
+    def nearer_wall(self, near: Index, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The wall nearer to each ``x``, for the entries ``near``, and the inward direction ±1."""
+        lo, hi = self._lo[near], self._hi[near]
+        lower = x - lo < hi - x
+        return torch.where(lower, lo, hi), 2 * lower - 1
+
+    def rounding(self, x: Tensor) -> Tensor:
+        """About eight units in the last place of ``x``, and never 0."""
+        eps = torch.finfo(x.dtype).eps
+        return 8 * eps * (x.abs() + eps * eps)
+
+    def just_inside(self, x: Tensor) -> Tensor:
+        """``x``, with the entries on a wall moved off it by `rounding`."""
+        inwards = (x == self._lo).to(x.dtype) - (x == self._hi).to(x.dtype)
+        return (x + inwards * self.rounding(x)).clamp(self._lo, self._hi)
+
+    def step(self, near: Index, x: Tensor, increment: Tensor, spread: Tensor) -> Step:
+        """The new position, ΔL⁻ and ΔL⁺ of the entries ``near``, which the tensors hold."""
+        lo, hi = self._lo[near], self._hi[near]
         if self.rule.step is walls.mirror:
             return _mirror(x, increment, lo, hi)
-        spread = spread[near]
-        if self._needs_float64:
-            increment = increment.double()
+        increment = increment.to(self._dtype)
         if not self.rule.uses_spread or spread.all():
             return self.rule.step(x, increment, spread, lo, hi)
         # Without noise the bridge is the projection, which has no square root of 0 to derive.
@@ -134,9 +110,12 @@ def _largest(values: Tensor) -> float:
 
 
 def _mirror(x: Tensor, increment: Tensor, lo: Tensor, hi: Tensor) -> Step:
-    """Folding measures from the walls, so far ones give way to near ones just out of reach."""
+    """`walls.mirror` measures from the walls, so a distant one would cost digits.
+
+    It is replaced by one just out of the step's reach.
+    """
     here = x.detach()
-    reach = 2 * increment.detach().abs() + here.abs()
+    reach = 2 * increment.detach().abs() + here.abs() + torch.finfo(x.dtype).tiny
     low, high = torch.maximum(lo, here - reach), torch.minimum(hi, here + reach)
     end, up, down = walls.mirror(x, increment, increment, low, high)
     return end, up * (low == lo), down

@@ -8,11 +8,11 @@ from graphon_mv import checks
 _STEPS_BETWEEN_SYNCS = 16
 
 
-def as_device(device: torch.device | str) -> torch.device:
-    """A device that exists here and has float64, which the statistics need."""
+def as_device(device: torch.device | str, dtype: torch.dtype = torch.float64) -> torch.device:
+    """A device that exists here and has ``dtype``."""
     try:
         chosen = torch.device(device)
-        torch.zeros(1, dtype=torch.float64, device=chosen).item()
+        torch.zeros(1, dtype=dtype, device=chosen).item()
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         reason = str(error).splitlines()[0]
         raise ValueError(

@@ -16,7 +16,38 @@ from graphon_mv.stepping import devices
 from graphon_mv.stepping.matrix_loop import TILE, move_tile, tile_count
 from graphon_mv.stepping.noise.brownian import Increments
 from graphon_mv.stepping.noise.laws import NoiseLaw, draw_uniforms, exponential, torch_generator
-from graphon_mv.stepping.walls import WallRule, inner_walls
+from graphon_mv.stepping.walls import WALL_RULES, WallRule, inner_walls
+from graphon_mv.tensors import widest_dtype
+
+
+def pnsgd_step(
+    w: Tensor,
+    g: Tensor,
+    z: Tensor,
+    tau: float,
+    scale: Tensor,
+    box: tuple[float, float],
+    rule: WallRule = WALL_RULES["projection"],
+    spread: Tensor | None = None,
+) -> Tensor:
+    """The PNSGD update: W ← clip(W - τ·g + σ·√τ·Z), with ``scale`` = σ·√τ.
+
+    g is DR(W) or an estimate of it, and Z has independent entries of variance 1. Only their upper
+    triangles are read. Another ``rule`` reflects in place of clipping. On the CPU,
+    `matrix_loop.move_tile` is the compiled twin of this function.
+    """
+    reach = _longest_increment(rule, box, w.dtype)
+    increment = (scale * z - tau * g).clamp(-reach, reach)
+    end, _, _ = rule.step(w, increment, increment if spread is None else spread, *box)
+    return end.triu() + end.triu(1).mT
+
+
+def _longest_increment(rule: WallRule, box: tuple[float, float], dtype: torch.dtype) -> float:
+    """The bridge rule adds a push to the increment, and two huge numbers would cancel to noise.
+
+    A longer increment than this ends at the wall all the same, so it is cut short.
+    """
+    return (box[1] - box[0]) / math.sqrt(torch.finfo(dtype).eps) if rule.uses_spread else math.inf
 
 
 @dataclass(frozen=True)
@@ -37,10 +68,6 @@ class Matrices(ABC):
         self.w, self._scheme = w, scheme
         self._walls = inner_walls(scheme.box, w.dtype)
         w.clamp_(*self._walls)
-        # The bridge cancels a step against its push. Longer ones end at the wall all the same,
-        # and would leave no digits.
-        reach = (scheme.box[1] - scheme.box[0]) / math.sqrt(torch.finfo(w.dtype).eps)
-        self._reach = reach if scheme.rule.uses_spread else math.inf
 
     @abstractmethod
     def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
@@ -69,7 +96,7 @@ class _Compiled(Matrices):
         tiles = len(w) * tile_count(w.shape[1])
         self._loop = Loop(move_tile, formulas, w.dtype, threads_for(w.numel() // 2), tiles)
         noise = self._loop.working_space(2, TILE**2, dtype=torch.float32)
-        limits = *self._walls, self._reach
+        limits = *self._walls, _longest_increment(scheme.rule, scheme.box, w.dtype)
         self._rest = self._key, *limits, scheme.noisy, scheme.rule.uses_spread, noise
         self._absent = np.empty((len(w), 0, 0), self._w.dtype)
         self._no_factors = self._absent, self._absent, self._absent.ravel()
@@ -94,22 +121,18 @@ class _OnTensors(Matrices):
         super().__init__(w, scheme)
         self._generator = torch_generator(rng, w.device)
         self._seed = self._generator.initial_seed()
-        self._upper = torch.ones(w.shape[1:], dtype=torch.bool, device=w.device).triu()
-        self._total = w.new_zeros((), dtype=torch.float64)
+        self._total = w.new_zeros((), dtype=widest_dtype(w.device))
 
     def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
-        scheme = self._scheme
-        increment = spread = -tau * slope.dense()
+        scheme, g, level, spread = self._scheme, slope.dense(), scale, None
         if scheme.increments is not None:
-            increment = increment + scale / math.sqrt(tau) * scheme.increments.between(t, t + tau)
-        elif scheme.noisy:
-            increment = increment + scale * scheme.noise.from_uniform(self._uniforms())
-        self._total += increment.triu().sum()
+            level, z = scale / math.sqrt(tau), scheme.increments.between(t, t + tau)
+        else:
+            z = scheme.noise.from_uniform(self._uniforms()) if scheme.noisy else scale * 0
         if scheme.rule.uses_spread:
             spread = 2 * scale**2 * exponential(self._uniforms())
-            increment = increment.clamp(-self._reach, self._reach)
-        end = scheme.rule.step(self.w, increment, spread, *self._walls)[0]
-        torch.where(self._upper, end, end.mT, out=self.w)
+        self._total += (tau * g).triu().sum()
+        self.w.copy_(pnsgd_step(self.w, g, z, tau, level, self._walls, scheme.rule, spread))
 
     def seek(self, step: int) -> None:
         self._generator.manual_seed(self._seed + step)

@@ -112,3 +112,34 @@ def test_bad_functionals_get_one_line(function, message):
 def test_bad_entrywise_functions_are_refused_at_once(function, message):
     with pytest.raises((TypeError, ValueError), match=message):
         gmv.entrywise(function)
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        lambda w: (w.mean().item() - 0.5) ** 2 - w.mean(),
+        lambda w: 0.001 * w.mean().detach() - w.mean() + 100,
+    ],
+    ids=["no slope at the start", "weak"],
+)
+def test_a_term_hidden_from_autograd_is_found_along_the_run(hidden):
+    problem = gmv.Problem(gmv.functional(hidden), 0.5, sigma=0, box=(0, 1))
+    with pytest.raises(ValueError, match="hides some of its argument"):
+        gmv.pnsgd(problem, 0.3, n=4, step=0.01)
+
+
+def test_values_may_leave_the_graph_where_that_changes_no_slope():
+    def soft_maximum(w):
+        degrees = w.mean(1)
+        top = degrees.max().item()
+        return top + (9 * (degrees - top)).exp().mean().log() / 9 + (w - 0.5).abs().mean()
+
+    def plain(w):
+        return (9 * w.mean(1)).exp().mean().log() / 9 + (w - 0.5).abs().mean()
+
+    problems = (
+        gmv.Problem(gmv.functional(fn), gmv.ripple, sigma=0.2, box=(0, 1))
+        for fn in (soft_maximum, plain)
+    )
+    first, second = (gmv.pnsgd(p, 1, n=24, step=1 / 64, rng=0).weights for p in problems)
+    assert abs(first - second).max() < 1e-10

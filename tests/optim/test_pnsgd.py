@@ -137,6 +137,26 @@ def test_a_state_dict_resumes_exactly(device):
         assert torch.equal(ours["params"][0], theirs["params"][0])
 
 
+def test_a_state_dict_kept_in_memory_rolls_back():
+    w = matrix()
+    optimizer = PNSGD([w], **NOISY)
+    saved = train(optimizer, 3).clone(), optimizer.state_dict()
+    first = train(optimizer, 4).clone()
+    for _ in range(2):
+        w.data.copy_(saved[0])
+        optimizer.load_state_dict(saved[1])
+        assert torch.equal(train(optimizer, 4), first)
+
+
+def test_float32_keeps_steps_below_its_rounding_and_resumes_them():
+    w = torch.full((2, 2), 1000.0, requires_grad=True)
+    optimizer = PNSGD([w], lr=1e-3, sigma=0, box=(1000, 1001))
+    for _ in range(100):
+        train(optimizer, 1, objective=lambda w: -0.01 * w.mean())
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert w[0, 1].item() == pytest.approx(1000.001, abs=4e-5)
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_goes_on_alone_and_alike(clone):
     optimizer = PNSGD([matrix()], **NOISY)

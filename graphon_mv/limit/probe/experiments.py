@@ -2,15 +2,21 @@
 
 A function of the graphon does not notice when cells are split, nor when noise that averages to
 zero is added to the entries. Everything here is in units of the box, so entries lie in [0, 1].
+
+A response that falls like 1/n halves with each doubling of n, and one that stays does not change.
+The ratios below lie between those two. They and the floors are empirical: the tests list the honest
+and the faulty functions that they have to tell apart.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import TypeAlias
 
 import numpy as np
 
 from graphon_mv.checks import Array
+from graphon_mv.errors import UndefinedError
 
 #: From an n×n matrix to the k kernels that a function gives for it, of shape (k, n, n).
 Field: TypeAlias = Callable[[Array], Array]
@@ -24,13 +30,20 @@ _FINE, _WIDE = 1e-4, 1e-2
 
 
 class Experiment:
-    """A ``field`` near the step graphon ``base``, relative to the field's own size there."""
+    """A ``field`` near the step graphon ``base``, relative to the field's own size there.
 
-    def __init__(self, field: Field, base: Array) -> None:
+    At a state at rest that size is 0, so ``scale_at`` may give another graphon to measure it at.
+    """
+
+    def __init__(self, field: Field, base: Array, scale_at: Array | None = None) -> None:
         self._field, self._base = field, base
         self._matrix = blow_up(base, SIZES[0])
         kernels = field(self._matrix)
         self._scale = np.abs(kernels).max(axis=(1, 2), keepdims=True)
+        if scale_at is not None:
+            with suppress(UndefinedError):
+                other = np.abs(field(blow_up(scale_at, SIZES[0])))
+                self._scale = np.maximum(self._scale, other.max(axis=(1, 2), keepdims=True))
         self._scale[self._scale == 0] = 1
         self._kernels = kernels / self._scale
 
@@ -79,12 +92,12 @@ class Experiment:
         return min(_rms(bend - 2 * self._kernels), 1e-6)
 
     def _slope(self, amplitude: float, size: int) -> Array:
-        matrix, signs = blow_up(self._base, size), _signs(size)
+        matrix, signs = blow_up(self._base, size), cancelling_signs(size)
         change = self.field(matrix + amplitude * signs) - self.field(matrix - amplitude * signs)
         return _block_means(signs * change) / (2 * amplitude)
 
     def _curvature(self, size: int) -> Array:
-        matrix, noise = blow_up(self._base, size), _WIDE * _signs(size)
+        matrix, noise = blow_up(self._base, size), _WIDE * cancelling_signs(size)
         change = self.field(matrix + noise) + self.field(matrix - noise) - 2 * self.field(matrix)
         return _block_means(change) / (2 * _WIDE**2)
 
@@ -106,6 +119,12 @@ def bases(size: int = BLOCKS) -> list[Array]:
     return [
         _WIDE + (1 - 2 * _WIDE) * base.clip(1e-3, 1 - 1e-3) for base in (even, even**5, 1 - even**5)
     ]
+
+
+def base_near(unit: Array) -> Array:
+    """``unit`` with room for the noise, and shaken so that no two degrees or eigenvalues tie."""
+    shake = 4 * _WIDE * (bases()[0] - 0.5)
+    return unit.clip(3.1 * _WIDE, 1 - 3.1 * _WIDE) + shake
 
 
 def blow_up(kernels: Array, size: int) -> Array:
@@ -154,7 +173,7 @@ def _keeps_moving(moves: Array) -> bool:
 
 
 @cache
-def _signs(size: int) -> Array:
+def cancelling_signs(size: int) -> Array:
     """Symmetric ±1 noise that sums to zero over each pair of neighbouring rows or columns."""
     signs = np.triu(np.random.default_rng(size).choice([-1.0, 1.0], (size // 2, size // 2)), 1)
     return np.kron(signs + signs.T, [[1, -1], [-1, 1]]).astype(np.int8)

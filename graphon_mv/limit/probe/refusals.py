@@ -4,30 +4,34 @@ The engines hand a function the mean Γ, where PNSGD hands it the noisy entries.
 averages, such as densities and degrees, but not for a term like ``(W**2).mean()``.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.errors import CallError, UnsuitableCellsError
+from graphon_mv.errors import UndefinedError, UnsuitableCellsError
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.step import equal_refinement
-from graphon_mv.limit.probe.experiments import SIZES, Experiment, Field, bases, changes_from_blocks
+from graphon_mv.graphons.step import block_widths, equal_refinement
+from graphon_mv.limit.probe import subjects
+from graphon_mv.limit.probe.experiments import (
+    BLOCKS,
+    SIZES,
+    Experiment,
+    base_near,
+    bases,
+    changes_from_blocks,
+)
+from graphon_mv.limit.probe.sigma_times import telling_times
+from graphon_mv.limit.probe.subjects import Subject
 from graphon_mv.objectives.functional import Functional
-from graphon_mv.objectives.objective import AtMean, Objective
+from graphon_mv.objectives.objective import Objective
 from graphon_mv.problem import Problem
 
-#: When σ is probed. Which times will be asked for is not known yet.
-_TIMES = 0, 0.003, 0.03, 0.15, 0.4, 0.75, 1.5, 3, 7, 20, 100, 1e4
-
 _ENTRIES = "depends on single entries, as (W**2).mean() does, so its limit would not be PNSGD's."
-_FUNCTIONAL_REMEDY = (
+_TERM_REMEDY = (
     "Move that term to entrywise() or to features=, or use .at_mean() to take it at Γ anyway."
 )
 _SIGMA_REMEDY = "Let it depend only on averages of gamma, such as densities and degrees."
@@ -35,47 +39,105 @@ _SPLITTING = (
     "changes when every cell is split, as W.sum() does, so it has no limit. Divide each sum over "
     "vertices by n, as in W.mean() and W @ W / n, and treat the diagonal like any other entry."
 )
+#: Graphons of a path are probed if they are this share of the box apart, in RMS. So a path costs
+#: about as much as the three test graphons, or less.
+_APART = 0.1
+#: For a caller that cannot know how far its system will be run.
+_LONG_HORIZON = 1e4
+_LABELS = Cells(block_widths(None, BLOCKS))
 
-_passed: WeakSet[Problem] = WeakSet()
-
-
-class _Undefined(ValueError):
-    """A function is not finite at a graphon that the run may never come near."""
-
-
-@dataclass(frozen=True)
-class _Subject:
-    """A user's function. ``field`` gives the kernels that the engines take from it: DₖF or σ."""
-
-    name: str
-    field: Field
-    #: The time, if it is σ.
-    time: float | None = None
+#: What has passed, by the `Drift` or the `Diffusion`, which the copies of a problem share.
+_passed: WeakKeyDictionary[object, set[Hashable]] = WeakKeyDictionary()
+_sigma_times: WeakKeyDictionary[object, dict[float, list[float]]] = WeakKeyDictionary()
 
 
 def refuse_hidden_entrywise_terms(
-    problem: Problem, cells: Cells | None = None, device: torch.device | str = "cpu"
+    problem: Problem,
+    cells: Cells | None = None,
+    device: torch.device | str = "cpu",
+    *,
+    observed: Iterable[Objective] = (),
+    horizon: float | None = None,
 ) -> None:
-    """Probe each `functional` of the objective on its own, and σ if it is a function.
+    """Probe the users' terms of the objective and of ``observed``, and σ up to ``horizon``.
 
     A function is refused if it depends on single entries, on the number of cells, or on chance.
     If ``cells`` are the few blocks of the start, it must not depend on the labels either.
     """
-    subjects = list(_subjects(problem, device))
-    if subjects and problem not in _passed:
-        for subject in subjects:
+    found = subjects.terms(problem, observed, device)
+    if problem.diffusion.depends_on_time:
+        found += [subjects.sigma_at(problem, t, device) for t in _times(problem, horizon, device)]
+    for subject in found:
+        for _ in _once(problem, subject, "test graphons"):
             _probe(subject)
-        _passed.add(problem)
     own = problem.initial.widths
     if cells is not None and own is not None and cells.size == len(own) < SIZES[0]:
-        for subject in subjects:
-            _probe_blocks(subject, len(equal_refinement(cells.widths, subject.name)))
+        for subject in found:
+            if subject.is_sigma or isinstance(subject.source, Functional):
+                size = len(equal_refinement(cells.widths, subject.name))
+                for _ in _once(problem, subject, size):
+                    _probe_blocks(subject, size)
 
 
-def _probe(subject: _Subject) -> None:
+def refuse_along_path(
+    problem: Problem,
+    cells: Cells,
+    times: Array,
+    gamma: Array,
+    observed: Iterable[Objective] = (),
+    device: torch.device | str = "cpu",
+) -> None:
+    """Probe near the graphons that a run met: the packed ``gamma``, of shape (time, cells).
+
+    A term may be hidden only there, as in ``(W.mean() - 0.9).relu() * (W**2).mean()``.
+    """
+    observed = list(observed)
+    refuse_hidden_entrywise_terms(problem, None, device, observed=observed, horizon=times[-1])
+    found = subjects.terms(problem, observed, device)
+    if not found and not problem.diffusion.depends_on_graphon:
+        return
+    values, weights = problem.initial.atoms(*_LABELS.labels, 4)
+    path = np.vstack([(values * weights).sum(axis=1), gamma[:, cells.at(*_LABELS.labels)]])
+    path = _LABELS.unpack((path - problem.box[0]) / problem.width)
+    for t, unit in _spaced(np.append(0, times), path):
+        noise = [subjects.sigma_at(problem, t, device)] * problem.diffusion.depends_on_graphon
+        for subject in found + noise:
+            for _ in _once(problem, subject, unit.round(2).tobytes()):
+                with suppress(UndefinedError):
+                    experiment = Experiment(subject.field, base_near(unit), scale_at=bases()[0])
+                    _require_averages(subject, experiment)
+
+
+def _once(problem: Problem, subject: Subject, test: Hashable) -> Iterator[None]:
+    """A loop of one round, or of none if that round has come to its end before."""
+    passed = _passed.setdefault(problem.diffusion if subject.is_sigma else problem.drift, set())
+    if (key := (subject.source, problem.box, test)) not in passed:
+        yield
+        passed.add(key)
+
+
+def _times(problem: Problem, horizon: float | None, device: torch.device | str) -> list[float]:
+    """When to probe σ. Without a horizon, that of an earlier call stands in, or else a long one."""
+    known = _sigma_times.setdefault(problem.diffusion, {})
+    if horizon is None:
+        horizon = max(known, default=_LONG_HORIZON)
+    if horizon not in known:
+        known[horizon] = telling_times(problem, horizon, device)
+    return known[horizon]
+
+
+def _spaced(times: Array, path: Array) -> Iterator[tuple[float, Array]]:
+    """The two ends of a path, and the places where it has moved on from the last one chosen."""
+    last = None
+    for k, unit in enumerate(path):
+        if last is None or k + 1 == len(path) or np.square(unit - last).mean() > _APART**2:
+            yield float(times[k]), (last := unit)
+
+
+def _probe(subject: Subject) -> None:
     tried = 0
     for base in bases():
-        with suppress(_Undefined):
+        with suppress(UndefinedError):
             experiment = Experiment(subject.field, base)
             if experiment.is_random():
                 raise ValueError(
@@ -84,73 +146,26 @@ def _probe(subject: _Subject) -> None:
                 )
             if experiment.feels_splitting():
                 raise ValueError(f"{subject.name} {_SPLITTING}")
-            is_sigma = subject.time is not None
-            if experiment.feels_entries() or (is_sigma and experiment.feels_variance()):
-                remedy = _SIGMA_REMEDY if is_sigma else _FUNCTIONAL_REMEDY
-                raise ValueError(f"{subject.name} {_ENTRIES} {remedy}")
+            _require_averages(subject, experiment)
             tried += 1
-    if not tried and not subject.time:  # A schedule for σ need not outlast the run.
+    if not tried and (isinstance(subject.source, Functional) or subject.source == 0):
         raise ValueError(
             f"{subject.name} is not finite on graphons that span the box, so it cannot be checked "
             "for entrywise terms. Narrow the box to where it is defined."
         )
 
 
-def _probe_blocks(subject: _Subject, size: int) -> None:
-    with suppress(_Undefined):
+def _require_averages(subject: Subject, experiment: Experiment) -> None:
+    if experiment.feels_entries() or (subject.is_sigma and experiment.feels_variance()):
+        remedy = _SIGMA_REMEDY if subject.is_sigma else _TERM_REMEDY
+        raise ValueError(f"{subject.name} {_ENTRIES} {remedy}")
+
+
+def _probe_blocks(subject: Subject, size: int) -> None:
+    with suppress(UndefinedError):
         if size < SIZES[0] and changes_from_blocks(subject.field, size):
             raise UnsuitableCellsError(
                 f"{subject.name} varies with the labels inside the start's blocks, so the limit "
                 f"is not constant on them.",
                 f"Pass resolution={SIZES[0]} or more.",
             )
-
-
-def _subjects(problem: Problem, device: torch.device | str) -> Iterator[_Subject]:
-    def field(function: Callable[[Tensor], list[Tensor]], unit: Array) -> Array:
-        with torch.no_grad():
-            matrix = torch.from_numpy(problem.box[0] + problem.width * unit).to(device)
-            kernels = torch.stack([kernel.expand_as(matrix) for kernel in function(matrix)])
-        if not kernels.isfinite().all():
-            raise _Undefined
-        return kernels.cpu().numpy()
-
-    for part in dict.fromkeys(_functionals(problem.objective)):
-        yield _Subject(str(part), partial(field, partial(_partials, part, problem.width)))
-    if problem.diffusion.depends_on_time:
-        for t in _TIMES:
-            name = f"sigma at t = {t:g}" if t else "sigma"
-            yield _Subject(name, partial(field, partial(_sigma, problem.diffusion.given, t)), t)
-
-
-def _functionals(objective: Objective) -> Iterator[Functional]:
-    if isinstance(objective, Functional):
-        yield objective
-    elif not isinstance(objective, AtMean):
-        for part in objective.parts:
-            yield from _functionals(part)
-
-
-def _partials(functional: Functional, width: float, matrix: Tensor) -> list[Tensor]:
-    """Each DₖF, and F. A partial is added to F as a yardstick, since F itself may be near 0."""
-    moments = {feature: feature(matrix) for feature in functional.features}
-    try:
-        partials = list(functional.partials_at(moments, None).values())
-        return [*partials, functional.value_at(moments, None) + width * partials[0]]
-    except CallError as error:
-        raise ValueError(
-            f"{error} The limit engines try it at several sizes, unless you add .at_mean()."
-        ) from error
-
-
-def _sigma(sigma: Callable[..., Any], t: float, gamma: Tensor) -> list[Tensor]:
-    try:
-        level = sigma(torch.tensor(t, dtype=torch.float64), gamma.clone())
-        return [torch.as_tensor(level, dtype=gamma.dtype, device=gamma.device).expand_as(gamma)]
-    except Exception as error:
-        if t > 0:
-            raise _Undefined from error
-        raise ValueError(
-            f"sigma must work for a gamma of any size, but for shape {tuple(gamma.shape)} it "
-            f"gave: {error}. Build its result from len(gamma)."
-        ) from error

@@ -1,11 +1,12 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
 import graphon_mv as gmv
-from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
+from graphon_mv.limit.probe.refusals import refuse_along_path, refuse_hidden_entrywise_terms
 
 
 def triangles(w):
@@ -174,7 +175,10 @@ def test_noise_may_depend_on_time_and_averages(sigma):
         (lambda t, gamma: torch.where(gamma > 0.5, 0.2, 0.3), "single entries"),
         (lambda t, gamma: gamma.max(), "single entries"),
         (lambda t, gamma: 0.2 + t * gamma, "single entries"),
-        (lambda t, gamma: gamma if t > 5 else 0.2, "sigma at t = 7 depends on single entries"),
+        (
+            lambda t, gamma: gamma if t > 5 else 0.2,
+            "sigma at t = [5-9].* depends on single entries",
+        ),
         (lambda t, gamma: 0.01 * gamma.sum(), "every cell is split"),
         (lambda t, gamma: 0.2 + gamma.mean() * torch.eye(len(gamma)), "every cell is split"),
     ],
@@ -210,8 +214,50 @@ def test_the_verdict_is_remembered_without_keeping_the_problem():
     probed = problem(gmv.functional(lambda w: calls.append(len(w)) or w.mean()))
     refuse_hidden_entrywise_terms(probed)
     count, reference = len(calls), weakref.ref(probed)
-    refuse_hidden_entrywise_terms(probed)
+    refuse_hidden_entrywise_terms(probed.replace(sigma=0), probed.cells(8))
     assert 0 < count == len(calls)
     del probed
     gc.collect()
     assert reference() is None
+
+
+def test_sigma_is_probed_over_the_horizon_and_no_further():
+    def windowed():
+        return problem(sigma=lambda t, g: 0.2 + g * ((t - 4.3).abs() < 0.01) + g @ g / len(g))
+
+    refuse_hidden_entrywise_terms(early := windowed(), horizon=4)
+    refuse_hidden_entrywise_terms(early)
+    with pytest.raises(ValueError, match=r"sigma at t = 4\.(29|3).* single entries"):
+        refuse_hidden_entrywise_terms(windowed(), horizon=10)
+
+
+def probe_path(probed, *levels, observed=()):
+    gamma = np.array(levels)[:, None]
+    refuse_along_path(probed, probed.cells(), np.arange(1.0, 1 + len(gamma)), gamma, observed)
+
+
+def test_a_term_that_is_hidden_only_near_the_path():
+    term = gmv.functional(lambda w: (0.05 - (w.mean() - 0.33).abs()).relu() * (w**2).mean())
+    probe_path(problem(term), 0.6, 0.9)
+    for start, levels in (0.33, [0.9]), (0.5, [0.33, 0.1]):
+        with pytest.raises(ValueError, match="single entries"):
+            probe_path(problem(term, initial=start), *levels)
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_functions_of_the_graphon_pass_at_constants_and_walls(name):
+    probe_path(problem(gmv.functional(HONEST[name])), 0.0, 0.6, 1.0)
+
+
+def test_observed_terms_and_subclasses_are_probed():
+    class Ridge(gmv.Objective):
+        def evaluate(self, kernels):
+            return kernels.mean(kernels.like**2)
+
+        def add_partials(self, kernels, weight, partials):
+            partials.add(self.features[0], weight, 2 * kernels.like)
+
+    for term in Ridge(), gmv.functional(HIDDEN["square"]):
+        with pytest.raises(ValueError, match="single entries"):
+            refuse_hidden_entrywise_terms(problem(), observed=[gmv.edge() + term])
+        probe(term.at_mean())

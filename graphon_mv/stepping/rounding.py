@@ -1,0 +1,31 @@
+"""When float32 is too coarse for a run of small steps."""
+
+import math
+from typing import Any
+
+import torch
+
+#: The share of the box that rounding may add up to. It is a bound that needs every error to have
+#: one sign, and it lets 84,000 steps without noise pass in the box (0, 1).
+_MOST_LOST = 0.005
+
+
+def is_dithered(noise: Any, size: Any, dtype: torch.dtype) -> Any:
+    """Whether a step's ``noise`` σ·√τ is ten times the rounding of a state of this ``size``.
+
+    The rounding errors are then independent, with mean 0. Otherwise they can all add up.
+    """
+    return noise > 5 * torch.finfo(dtype).eps * size
+
+
+def loses_steps(
+    dtype: torch.dtype, box: tuple[float, float], sigma: float, tau: float, steps: float
+) -> bool:
+    """Whether the rounding errors of so many ``steps`` of length τ could show in the result."""
+    if dtype != torch.float32:
+        return False
+    lo, hi = map(float, box)
+    size = max(abs(lo), abs(hi))
+    rounding = torch.finfo(dtype).eps * size / 2
+    dithered = is_dithered(sigma * math.sqrt(tau), size, dtype)
+    return rounding * (math.sqrt(steps) if dithered else steps) > _MOST_LOST * (hi - lo)

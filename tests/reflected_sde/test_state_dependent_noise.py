@@ -1,0 +1,138 @@
+import math
+
+import pytest
+import torch
+
+import graphon_mv as gmv
+
+SCHEMES = ["bridge", "mirror", "projection"]
+F32, F64 = torch.float32, torch.float64
+
+
+class SDE:
+    noise_type, sde_type = "diagonal", "ito"
+
+    def __init__(self, f, g):
+        self.f, self.g = lambda t, y: f(y), lambda t, y: g(y)
+
+
+class Joint:
+    noise_type, sde_type = "diagonal", "ito"
+
+    def __init__(self, f, g):
+        self.f_and_g = lambda t, y: (f(y), g(y))
+
+
+def run(f, g, start, box, batch=20_000, dtype=F64, kind=SDE, **options):
+    y0 = start if torch.is_tensor(start) else torch.full((batch, 1), start, dtype=dtype)
+    return gmv.sdeint(kind(f, g), y0, [0, 1], box=box, **{"dt": 0.02, "rng": 0} | options)
+
+
+def errors_off(samples, expected, bias=0.0):
+    samples = samples.detach().double()
+    return (abs(samples.mean() - expected) - bias) / (samples.std() / samples.numel() ** 0.5)
+
+
+def wright_fisher(y):
+    return (y * (1 - y)).sqrt()
+
+
+@pytest.mark.parametrize("scheme", ["bridge", "mirror"])
+def test_wright_fisher_is_a_martingale_without_local_time(scheme):
+    ys, up, down = run(
+        torch.zeros_like, wright_fisher, 0.1, (0, 1), scheme=scheme, local_times=True
+    )
+    assert errors_off(ys[-1], 0.1) < 4.5
+    assert errors_off(ys[-1] * (1 - ys[-1]), 0.09 / math.e, bias=0.002) < 4.5
+    assert max(up.max(), down.max()) < 1e-12
+    assert (ys[-1] == 0).double().mean() > 0.7
+
+
+@pytest.mark.parametrize(("scheme", "right"), [("bridge", 1), ("mirror", 1), ("projection", 0)])
+def test_the_mean_of_cox_ingersoll_ross(scheme, right):
+    ys = run(lambda y: 0.04 - y, lambda y: 0.5 * y.sqrt(), 0.04, (0, None), 40_000, scheme=scheme)
+    assert (errors_off(ys[-1], 0.04) < 4.5) == right
+
+
+@pytest.mark.parametrize(
+    ("g", "start", "box", "dtype"),
+    [
+        (lambda y: ((y - 0.7) * (1.3 - y)).sqrt(), 0.76, (0.7, 1.3), F32),
+        (lambda y: (math.pi * y).sin().sqrt() / 2, 0.9, (0, 1), F64),
+        (lambda y: (-y).sqrt(), -0.1, (None, 0), F32),
+        (lambda y: y**0.75, 0.02, (0, None), F64),
+        (lambda y: 0.4 * (y > 0), 0.1, (0, 9), F64),
+    ],
+    ids=["inexact walls", "inexact zero", "upper wall", "another power", "absorption"],
+)
+def test_other_noise_that_vanishes_at_a_wall(g, start, box, dtype):
+    ys, up, down = run(torch.zeros_like, g, start, box, 5000, dtype, local_times=True)
+    assert errors_off(ys[-1], start) < 4.5
+    assert max(up.max(), down.max()) < 1e-5
+
+
+def test_a_drift_out_of_the_box_is_taken_up_by_a_wall_without_noise():
+    ys, up, _ = run(lambda y: 0 * y - 1, torch.sqrt, 0.2, (0, None), 5000, local_times=True)
+    assert errors_off(ys[-1] - up[-1], 0.2 - 1) < 4.5
+    assert ys[-1].mean() < 0.01
+
+
+def test_noise_that_is_small_but_not_zero_at_a_wall_reflects():
+    """log(Y + 0.2) is then Brownian motion without drift, reflected at its start."""
+    ys = run(lambda y: (y + 0.2) / 2, lambda y: y + 0.2, 0.0, (0, None))
+    assert errors_off(((ys[-1] + 0.2) / 0.2).log(), math.sqrt(2 / math.pi), bias=0.01) < 4.5
+
+
+def test_noise_that_is_undefined_on_the_wall_is_taken_beside_it():
+    ys = run(torch.zeros_like, lambda y: y / y, 0.1, (0, None), 100)
+    torch.testing.assert_close(ys, run(torch.zeros_like, torch.ones_like, 0.1, (0, None), 100))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_additive_noise_is_called_on_the_walls_only_once(scheme):
+    calls = []
+    run(torch.neg, lambda y: calls.append(0) or 0 * y + 0.5, 0.0, (0, 1), 50, scheme=scheme)
+    assert 50 <= len(calls) <= 52
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [(F32, SDE), (F64, Joint)])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_gradients_of_a_mean_with_a_closed_form(scheme, dtype, kind):
+    """Euler's mean is θ + (y₀ - θ)·0.95²⁰, whatever the size c of the noise."""
+    y0, level, c = (torch.full((4000, 1), v, dtype=dtype).requires_grad_() for v in (0.2, 0.1, 0.5))
+    f, g = lambda y: level - y, lambda y: (c * y * (1 - y)).sqrt()
+    run(f, g, y0, (0, 1), scheme=scheme, dt=0.05, kind=kind)[-1].sum().backward()
+    assert all(leaf.grad.isfinite().all() for leaf in (y0, level, c))
+    if scheme != "projection":
+        for leaf, slope in (y0, 0.95**20), (level, 1 - 0.95**20), (c, 0):
+            assert errors_off(leaf.grad, slope) < 4.5
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_gradients_from_the_wall_and_through_another_coordinate(scheme):
+    y0 = torch.tensor([[0.0, 1.0]] * 50, dtype=F64, requires_grad=True)
+    mask = torch.tensor([1.0, 0.0])
+    f, g = lambda y: 0.02 * mask - y, lambda y: y[:, :1].sqrt() * (mask + (1 - mask) * y)
+    run(f, g, y0, ([0, None], None), scheme=scheme, dt=0.1)[-1].sum().backward()
+    assert y0.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_gradients_against_finite_differences(scheme):
+    def end(y0, level, c):
+        f, g = lambda y: level - y, lambda y: (c * y).sqrt()
+        return run(f, g, y0, (0, 1), scheme=scheme, dt=0.1)[-1]
+
+    values = [[0.01], [0.05], [0.1], [0.9], [0.97], [0.02]], 0.05, 0.5
+    inputs = [torch.tensor(value, dtype=F64, requires_grad=True) for value in values]
+    assert torch.autograd.gradcheck(end, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("box", [(0, None), (1000, 1001), (None, 1000.00390625)])
+def test_float32_keeps_a_drift_below_its_rounding(box, scheme):
+    options = {"dt": 0.002, "scheme": scheme, "local_times": True}
+    ys, _, down = run(lambda y: 0 * y + 0.01, torch.zeros_like, 1000.0, box, 1, F32, **options)
+    end = min(1000.01, box[1] or math.inf)
+    assert ys[-1].item() == pytest.approx(end, abs=2e-4)
+    assert down[-1].item() == pytest.approx(1000.01 - end, abs=2e-4)
