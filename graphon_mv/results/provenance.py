@@ -1,5 +1,6 @@
 """What a result records about how it was made."""
 
+import contextlib
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -44,6 +45,8 @@ def storable(value: Any) -> Any:
     if isinstance(value, int | float | str | np.number):
         return value
     if isinstance(value, tuple | list | range | np.ndarray):
-        return np.asarray(value)
+        with contextlib.suppress(TypeError, ValueError):  # Its items may differ in length or kind.
+            if (array := np.asarray(value)).dtype.kind in "biufU":
+                return array
     is_function = callable(value) and not isinstance(value, Objective)
     return function_name(value) if is_function else str(value)
