@@ -158,6 +158,8 @@ RUN = result(kernels(3, 4))
         (kernels(3, 4), {}, r"a holds several kernels but no times. Pass \(times, kernels\)"),
         (([0, 1], kernels(3, 4)), {}, "a must pair its 2 times"),
         (([1, 0], kernels(2, 4)), {}, "a's times must increase"),
+        (((0, 1), (0.2, 0.4)), {}, "a is not symmetric"),
+        (xr.concat([RUN, RUN], "time", data_vars="all"), {}, "must be distinct numbers"),
         (RUN.drop_vars("weights"), {}, "keep_weights=True"),
         (RUN.drop_vars("time"), {}, "a has no times"),
         (RUN.isel(x=0), {}, "two dimensions of vertices"),
@@ -180,7 +182,10 @@ def test_mistakes_are_named(a, options, message):
         (([0, 1], [0.2, 0.4]), [0.2, 0.4]),
         ((range(3), np.array([0.2, 0.4, 0.5])), [0.2, 0.4, 0.5]),
         ((1, 0.2), [0.2]),
+        (([0, 0.5], [0.5, 0.4]), [0.5, 0.4]),
+        ((np.array([0, 1]), torch.tensor([1, 0])), [1, 0]),
         (((0, 1), (1, 0)), 0.5),
+        ([[0, 0.5], [0.5, 0.4]], 0.35),
     ],
 )
 def test_a_number_among_the_kernels_is_a_constant(pair, means):

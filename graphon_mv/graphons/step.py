@@ -86,7 +86,7 @@ def symmetric_matrix(name: str, value: Any) -> Array:
     """A finite symmetric float64 copy of ``value``. Asymmetry at rounding level is averaged out."""
     if len(getattr(value, "shape", ())) == 2:  # A sparse matrix may be too large to make dense.
         require_dense(name, math.prod(value.shape))
-    matrix = real_array(name, in_row_order(value))
+    matrix = real_array(name, in_row_order(value, name))
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
         remedy = " Pick one of the stack, such as its last." if matrix.ndim > 2 else ""
         raise ValueError(f"{name} must be a square matrix, got shape {matrix.shape}.{remedy}")

@@ -1,4 +1,4 @@
-"""What the coordinates of a DataArray or a DataFrame say about its matrix."""
+"""What the names on a DataArray's or a DataFrame's axes say about its matrix."""
 
 from typing import Any
 
@@ -19,34 +19,63 @@ def widths_of(kernel: Any, name: str = "graphon") -> Array | None:
                 f"{name} has lost its width coordinate, as when results on different grids are "
                 "subtracted. Use compare(), or pass its .values if the cells are equal."
             )
-        if _column_order(*map(kernel.get_index, _vertices(kernel))):
-            raise ValueError(
-                f"{name} names its columns in another order than its rows. Sort both, with .sortby."
-            )
+        _require_one_order(kernel, name)
         return None
     if not np.array_equal(kernel.coords.get("x", ()), kernel.coords.get("y", ())):
         raise ValueError(f"{name} has other cells in x than in y. Select the same ones in both.")
+    _require_one_order(kernel, name)
     widths = kernel.coords["width"].to_numpy()
+    if widths.ndim > 1:
+        raise ValueError(f"{name} joins results whose widths differ. Select one of them.")
     return widths / widths.sum()  # A sub-block of a result is a graphon of its own.
 
 
-def in_row_order(matrix: Any) -> Any:
+def in_row_order(matrix: Any, name: str = "graphon") -> Any:
     """A DataFrame with its columns put in the order of its rows. Anything else is unchanged."""
+    if checks.is_instance(matrix, "xarray", "DataArray"):
+        _require_one_order(matrix, name)
     if not checks.is_instance(matrix, "pandas", "DataFrame"):
         return matrix
-    order = _column_order(matrix.index, matrix.columns)
+    order = _column_order(matrix.index, matrix.columns, name)
     return matrix.iloc[:, order] if order else matrix
 
 
-def _vertices(kernel: Any) -> list[str]:
-    return [dim for dim in kernel.dims if dim not in ("replica", "time")][-2:]
+def _require_one_order(kernel: Any, name: str) -> None:
+    vertices = [dim for dim in kernel.dims if dim not in ("replica", "time")][-2:]
+    names = [kernel.indexes[dim] for dim in vertices if dim in kernel.indexes]
+    if len(names) == 2 and _column_order(names[0], names[1], name):
+        raise ValueError(
+            f"{name} names its columns in another order than its rows. Sort both, with .sortby."
+        )
 
 
-def _column_order(rows: Any = (), columns: Any = ()) -> list[int] | None:
-    """The column of each row, if they have the same names in different orders."""
-    # As text, because a CSV file gives numbers for the rows' names and text for the columns'.
-    rows, columns = list(map(str, rows)), list(map(str, columns))
-    place = {column: k for k, column in enumerate(columns)}
-    if rows == columns or len(place) < len(columns) or sorted(rows) != sorted(columns):
+def _column_order(rows: Any, columns: Any, name: str) -> list[int] | None:
+    """The column of each row, or None if it is the one in the same place.
+
+    Rows and columns must name the same vertices, unless one axis has no names at all.
+    """
+    if rows.equals(columns):
         return None
-    return [place[row] for row in rows]
+    down, across = list(map(_as_name, rows)), list(map(_as_name, columns))
+    place = {column: k for k, column in enumerate(across)}
+    is_unnamed = (_only_counts(rows) or _only_counts(columns)) and place.keys().isdisjoint(down)
+    if down == across or is_unnamed:
+        return None
+    if len(place) < len(across) or sorted(down) != sorted(across):
+        raise ValueError(
+            f"{name} has the rows {checks.brief(rows.tolist())} but the columns "
+            f"{checks.brief(columns.tolist())}. Both must name the same vertices, once each. For a "
+            "list of edges use networkx.from_pandas_edgelist; to ignore the names, .to_numpy()."
+        )
+    return [place[row] for row in down]
+
+
+def _as_name(label: Any) -> str:
+    """Text, because a CSV file gives numbers for the rows' names and text for the columns'."""
+    return str(label).strip().removesuffix(".0")
+
+
+def _only_counts(axis: Any) -> bool:
+    """Whether this is the numbering 0, 1, … that pandas gives to an axis without names."""
+    is_range = checks.is_instance(axis, "pandas", "RangeIndex")
+    return is_range and axis.name is None and (axis.start, axis.step) == (0, 1)

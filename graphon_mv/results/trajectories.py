@@ -102,6 +102,11 @@ def _from_data_array(data: xr.DataArray, name: str) -> Trajectory:
     times = None
     if "time" in data.coords:
         times = checks.real_array(f"{name}.time", data["time"], decimal=True).reshape(-1)
+        if len(np.unique(times)) < len(times) or not np.isfinite(times).all():
+            raise ValueError(
+                f"{name} has the times {checks.brief(times.tolist())}, which must be distinct "
+                "numbers. A continued run starts at 0 again: shift its times to join it on."
+            )
     replicas = data["replica"].to_numpy() if "replica" in data.dims else None
     widths = widths_of(data, name)
     labelled = "label" in data.coords and bool((data[vertices[0]].diff(vertices[0]) > 0).all())
@@ -111,13 +116,10 @@ def _from_data_array(data: xr.DataArray, name: str) -> Trajectory:
 
 
 def _is_pair(data: Any) -> bool:
-    """Two rows of two numbers are a matrix if they are symmetric, and else times and constants."""
+    """A tuple of two is ``(times, kernels)``, unless it is a matrix written wholly in tuples."""
     if not isinstance(data, tuple) or len(data) != 2:
         return False
-    square = all(_depth(row) == 1 and len(row) == 2 for row in data)
-    if square and np.isclose(float(data[0][1]), float(data[1][0])):
-        return False
-    return _depth(data[0]) <= 1 or _depth(data[1]) >= 2
+    return not all(isinstance(row, tuple) and len(row) == 2 and _depth(row) == 1 for row in data)
 
 
 def _from_pair(times: Any, kernels: Any, name: str) -> Trajectory:
