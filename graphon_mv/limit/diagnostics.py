@@ -5,15 +5,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.equilibrium.stationary import constant_diffusion
-from graphon_mv.limit.fingerprint import fingerprint
-from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.fingerprint import differing_part
 from graphon_mv.problem import Problem, require_problem
-from graphon_mv.results.provenance import provenance
 
-#: A density whose two runs differ by more than this many tolerances is not resolved.
-_SLACK = 1000
+#: A density is not resolved if ``density_error`` is over this many tolerances, or over
+#: ``_ROUGHEST``. The tolerance is for Γ, and a density's values at the walls converge more slowly,
+#: so a smaller factor would refuse ordinary results and a larger one pass rougher ones.
+_SLACK, _ROUGHEST = 1000, 0.03
 
 
 def free_energy(problem: Problem, result: xr.Dataset) -> xr.DataArray:
@@ -24,7 +23,7 @@ def free_energy(problem: Problem, result: xr.Dataset) -> xr.DataArray:
     problem : Problem
         Its ``sigma`` must be a positive number.
     result : xarray.Dataset
-        From `solve_fokker_planck` or `stationary` for that problem.
+        From `solve_fokker_planck` or `stationary` for that problem, or one such run of a `sweep`.
 
     Returns
     -------
@@ -69,44 +68,50 @@ def velocity(problem: Problem, result: xr.Dataset) -> xr.Dataset:
 def _require(problem: Problem, result: Any, user: str, variables: tuple[str, ...]) -> None:
     if not isinstance(result, xr.Dataset):
         raise TypeError(f"result must be a whole xarray.Dataset, got {type(result).__name__}.")
-    missing = [name for name in variables if name not in result]
-    if missing or "fingerprint" not in result.attrs:
-        source = result.attrs.get("engine", "elsewhere")
+    if any(name not in result for name in variables) or _setting(result, "fingerprint") is None:
         raise ValueError(
-            f"{user} needs the density of X, which this result from {source} does not carry. "
+            f"{user} needs the density of X, which this result from "
+            f"{_setting(result, 'engine') or 'elsewhere'} does not carry. "
             "Pass a whole result of solve_fokker_planck or stationary."
         )
-    if any(result.sizes.get(axis) != result.attrs["resolution"] for axis in "xy"):
+    if np.ndim(_setting(result, "fingerprint")) > 1 or result["width"].ndim > 1:
+        raise ValueError("result holds runs of several problems. Select the one of this problem.")
+    is_square = result["x"].ndim == 1 and np.array_equal(result["x"], result["y"])
+    if not is_square or not np.isclose(result["width"].to_numpy().sum(), 1, rtol=1e-9):
         raise ValueError(
             f"result is a slice in x or y. Call {user} first, and slice what it gives."
         )
     _require_same_problem(problem, result)
     if "density_error" in result:
-        share = result.attrs["tolerance"] / problem.width
-        _require_resolved(result, user, min(_SLACK * share, 0.03))
+        share = np.min(_setting(result, "tolerance")) / problem.width
+        _require_resolved(result, user, min(_SLACK * share, _ROUGHEST))
+
+
+def _setting(result: xr.Dataset, name: str) -> Any:
+    """An attribute of a run, or None. In a sweep, one that the runs do not share is a variable."""
+    for key in f"run_{name}", name:
+        if key in result.attrs:
+            return result.attrs[key]
+        if key in result.variables:
+            return result[key].to_numpy()
+    return None
 
 
 def _require_same_problem(problem: Problem, result: xr.Dataset) -> None:
-    expected = provenance("", problem)
-    names = ["objective", "box"] + ["sigma"] * (result.attrs["engine"] != "gradient_flow")
-    different = [name for name in names if not np.array_equal(expected[name], result.attrs[name])]
-    if not different:
-        stored = result.attrs["fingerprint"]
-        marks = fingerprint(MeanField(problem, Cells(result["width"].to_numpy())), stored[0])
-        if not np.allclose(marks[:3], stored[:3], rtol=1e-9, atol=0, equal_nan=True):
-            different = ["objective"]
-        elif "sigma" in names and not np.allclose(marks, stored, rtol=1e-9, atol=0, equal_nan=True):
-            different = ["sigma"]
-    if different:
-        name = different[0]
+    box, stored = _setting(result, "box"), _setting(result, "fingerprint")
+    with_sigma = str(_setting(result, "engine")) != "gradient_flow"  # A flow ignores the noise.
+    if part := differing_part(
+        problem, result["width"].to_numpy(), box, stored, with_sigma=with_sigma
+    ):
+        was = f", {result.attrs[part]}," if part in result.attrs else ""
         raise ValueError(
-            f"result belongs to another problem: its {name}, {result.attrs[name]}, is not the "
-            f"problem's {expected[name]}. Pass the problem that it was computed from."
+            f"result belongs to another problem: its {part}{was} is not that of {problem}. "
+            "Pass the problem that it was computed from."
         )
 
 
 def _require_resolved(result: xr.Dataset, user: str, limit: float) -> None:
-    times, errors = np.ravel(result["time"]), np.ravel(result["density_error"])
+    errors, times = map(np.ravel, xr.broadcast(result["density_error"], result["time"]))
     unresolved = ~(errors <= limit)
     if unresolved.any():
         raise ValueError(

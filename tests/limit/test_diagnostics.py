@@ -4,6 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphon_mv as gmv
+from graphon_mv.graphons.cells import Cells
+from graphon_mv.limit.fingerprint import fingerprint
+from graphon_mv.limit.mean_field import MeanField
 
 from reference import reflected_density, turan
 
@@ -113,3 +116,47 @@ def test_a_density_that_is_too_sharp_is_refused():
 def test_a_flow_has_no_free_energy():
     with pytest.raises(ValueError, match="solve_fokker_planck or stationary"):
         gmv.free_energy(RISING, gmv.gradient_flow(RISING, 1))
+
+
+def test_the_same_problem_in_other_words_is_accepted(rising):
+    twin = gmv.Problem(gmv.edge() - 2 * gmv.edge(), 0.9, sigma=0.5, box=(-1, 1))
+    assert gmv.free_energy(twin, rising).identical(gmv.free_energy(RISING, rising))
+
+
+def test_a_run_of_a_sweep_is_matched_with_its_own_problem():
+    def solve(sigma):
+        return gmv.solve_fokker_planck(turan(0.5, sigma), 0.5)
+
+    swept = gmv.sweep(solve, {"sigma": [0.3, 0.6]})
+    energy = gmv.free_energy(turan(0.5, 0.6), swept.sel(sigma=0.6))
+    assert energy.item() == gmv.free_energy(turan(0.5, 0.6), solve(0.6)).item()
+    with pytest.raises(ValueError, match="another problem: its sigma"):
+        gmv.free_energy(turan(0.5, 0.6), swept.sel(sigma=0.3))
+    with pytest.raises(ValueError, match="several problems"):
+        gmv.free_energy(turan(0.5, 0.6), swept)
+
+
+def test_columns_in_another_order_than_the_rows_are_refused():
+    problem = turan(gmv.StepGraphon([[0.1, 0.9], [0.9, 0.4]], [0.25, 0.75]))
+    with pytest.raises(ValueError, match="slice in x or y"):
+        gmv.free_energy(problem, gmv.solve_fokker_planck(problem, 0.1).isel(y=[1, 0]))
+
+
+def test_a_fingerprint_survives_a_sigma_that_fails_on_its_input():
+    cells = Cells(np.array([0.3, 0.7]))
+    partial = turan(1, lambda t, gamma: (1.9 - t).sqrt() * gamma.mean())
+    marks = fingerprint(MeanField(partial, cells), 2)
+    assert np.isnan(marks).tolist() == [False] * 11 + [True]
+
+
+def test_a_result_on_quadrature_nodes_with_labels_is_matched_and_weighted():
+    problem = turan(lambda x, y: 0.2 + 0.6 * x * y)
+    result = gmv.solve_fokker_planck(problem, 0.3, tolerance=1e-5, labels=[0.3])
+    assert np.ptp(result.width.to_numpy()) > 0
+    coarse, fine = (
+        gmv.free_energy(problem, gmv.solve_fokker_planck(problem, 0.3, resolution=m)).item()
+        for m in (4, 8)
+    )
+    assert gmv.free_energy(problem, result).item() == pytest.approx(
+        (4 * fine - coarse) / 3, abs=2e-5
+    )
