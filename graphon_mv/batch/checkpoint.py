@@ -127,12 +127,17 @@ def digest(value: Any) -> str | None:
 
 
 def _as_json(value: Any) -> Any:
-    if type(value) is np.ndarray or checks.is_instance(value, "torch", "Tensor"):
-        return [str(value.dtype), _as_json(value.tolist())]
-    if isinstance(value, np.generic):
-        return _as_json(value.item())
-    if isinstance(value, float):  # The last digits of a computed grid depend on the processor.
-        return float(f"{value:.13g}")
+    if checks.is_instance(value, "torch", "Tensor"):
+        return [str(value.dtype), _as_json(checks.real_array("A tensor", value))]
+    if isinstance(value, float | np.floating):
+        return _as_json(np.array(value))
+    if type(value) is np.ndarray and value.dtype.kind == "f":
+        # The last digits of a computed grid depend on the processor, so 12 of 16 are kept.
+        fractions, exponents = np.frexp(value.astype(np.float64))
+        kept = np.ldexp(np.round(np.ldexp(fractions, 40)), exponents - 40)
+        return [value.shape, hashlib.sha256(kept.tobytes()).hexdigest()]
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return _as_json(value.tolist())
     if isinstance(value, Real | os.PathLike):
         return repr(value)
     if isinstance(value, StepGraphon):

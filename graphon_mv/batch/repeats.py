@@ -5,6 +5,7 @@ What a user's function reads cannot be found by inspecting it, so it is run agai
 
 import math
 from collections.abc import Collection
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -45,13 +46,10 @@ def tasks_to_repeat(finished: list[str], whole_axes: Collection[int] = ()) -> li
 
 
 def _places(names: list[str]) -> Array:
-    """Each name's position on each axis, in the order in which the values first appear."""
-    rows = [name.split("-") for name in names]
-    places = np.zeros((len(rows), max(map(len, rows))), dtype=int)
-    for axis in range(places.shape[1]):
-        seen: dict[str, int] = {}
-        places[:, axis] = [seen.setdefault("".join(r[axis : axis + 1]), len(seen)) for r in rows]
-    return places
+    """Each name's rank on each axis. Padding puts ``n8`` before ``n16``."""
+    columns = zip_longest(*(name.split("-") for name in names), fillvalue="")
+    padded = ([word.rjust(32) for word in column] for column in columns)
+    return np.column_stack([np.unique(column, return_inverse=True)[1] for column in padded])
 
 
 def differences(first: xr.Dataset, second: xr.Dataset) -> list[str]:

@@ -20,17 +20,14 @@ def stack_runs(runs: list[xr.Dataset], labels: Mapping[str, Array]) -> xr.Datase
     Labelled dimensions meet on the union of their labels, and others are padded at the end. A run
     is NaN, or empty text, wherever it had nothing.
     """
-    indexes = {dim: _union(dim, runs) for dim in _names(run.indexes for run in runs)}
-    lengths = {dim: max(run.sizes.get(dim, 0) for run in runs) for run in runs for dim in run.dims}
-    lengths |= {dim: len(index) for dim, index in indexes.items()}
-    runs = [_pad_law(run, lengths.get("atom", 0)) for run in runs]
-    places = [_places(run, indexes) for run in runs]
+    atoms = max(run.sizes.get("atom", 0) for run in runs)
+    runs = _aligned([_pad_law(run, atoms) for run in runs])
+    indexes = {dim: run.variables[dim] for run in runs for dim in run.indexes}
     result = xr.Dataset(coords=dict(labels) | indexes)
     for name in _names(run.variables for run in runs):
         if name in indexes:
             continue
-        parts = [run.variables.get(name) for run in runs]
-        stacked = _stack(name, parts, places, lengths, labels)
+        stacked = _stack(name, [run.variables.get(name) for run in runs], labels)
         if all(name not in run.data_vars for run in runs):
             first = stacked[(0,) * len(labels)]
             result.coords[name] = first if stacked.broadcast_equals(first) else stacked
@@ -45,25 +42,32 @@ def _names(groups: Any) -> list[Any]:
     return list(dict.fromkeys(name for group in groups for name in group))
 
 
-def _union(dim: Any, runs: list[xr.Dataset]) -> Array:
-    if any(dim in run.dims and dim not in run.indexes for run in runs):
-        raise ValueError(f"Only some of function's results label {dim!r}. Label it in all or none.")
-    own = [run[dim].to_numpy() for run in runs if dim in run.indexes]
-    own = [index.astype(str) if index.dtype == object else index for index in own]
-    if all(np.array_equal(index, own[0]) for index in own):
-        return own[0]
-    if any(len(np.unique(index)) < len(index) for index in own):
-        raise ValueError(f"function's results differ in {dim!r} and repeat labels. Drop repeats.")
-    return np.unique(np.concatenate(own))
+def _aligned(runs: list[xr.Dataset]) -> list[xr.Dataset]:
+    """The runs on the union of their labels, which may be far larger than all of them together."""
+    lengths = {}
+    for dim in _names(run.indexes for run in runs):
+        own: list[Any] = [run.indexes.get(dim) for run in runs if dim in run.dims]
+        if any(i is None or not (i.is_unique or i.equals(own[0])) for i in own):
+            raise ValueError(
+                f"function's results differ in {dim!r}. Label it in all of them, without repeats."
+            )
+        lengths[dim] = len(set().union(*own))
+    sizes = (v.sizes for run in runs for v in run.variables.values())
+    entries = sum(math.prod(lengths.get(dim, n) for dim, n in own.items()) for own in sizes)
+    grows = any(run.sizes.get(dim, n) < n for run in runs for dim, n in lengths.items())
+    checks.require_memory(
+        8 * entries * (1 + grows),
+        f"Stacking {len(runs)} runs on the labels {lengths}",
+        "Let function return less, or put its results on one grid.",
+    )
+    unlabelled = {dim for run in runs for dim in run.dims if dim not in run.indexes}
+    text = {name: "" for run in runs for name, v in run.variables.items() if _is_text(v)}
+    return list(xr.align(*runs, join="outer", copy=False, fill_value=text, exclude=unlabelled))
 
 
-def _places(run: xr.Dataset, indexes: Mapping[Any, Array]) -> dict[Any, Array]:
-    """Where each of a run's positions goes."""
-    places = {dim: np.arange(length) for dim, length in run.sizes.items()}
-    for dim, own in run.indexes.items():
-        if not np.array_equal(own, indexes[dim]):
-            places[dim] = np.searchsorted(indexes[dim], own)
-    return places
+def _is_text(variable: xr.Variable) -> bool:
+    kind = variable.dtype.kind
+    return kind == "U" or (kind == "O" and any(isinstance(v, str) for v in variable.values.flat))
 
 
 def _pad_law(run: xr.Dataset, atoms: int) -> xr.Dataset:
@@ -77,38 +81,27 @@ def _pad_law(run: xr.Dataset, atoms: int) -> xr.Dataset:
     )
 
 
-def _stack(
-    name: Any,
-    parts: list[xr.Variable | None],
-    places: list[dict[Any, Array]],
-    lengths: Mapping[Any, int],
-    labels: Mapping[str, Array],
-) -> xr.Variable:
+def _stack(name: Any, parts: list[xr.Variable | None], labels: Mapping[str, Array]) -> xr.Variable:
+    """One variable of aligned runs. `xarray.concat` is slower, and pads no ragged dimension."""
     present = [part for part in parts if part is not None]
-    dims = _names(part.dims for part in sorted(present, key=lambda part: -part.ndim))
-    shape = tuple(lengths[dim] for dim in dims)
-    if any(set(dims) - set(part.dims) - {"cell"} for part in present) and name != "label":
+    dims = max((part.dims for part in present), key=len)
+    # Labels that all replicas share, or atoms that all cells share, are repeated.
+    repeated = {"replica"} if name == "label" else {"cell"}
+    if any({*dims}.symmetric_difference(part.dims) - repeated for part in present):
         raise ValueError(
             f"function's results give {name!r} the dimensions {dims} in only some runs. "
             "Give it the same ones in all."
         )
-    checks.require_memory(
-        8 * len(parts) * math.prod(shape),
-        f"Stacking {name} of shape {shape} from {len(parts)} runs",
-        "Let function return less, or put its results on one grid.",
-    )
+    shape = [max(part.sizes.get(dim, 0) for part in present) for dim in dims]
     whole = all(part is not None and part.size == math.prod(shape) for part in parts)
-    text = any(part.dtype.kind in "OU" for part in present)
-    dtype = np.result_type(*{part.dtype for part in present}, *([] if whole else [float]))
-    values = np.full(
-        (len(parts), *shape), "" if text else 0 if whole else np.nan, object if text else dtype
-    )
-    for k, (part, place) in enumerate(zip(parts, places, strict=True)):
+    text = any(map(_is_text, present))
+    kinds = {float if part.dtype == object else part.dtype for part in present}
+    dtype = object if text else np.result_type(*kinds, *[float] * (not whole))
+    values = np.full((len(parts), *shape), "" if text else 0 if whole else np.nan, dtype)
+    for k, part in enumerate(parts):
         if part is not None:
-            # Labels that all replicas share, or atoms that all cells share, are repeated.
-            where = [place.get(dim, np.arange(lengths[dim])) for dim in dims]
-            target: Any = (k, *np.ix_(*where))
-            values[target] = part.set_dims(dims).to_numpy()
+            corner = [slice(part.sizes.get(dim)) for dim in dims]
+            values[k, *corner] = part.set_dims(dims).to_numpy()
     values = (values.astype(str) if text else values).reshape(*map(len, labels.values()), *shape)
     return xr.Variable([*labels, *dims], values, _common([part.attrs for part in present]))
 
@@ -142,6 +135,5 @@ def _stack_attribute(name: str, runs: list[xr.Dataset], labels: Mapping[str, Arr
     item = f"{name}_item"
     values = [np.ravel(run.attrs.get(name, ())) for run in runs]
     parts = [xr.Variable(item, value) if value.size else None for value in values]
-    places = [{item: np.arange(value.size)} for value in values]
-    stacked = _stack(name, parts, places, {item: max(map(len, values))}, labels)
+    stacked = _stack(name, parts, labels)
     return stacked.squeeze(item) if stacked.sizes.get(item) == 1 else stacked

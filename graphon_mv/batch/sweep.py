@@ -44,6 +44,9 @@ def sweep(
         to label the values yourself.
     executor, checkpoint, rng
         As in `convergence_study`. There is one task for each point.
+    recheck : bool
+        Whether a resumed sweep first repeats some finished points, and refuses the folder if they
+        give other results. Pass False only if nothing that ``function`` reads has changed.
 
     Returns
     -------
@@ -54,14 +57,17 @@ def sweep(
         taken gets the prefix ``run_``.
     """
     axes, executor = _axes(parameters), require_executor(executor)
+    if not isinstance(recheck, bool | np.bool_):
+        raise TypeError(f"recheck must be True or False, got {checks.brief(recheck)}.")
     seeded = _takes_rng(function, axes)
     labels = {name: _labels(name, parameters[name], values) for name, values in axes.items()}
     store = _checkpoint(checkpoint, rng, axes, labels, recheck)
+    how: Any = {"seed": store.seed, "takes_rng": seeded, "repeatable": checkpoint is not None}
     tasks: dict[str, Task] = {}
     for index in np.ndindex(*map(len, axes.values())):
         point = {name: axes[name][k] for name, k in zip(axes, index, strict=True)}
         name = "point-" + "-".join(map(str, index))
-        tasks[name] = partial(_run, function, point, store.seed if seeded else None, index)
+        tasks[name] = partial(_run, function, point, index, **how)
     result = stack_runs(run_tasks("sweep", tasks, executor, store), labels)
     seed = store.seed if seeded else None
     return result.assign_attrs(provenance("sweep", seed=seed, function=function))
@@ -76,7 +82,7 @@ def _axes(parameters: Any) -> dict[str, list[Any]]:
     axes = {}
     for name, given in parameters.items():
         values = given.values() if isinstance(given, Mapping) else given
-        if isinstance(values, str | set) or not isinstance(values, Iterable):
+        if isinstance(values, str | bytes | set | frozenset) or not isinstance(values, Iterable):
             raise TypeError(
                 f"parameters[{name!r}] must be a list of values, got {checks.brief(given)}."
             )
@@ -129,32 +135,43 @@ def _takes_rng(function: Any, axes: Mapping[str, Any]) -> bool:
 
 
 def _run(
-    function: Callable[..., Any], point: dict[str, Any], seed: int | None, index: tuple[int, ...]
+    function: Callable[..., Any],
+    point: dict[str, Any],
+    index: tuple[int, ...],
+    *,
+    seed: int,
+    takes_rng: bool,
+    repeatable: bool,
 ) -> xr.Dataset:
+    """One point. If it must be ``repeatable``, calls without an ``rng`` draw from its stream."""
+    own = {"rng": task_rng(seed, *index)} if takes_rng else {}
+    stream = task_rng(seed, *index, 0) if repeatable else checks.task_stream.get()
+    token = checks.task_stream.set(stream)
     try:
-        given = function(**point, **({} if seed is None else {"rng": task_rng(seed, *index)}))
+        run = _as_dataset(function(**point, **own))
     except Exception as error:
         error.add_note(f"The parameters were {point!r:.200}.")
         raise
-    run = _as_dataset(given)
-    return run.rename({name: f"run_{name}" for name in point.keys() & {*run.dims, *run.variables}})
+    finally:
+        checks.task_stream.reset(token)
+    clashes = point.keys() & {*run.dims, *run.variables}
+    return run.rename({name: f"run_{name}" for name in clashes}) if clashes else run
 
 
 def _as_dataset(given: Any) -> xr.Dataset:
+    """A copy of a function's result that is the same whether or not it has been through a file."""
     if isinstance(given, xr.DataArray):
         given = given.to_dataset(name=given.name or "result")
     if not isinstance(given, xr.Dataset):
         named = given if isinstance(given, Mapping) else {"result": given}
-        variables = {name: _variable(name, value) for name, value in named.items()}
-        given = xr.merge(
-            [xr.Dataset({name: v}) for name, v in variables.items()],
-            join="outer",
-            compat="no_conflicts",
-            combine_attrs="drop",
-        )
-    attrs = {name: storable(value) for name, value in given.attrs.items() if value is not None}
-    attrs["format_version"] = FORMAT_VERSION  # As a run that comes from a checkpoint has.
-    return given.drop_attrs(deep=False).drop_encoding().assign_attrs(attrs)
+        parts = [{name: _variable(name, value)} for name, value in named.items()]
+        given = xr.merge(parts, join="outer", compat="no_conflicts", combine_attrs="drop")
+    run = given.copy(deep=True)
+    for owner in run, *run.variables.values():
+        owner.encoding = {}
+        owner.attrs = {str(name): storable(v) for name, v in owner.attrs.items() if v is not None}
+    run.attrs["format_version"] = FORMAT_VERSION
+    return run
 
 
 def _variable(name: str, value: Any) -> Any:

@@ -7,6 +7,7 @@ import textwrap
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,6 +131,8 @@ def test_resuming_after_a_lost_worker(tmp_path):
         ({"step": lambda n: 1 / n}, {"step": lambda n: 1 / min(n, 8)}, "step"),
         ({"gradient": lambda w: w}, {"gradient": lambda w: 1.01 * w}, "its results"),
         ({"simulate": noise}, {"simulate": lambda n, *a: noise(n, *a, level=2 / n)}, "its results"),
+        ({"simulate": noise}, {"simulate": lambda n, *a: noise(n, *a, n < 9)}, "its results"),
+        ({"simulate": noise}, {"simulate": lambda n, *a: noise(n, *a, n != 4)}, "its results"),
     ],
 )
 def test_another_call_is_refused_and_nothing_is_overwritten(before, after, name, tmp_path):
@@ -165,3 +168,29 @@ def test_an_algorithm_that_ignores_its_rng_is_refused_at_the_start(tmp_path):
     with pytest.raises(ValueError, match="two results for one rng"):
         study(tmp_path, simulate=lambda n, times, rng: noise(n, times, np.random.default_rng()))
     assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda p, **k: gmv.convergence_study(p, 0.5, sizes=[2, 4], simulate=noise, **k),
+        lambda p, **k: gmv.step_study(p, 0.5, n=4, steps=[0.25, 0.05], replicas=3, **k),
+        lambda p, **k: gmv.chaos_study(p, 0.5, sizes=4, replicas=32, resolution=2, **k),
+        lambda p, **k: gmv.resolution_study(p, 0.5, resolutions=[2, 4], **k),
+    ],
+)
+def test_each_study_notices_another_problem(call, tmp_path):
+    call(model(), checkpoint=tmp_path)
+    kept = contents(tmp_path)
+    with pytest.raises(ValueError, match="differs in"):
+        call(model(late=0.31), checkpoint=tmp_path)
+    assert contents(tmp_path) == kept
+
+
+def test_a_folder_of_version_0_1_is_refused_untouched_and_stays_readable(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "data/format-1/checkpoint", tmp_path / "a")
+    kept = contents(folder)
+    with pytest.raises(ValueError, match=r"not begun by this version.*load reads its results"):
+        gmv.sweep(lambda k: k**2, {"k": [1, 2]}, checkpoint=folder, rng=0)
+    assert contents(folder) == kept
+    assert [gmv.load(folder / f"point-{k}.nc").result for k in (0, 1)] == [1, 4]

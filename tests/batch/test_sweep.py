@@ -90,6 +90,36 @@ def test_seeds_and_verdicts_are_kept_for_each_run(tmp_path):
     round_trip(result, tmp_path)
 
 
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_any_names_gaps_and_attributes_are_stored(checkpoint, tmp_path):
+    def run(k):
+        flags = xr.DataArray([True] * k, {"t/τ": range(k)}, "t/τ", attrs={"made by": {"k": k}})
+        words = xr.DataArray(["a"] * k, {"t/τ": range(k)}, "t/τ")
+        own = {"L/n": 1 / k, "flags": flags, "words": words, "ragged": ("i", np.arange(k))}
+        attrs = {"ok": True, "list": ["a", "b"][:k], "uneven": [[1], [2, 3]], "big": 2**70}
+        return xr.Dataset(own | ({"only here": "yes"} if k == 2 else {}), attrs=attrs)
+
+    folder = tmp_path / "tasks" if checkpoint else None
+    result = gmv.sweep(run, {"k": [1, 2]}, checkpoint=folder)
+    np.testing.assert_array_equal(result["L/n"], [1, 0.5])
+    np.testing.assert_array_equal(result["flags"], [[1, np.nan], [1, 1]])
+    np.testing.assert_array_equal(result["ragged"], [[0, np.nan], [0, 1]])
+    assert result["words"].to_numpy().tolist() == [["a", ""], ["a", "a"]]
+    assert result["list"].to_numpy().tolist() == [["a", ""], ["a", "b"]]
+    assert result["only here"].to_numpy().tolist() == ["", "yes"]
+    xr.testing.assert_identical(gmv.sweep(run, {"k": [1, 2]}, checkpoint=folder), result)
+    round_trip(result, tmp_path)
+
+
+def test_a_union_of_grids_that_memory_cannot_hold_is_refused():
+    def run(k):
+        axes = {dim: k + np.arange(4) / 4 for dim in "abcde"}
+        return xr.DataArray(np.zeros([4] * 5), axes, list(axes))
+
+    with pytest.raises(MemoryError, match="Stacking 50 runs"):
+        gmv.sweep(run, {"k": range(50)})
+
+
 def test_the_seed_replays_and_an_rng_of_ones_own_is_respected():
     def draw(k, rng):
         return np.random.default_rng(rng).random(2)
@@ -112,6 +142,7 @@ def test_the_seed_replays_and_an_rng_of_ones_own_is_respected():
         (lambda a: a, {"a": [1, 1.0]}, "repeats a value"),
         (lambda a: a, {"b": [1]}, r"must take the parameters \['b'\]"),
         (lambda a: None, {"a": [1]}, "function's 'result' must hold real numbers"),
+        (lambda a: xr.DataArray([1, 2], {"i": [a, 1]}), {"a": [0, 1]}, "without repeats"),
         (lambda a: np.zeros([2] * a), {"a": [1, 2]}, "in only some runs"),
         (
             lambda a: gmv.pnsgd(turan(), [1, 2], n=2, step=1).isel(time=a),
