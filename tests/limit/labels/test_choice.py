@@ -194,7 +194,7 @@ def test_a_jump_along_a_curve_cannot_have_six_digits():
         gmv.solve_limit(star_problem("jump on a curve"), 1, tolerance=1e-6)
 
 
-@pytest.mark.parametrize("start", list(STARTS)[:4] + ["jump on a curve"])
+@pytest.mark.parametrize("start", [*list(STARTS)[:4], "jump on a curve"])
 @pytest.mark.parametrize("resolution", [5, 16])
 def test_a_given_resolution_reports_its_error_from_the_labels(start, resolution):
     limit = gmv.gradient_flow(star_problem(start), 2, resolution=resolution)
