@@ -21,18 +21,19 @@ from graphon_mv.limit.labels.defect import estimate_label_error
 from graphon_mv.limit.labels.grids import Grids, reads_labels
 from graphon_mv.limit.labels.measurement import Measurement
 from graphon_mv.limit.mean_field import MeanField
-from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
+from graphon_mv.limit.probe.refusals import refuse_along_path, refuse_hidden_entrywise_terms
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.result import as_dataset
 from graphon_mv.limit.solution import Solution
 from graphon_mv.limit.start import Start, on_own_blocks
 from graphon_mv.problem import DEFAULT_RESOLUTION
+from graphon_mv.tensors import plain_torch
 
 Solver: TypeAlias = Callable[[MeanField, Request], Solution]
 
 #: The most cells a side that are chosen by default, and for a given tolerance: a few seconds' work,
 #: and about a minute's.
-_LARGEST, _LARGEST_ON_DEMAND = 128, 384
+_LARGEST, _LARGEST_ON_DEMAND = 128, 256
 #: A surrogate's tolerance over the goal for the labels. Its error mostly cancels between two grids.
 _SURROGATE_SHARE = 0.1
 
@@ -51,12 +52,12 @@ class Engine:
     is_fixed: bool = False
 
 
+@plain_torch()
 def run(call: Call, engine: Engine) -> xr.Dataset:
     """The result of ``call``, on cells that are given, the start's own, or chosen."""
     problem, own = call.problem, call.problem.initial.widths
     size = call.resolution or (DEFAULT_RESOLUTION if own is None else len(own))
-    _require_memory(call, engine, size)
-    refuse_hidden_entrywise_terms(problem, None, call.device)
+    _admit(call, engine, size)
     # With blocks, the limit keeps them, unless a function tells the labels within them apart.
     keeps_blocks = own is not None and not reads_labels(problem, call.request)
     if call.resolution is not None:
@@ -75,10 +76,11 @@ def run(call: Call, engine: Engine) -> xr.Dataset:
     return as_dataset(call, engine.name, solution, error, counted)
 
 
+@plain_torch()
 def run_block_model(call: Call, engine: Engine) -> xr.Dataset:
     """The result on ``problem.cells(resolution)``, with no word on the labels."""
     problem = call.problem
-    _require_memory(call, engine, problem.cells(call.resolution).size)
+    _admit(call, engine, problem.cells(call.resolution).size)
     is_own = call.resolution is None and problem.initial.widths is not None
     start = on_own_blocks(problem) if is_own else _start_on(call, problem.cells(call.resolution))
     return as_dataset(call, engine.name, _solve(call, engine, start), None, {})
@@ -104,7 +106,7 @@ def _on_chosen_cells(call: Call, engine: Engine) -> xr.Dataset:
     solution = _solve(call, engine, found.start, math.sqrt(1 - taken**2))
     if found.error > goal:
         message = f"estimated_error is larger than usual: {_account(call, found)}"
-        warnings.warn(message, AccuracyWarning, stacklevel=4)
+        warnings.warn(message, AccuracyWarning, stacklevel=5)
     return as_dataset(call, engine.name, solution, found.errors["gamma"].max(), found.errors)
 
 
@@ -128,7 +130,11 @@ def _account(call: Call, found: Measurement) -> str:
 
 def _solve(call: Call, engine: Engine, start: Start, share: float = 1) -> Solution:
     request = replace(call.request, tolerance=share * call.request.tolerance)
-    return engine.solve(MeanField(call.problem, start.cells, call.device, start), request)
+    solution = engine.solve(MeanField(call.problem, start.cells, call.device, start), request)
+    blocks, observed = start.cells.blocks, request.observed.values()
+    gamma = solution.fields["gamma"][:, blocks.pack(start.cells.index)]
+    refuse_along_path(call.problem, blocks, request.times, gamma, observed, call.device)
+    return solution
 
 
 def _start_on(call: Call, cells: Cells) -> Start:
@@ -141,6 +147,15 @@ def _start_on(call: Call, cells: Cells) -> Start:
 
 def _refines(cells: Cells, widths: checks.Array) -> bool:
     return len(common_refinement(cells.widths, widths)[0]) == cells.size
+
+
+def _admit(call: Call, engine: Engine, size: int) -> None:
+    """Refuse what cannot fit, or has no limit, before any long work."""
+    _require_memory(call, engine, size)
+    observed, horizon = call.request.observed.values(), call.request.times[-1]
+    refuse_hidden_entrywise_terms(
+        call.problem, None, call.device, observed=observed, horizon=horizon
+    )
 
 
 def _require_memory(call: Call, engine: Engine, size: int) -> None:

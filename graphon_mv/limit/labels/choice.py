@@ -12,7 +12,7 @@ from graphon_mv.problem import DEFAULT_RESOLUTION
 
 #: After the first they are twice a prime, so that the harmonics of a periodic start do not alias,
 #: and no node lies at ½, where a symmetric start may be balanced between two fates.
-_SIZES = DEFAULT_RESOLUTION, 38, 46, 62, 82, 94, 122, 158, 194, 254, 314, 382
+_SIZES = DEFAULT_RESOLUTION, 38, 46, 62, 82, 94, 122, 158, 194, 254
 #: The share of the goal that the labels aim for. The engine gets as much, in quadrature.
 AIM = math.sqrt(0.5)
 #: Down to this goal, equal cells are worth a larger size: their results are plain matrices.

@@ -29,6 +29,8 @@ _PROBES = 16
 #: Neighbouring rows this far apart, in shares of the box, and this many times further apart than
 #: most, have separated.
 _FRONT, _ABRUPT = 0.1, 5
+#: In averaged cells, a standard deviation below this share of the box is judged by its square.
+_LEAST_SPREAD = 0.1
 
 
 class Measurement(NamedTuple):
@@ -128,4 +130,9 @@ def _gaps_from_thirds(own: Solution, other: Solution) -> Errors:
         for name in own.fields.keys() - {"log_density"}
     }
     fields["variance"] += other.fields["gamma"][:, ninths].var(axis=2)
-    return own.gaps(replace(own, fields=fields, values=other.values))
+    errors = own.gaps(replace(own, fields=fields, values=other.values))
+    # Without noise a cell's variance comes from its extent alone, which a root would magnify.
+    spread = np.maximum(own.quantities["std"], _LEAST_SPREAD * own.mean_field.problem.width)
+    return errors | {
+        "std": own.size(((fields["variance"] - own.fields["variance"]) / (2 * spread)) ** 2)
+    }

@@ -9,6 +9,7 @@ import numpy as np
 from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import block_edges, block_of
+from graphon_mv.limit.labels.rules import composite, midpoint
 from graphon_mv.problem import Problem
 
 _LINES, _SAMPLES = 32, 512
@@ -17,11 +18,14 @@ _DENSITY = 8
 _MOST_SAMPLES, _MOST_SUSPECTS = 2**13, 4096
 #: Partial integrals of a resolved start err by less, even the survey's own.
 _ALIASED = 2e-3
+#: A smaller jump could not be told from a steep kink, or from float32's rounding.
+_LEAST_JUMP = 1e-5
 #: More breaks than this would leave no nodes to spare between them.
 _MOST_BREAKS = 64
-#: Each zoom reads this many points, and then closes in by (points - 1)/2. After the first count of
-#: zooms a kink is still clear of rounding, and after the second a jump is located to rounding.
-_ZOOM_POINTS, _KINK_ZOOMS, _JUMP_ZOOMS = 17, 5, 15
+#: Each zoom reads this many points, and then closes in eight times.
+_ZOOM_POINTS = 17
+#: How closely a kink can be located while its bend is clear of rounding, and a jump.
+_KINK_REACH, _JUMP_REACH = 1e-7, 1e-13
 #: A law with infinitely many values is read at these levels.
 _LEVELS = np.array([0.5, 0.11, 0.87])
 
@@ -41,6 +45,7 @@ class Survey:
 
     def __init__(self, problem: Problem, labels: Array, goal: float) -> None:
         self._problem, self._least = problem, min(goal, 1e-3)
+        self._least_jump = max(self._least, _LEAST_JUMP)
         self.jumps = self.kinks = np.empty(0)
         self.curve_jump = self.axis_jump = 0.0
         self._reliable = problem.initial.widths is None
@@ -59,16 +64,20 @@ class Survey:
         edges = np.concatenate([[0], self.jumps, [1]])
         if (missed := np.histogram(lines, edges)[0] == 0).any():
             self._scan(np.append(lines, (edges[:-1] + edges[1:])[missed] / 2), count)
+        if len(self.jumps):
+            fine = composite(midpoint, count, self.jumps)
+            values = self._read(np.arange(len(self._lines)), fine.nodes[None])
+            self._fine = values, np.broadcast_to(fine.widths, values.shape)
+        self._integrals = np.einsum("klz,lz->kl", powers(self._fine[0]), self._fine[1])
 
     def resolves(self, cells: Cells) -> bool:
         """Whether the step graphon on ``cells`` is near the start, and no alias of it."""
         if not self._reliable:
             return True
         values = self._read(np.arange(len(self._lines)), cells.nodes[None])
-        count, edges = self._values.shape[1], block_edges(cells.widths)[1:]
-        totals = np.cumsum(self._values, axis=1) / count
-        ends = self._places + 0.5 / count
-        true = [np.interp(edges, *pair) for pair in zip(ends, totals, strict=True)]
+        fine, weights = self._fine
+        sums = zip(np.cumsum(weights, axis=1), np.cumsum(fine * weights, axis=1), strict=True)
+        true = [np.interp(block_edges(cells.widths)[1:], *pair) for pair in sums]
         gaps = np.cumsum(values * cells.widths, axis=1) - true
         return bool(np.sqrt(np.square(gaps).mean()) < _ALIASED)
 
@@ -99,7 +108,8 @@ class Survey:
         self._values = self._read(np.arange(len(self._lines)), self._places)
         weights = np.ones_like(self._values)
         weights[:, :1], weights[:, -1:] = 0.5 + offsets, 1.5 - offsets
-        self._integrals = np.einsum("klz,lz->kl", powers(self._values), weights) / count
+        #: Values and weights, by line, of the rule that stands for the truth.
+        self._fine = self._values, weights / count
         self._find_singularities()
 
     def _read(self, line: Array, y: Array) -> Array:
@@ -110,18 +120,20 @@ class Survey:
 
     def _find_singularities(self) -> None:
         line, place = self._suspects()
+        if not len(line):
+            return
         reach = 1 / self._values.shape[1]
-        for zoom in range(1, _JUMP_ZOOMS + 1):
-            if not len(line):
-                return
-            place, reach, bend = self._zoom(line, place, reach)
+        while reach > _JUMP_REACH:
+            before, (place, reach, bend) = reach, self._zoom(line, place, reach)
             # A second difference stays at a jump, falls like the spacing at a kink, and like its
             # square elsewhere. A kink counts if the slope changes by a hundred times the goal.
-            is_jump, is_kink = bend >= self._least, bend > 100 * self._least * reach
-            if zoom == _KINK_ZOOMS:
+            is_jump, is_kink = bend >= self._least_jump, bend > 100 * self._least * reach
+            if before > _KINK_REACH >= reach:
                 self.kinks = _repeated(place[is_kink & ~is_jump], 4 * reach)
-            kept = is_jump | (is_kink & (zoom < _KINK_ZOOMS))
+            kept = is_jump | (is_kink & (reach > _KINK_REACH))
             line, place = line[kept], place[kept]
+            if not len(line):
+                return
         self._sort_jumps(np.where(np.isnan(self._lines[line]), place, self._lines[line]), place)
 
     def _suspects(self) -> tuple[Array, Array]:
@@ -146,9 +158,9 @@ class Survey:
             _law_gap(self._problem, (x + shift).clip(1e-9, 1 - 1e-9), y)
             for shift in (0, -1e-6, 1e-6)
         )
-        on_axis, sizes = np.maximum(*moved) >= self._least, np.maximum.reduce([here, *moved])
+        on_axis, sizes = np.maximum(*moved) >= self._least_jump, np.maximum.reduce([here, *moved])
         # A quantile can jump where the law does not, and then its integrals say nothing.
-        real = sizes >= self._least
+        real = sizes >= self._least_jump
         self._reliable = bool(real.all()) or not self._problem.initial.is_continuous
         self.jumps = np.unique(y[on_axis].round(11))
         self.jumps = self.jumps[np.diff(self.jumps, prepend=0) > 1e-10]

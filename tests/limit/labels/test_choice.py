@@ -181,12 +181,12 @@ def test_parts_that_have_separated_get_a_warning_or_a_refusal():
     objective = gmv.edge() ** 2 - gmv.star(2)
     problem = gmv.Problem(objective, lambda x, y: (x**3 + y**3) / 4, sigma=0, box=(-1, 1))
     with pytest.warns(AccuracyWarning, match="parts have separated"):
-        limit = gmv.solve_limit(problem, 4, observe={"edges": gmv.edge()})
-    fine = gmv.gradient_flow(problem, 4, resolution=300, tolerance=1e-3)
+        limit = gmv.solve_limit(problem, 10, observe={"edges": gmv.edge()})
+    fine = gmv.gradient_flow(problem, 10, resolution=200, tolerance=1e-3)
     assert abs(limit.edges - fine.gamma.mean()) < 3 * limit.attrs["estimated_error"]
     assert limit.attrs["estimated_error"] > 2e-3
     with pytest.raises(ValueError, match=r"tolerance=1e-05 is out of reach.*pass resolution"):
-        gmv.solve_limit(problem, 4, tolerance=1e-5)
+        gmv.solve_limit(problem, 10, tolerance=1e-5)
 
 
 def test_a_jump_along_a_curve_cannot_have_six_digits():
