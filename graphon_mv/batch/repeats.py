@@ -13,8 +13,8 @@ import xarray as xr
 
 from graphon_mv.checks import ROUNDING, Array
 
-#: The relative difference that another processor or thread count may make in float64. It leaves
-#: room for rounding to grow a million times over a run.
+#: The relative difference that another processor or thread count may make in float64. Between AVX2
+#: and AVX-512 the engines' results were seen to differ by up to 3e-15.
 _SAME = 1e-9
 
 
@@ -56,11 +56,12 @@ def differences(first: xr.Dataset, second: xr.Dataset) -> list[str]:
     """The variables and attributes in which two results differ by more than rounding."""
     # In our own results, an error estimate or a local time may be nothing but rounding.
     scale = float(np.ptp(first.attrs.get("box", 0))) if "engine" in first.attrs else 0.0
+    single = first.attrs.get("dtype") == "torch.float32"
     old, new = _contents(first), _contents(second)
     return [
         name
         for kind, name in old | new
-        if not _agree(old.get((kind, name)), new.get((kind, name)), scale)
+        if not _agree(old.get((kind, name)), new.get((kind, name)), scale, single)
     ]
 
 
@@ -70,12 +71,12 @@ def _contents(result: xr.Dataset) -> dict[tuple[Any, str], Array]:
     return variables | {(None, name): np.ravel(value) for name, value in attrs.items()}
 
 
-def _agree(old: Array | None, new: Array | None, scale: float) -> bool:
+def _agree(old: Array | None, new: Array | None, scale: float, single: bool) -> bool:
     if old is None or new is None or old.shape != new.shape:
         return False
     if old.dtype.kind not in "fc" or new.dtype.kind not in "fc":
         return xr.Variable("item", old.ravel()).equals(xr.Variable("item", new.ravel()))
-    share = _SAME if np.finfo(old.dtype).bits >= 64 else 10 * ROUNDING
+    share = 10 * ROUNDING if single or np.finfo(old.dtype).bits < 64 else _SAME
     # An entry that is the difference of larger ones has their rounding.
     floor = max(scale, 1e-4 * float(np.abs(old[np.isfinite(old)]).max(initial=0)))
     return bool(np.allclose(new, old, rtol=share, atol=share * floor, equal_nan=True))

@@ -10,6 +10,7 @@ from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.graphons.functions import FunctionGraphon
 from graphon_mv.graphons.step import StepGraphon, require_dense, symmetric_matrix
+from graphon_mv.graphons.tables import for_each_row
 
 
 def ripple(x: Array, y: Array) -> Array:
@@ -27,6 +28,7 @@ def block_model(values: Any, sizes: Any = None) -> StepGraphon:
     """W = ``values[i, j]`` on blocks whose widths are in proportion to ``sizes``, or equal."""
     if sizes is None:
         return StepGraphon(values)
+    sizes = for_each_row(sizes, values, "sizes")
     matrix, widths = symmetric_matrix("values", values), _shares("sizes", sizes)
     if len(widths) != len(matrix):
         raise ValueError(

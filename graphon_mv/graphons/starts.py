@@ -8,6 +8,7 @@ from graphon_mv import checks
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.laws import Dirac, Law, Replicas, Tabulated
 from graphon_mv.graphons.step import block_widths, midpoints
+from graphon_mv.graphons.tables import own_cells
 
 #: How far the mean of a stored law may be from Γ, as a share of the law's range.
 _MEAN_ERROR = 1e-3
@@ -19,6 +20,7 @@ def as_law(initial: Any) -> Law:
         return initial
     if not checks.is_instance(initial, "xarray", "Dataset"):
         return Dirac(initial, "initial")
+    initial = own_cells(initial)
     if "weights" in initial:
         return _last_matrices(initial["weights"])
     if not {"gamma", "law_value", "law_weight"} <= set(initial):

@@ -9,7 +9,7 @@ import numpy as np
 from graphon_mv.checks import ROUNDING, Array, real_array, require_memory
 from graphon_mv.errors import UnsuitableCellsError
 from graphon_mv.graphons.symmetry import worst_asymmetry
-from graphon_mv.graphons.tables import in_row_order, widths_of
+from graphon_mv.graphons.tables import for_each_row, in_row_order, widths_of
 
 #: Block boundaries closer than this are the same boundary.
 _SAME_EDGE = 1e-12
@@ -35,6 +35,7 @@ class StepGraphon:
 
     def __init__(self, values: Any, widths: Any = None, *, name: str = "values") -> None:
         widths = widths_of(values, name) if widths is None else widths
+        widths = for_each_row(widths, values, "widths")
         matrix = symmetric_matrix(name, values)
         for field, array in ("values", matrix), ("widths", block_widths(widths, len(matrix))):
             array.flags.writeable = False

@@ -8,6 +8,18 @@ from graphon_mv import checks
 from graphon_mv.checks import Array
 
 
+def own_cells(run: Any) -> Any:
+    """One run of a sweep, without the cells that only other runs have. Other input is unchanged."""
+    is_labelled = any(checks.is_instance(run, "xarray", kind) for kind in ("DataArray", "Dataset"))
+    if not is_labelled or "width" not in run.coords or run["width"].dims != ("x",):
+        return run
+    kept = np.flatnonzero(np.isfinite(run["width"].to_numpy()))
+    if len(kept) == run.sizes["x"] or not np.array_equal(run["x"], run.coords.get("y", ())):
+        return run
+    cells = slice(len(kept) * (len(kept) + 1) // 2)
+    return run.isel(x=kept, y=kept, cell=cells, missing_dims="ignore")
+
+
 def widths_of(kernel: Any, name: str = "graphon") -> Array | None:
     """The widths that a kernel from one of our results carries; None means equal blocks."""
     if not checks.is_instance(kernel, "xarray", "DataArray"):
@@ -24,20 +36,34 @@ def widths_of(kernel: Any, name: str = "graphon") -> Array | None:
     if not np.array_equal(kernel.coords.get("x", ()), kernel.coords.get("y", ())):
         raise ValueError(f"{name} has other cells in x than in y. Select the same ones in both.")
     _require_one_order(kernel, name)
-    widths = kernel.coords["width"].to_numpy()
+    widths = own_cells(kernel).coords["width"].to_numpy()
     if widths.ndim > 1:
         raise ValueError(f"{name} joins results whose widths differ. Select one of them.")
     return widths / widths.sum()  # A sub-block of a result is a graphon of its own.
 
 
 def in_row_order(matrix: Any, name: str = "graphon") -> Any:
-    """A DataFrame with its columns put in the order of its rows. Anything else is unchanged."""
+    """A DataFrame with its columns put in the order of its rows. A DataArray is only checked."""
     if checks.is_instance(matrix, "xarray", "DataArray"):
         _require_one_order(matrix, name)
+        return own_cells(matrix)
     if not checks.is_instance(matrix, "pandas", "DataFrame"):
         return matrix
     order = _column_order(matrix.index, matrix.columns, name)
     return matrix.iloc[:, order] if order else matrix
+
+
+def for_each_row(sizes: Any, matrix: Any, name: str) -> Any:
+    """A Series of the blocks' sizes, in the order of a DataFrame's rows."""
+    if not checks.is_instance(sizes, "pandas", "Series"):
+        return sizes
+    if not checks.is_instance(matrix, "pandas", "DataFrame"):
+        return sizes
+    rows = matrix.index
+    if _only_counts(rows) and set(map(_as_name, rows)).isdisjoint(map(_as_name, matrix.columns)):
+        rows = matrix.columns
+    order = _column_order(rows, sizes.index, f"values, with {name} for its columns,")
+    return sizes.iloc[order] if order else sizes
 
 
 def _require_one_order(kernel: Any, name: str) -> None:

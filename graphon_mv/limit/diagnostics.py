@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from graphon_mv.graphons.tables import own_cells
 from graphon_mv.limit.equilibrium.stationary import constant_diffusion
 from graphon_mv.limit.fingerprint import differing_part
 from graphon_mv.problem import Problem, require_problem
@@ -31,6 +32,7 @@ def free_energy(problem: Problem, result: xr.Dataset) -> xr.DataArray:
         Over the times of ``result``, if it has any. It is +∞ at t = 0, where the law is atoms.
     """
     diffusion = constant_diffusion(require_problem(problem), "free_energy")
+    result = own_cells(result)
     _require(problem, result, "free_energy", ("log_density", "objective"))
     widths = result["width"].to_numpy()
     areas = xr.DataArray(np.outer(widths, widths), dims=("x", "y"))
@@ -56,7 +58,7 @@ def velocity(problem: Problem, result: xr.Dataset) -> xr.Dataset:
         terms are the rates of the local times, so neither is negative. At t = 0 noise makes one
         infinite under an atom, and NaN for a start that is known only through quadrature.
     """
-    terms = "drift", "wall_lo", "wall_hi"
+    result, terms = own_cells(result), ("drift", "wall_lo", "wall_hi")
     _require(require_problem(problem), result, "velocity", terms)
     forces = result[list(terms)].copy(deep=True)
     with np.errstate(invalid="ignore"):  # Atoms on both walls give ∞ - ∞.

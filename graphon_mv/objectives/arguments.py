@@ -8,7 +8,7 @@ from graphon_mv import checks
 from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.convert import GraphonLike, as_step_graphon
 from graphon_mv.graphons.step import are_equal, symmetric_matrix
-from graphon_mv.graphons.tables import widths_of
+from graphon_mv.graphons.tables import own_cells, widths_of
 from graphon_mv.tensors import in_float64
 
 
@@ -18,7 +18,7 @@ def as_tensors(graphon: GraphonLike) -> tuple[Tensor, Tensor | None]:
         return _symmetric(in_float64(graphon.to_dense())), None
     if getattr(graphon, "ndim", 0) > 2:
         if getattr(graphon, "dims", None) and {"x", "y"} <= set(graphon.dims):
-            graphon = graphon.transpose(..., "x", "y")
+            graphon = own_cells(graphon).transpose(..., "x", "y")
         values = _symmetric(torch.from_numpy(checks.real_array("graphon", graphon)))
         widths = widths_of(graphon)
     else:

@@ -10,7 +10,7 @@ from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.graphons.convert import FUNCTION_RESOLUTION, as_graphon, as_step_graphon
 from graphon_mv.graphons.step import StepGraphon
-from graphon_mv.graphons.tables import widths_of
+from graphon_mv.graphons.tables import own_cells, widths_of
 from graphon_mv.stepping.clock import as_times
 
 
@@ -59,7 +59,7 @@ def as_trajectory(data: Any, name: str) -> Trajectory:
             )
         data = data[variables[0]]
     if isinstance(data, xr.DataArray):
-        return _from_data_array(data, name)
+        return _from_data_array(own_cells(data), name)
     if _is_pair(data):
         return _from_pair(data[0], data[1], name)
     if _depth(data) > 2:

@@ -245,6 +245,7 @@ def test_only_rounding_is_forgiven():
     assert not differ([1, np.nan, np.inf, 1e-17], [1 + 1e-12, np.nan, np.inf, 0])
     assert not differ([3e-16], [-1e-16], engine="stationary", box=np.array([0, 1]))
     assert not differ(np.float32([1]), np.float32([1 + 2e-7]))
+    assert not differ([1.0], [1 + 2e-7], dtype="torch.float32")
     for old, new in ([1.0], [1 + 1e-8]), ([1e-30], [2e-30]), ([1e9, 0.5], [1e9, 0.51]):
         assert differ(old, new) == ["v"]
     for old, new in ([np.nan], [0.0]), ([2**60], [2**60 + 1]), (["a"], ["b"]), ([1], [1, 1]):

@@ -78,6 +78,23 @@ def test_laws_of_different_lengths_still_start_a_run(tmp_path):
     round_trip(result, tmp_path)
 
 
+def test_a_run_on_its_own_cells_is_of_as_much_use_as_it_was_alone():
+    def limit(m):
+        return gmv.solve_fokker_planck(turan(), [0.1, 0.2], resolution=m, tolerance=1e-4)
+
+    picked, alone = gmv.sweep(limit, {"m": [2, 3]}).sel(m=2), limit(2)
+    assert picked.sizes["x"] == 5
+    assert not gmv.compare(picked, alone).l2.any()
+    for use in (
+        lambda run: gmv.free_energy(turan(), run),
+        lambda run: gmv.velocity(turan(), run).total,
+        lambda run: gmv.triangle()(run.gamma),
+        lambda run: gmv.StepGraphon(run.gamma[-1]).values,
+        lambda run: gmv.gradient_flow(turan(run), 0.1).gamma,
+    ):
+        np.testing.assert_allclose(use(picked), use(alone), rtol=1e-9)
+
+
 def test_seeds_and_verdicts_are_kept_for_each_run(tmp_path):
     study = partial(gmv.convergence_study, turan(0.5), 1, sizes=[4, 8])
     result = gmv.sweep(study, {"step": [0.1, 0.05], "replicas": [2, 3]}, rng=0)

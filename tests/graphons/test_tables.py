@@ -65,3 +65,14 @@ def test_given_widths_and_other_dimensions_do_not_hide_a_shuffle():
         gmv.StepGraphon(kernel, [0.3, 0.7])
     with pytest.raises(ValueError, match="another order than its rows"):
         gmv.edge()(kernel.assign_coords(width=("i", [0.3, 0.7])).expand_dims("sigma"))
+
+
+@pytest.mark.parametrize("read", [gmv.StepGraphon, gmv.block_model])
+def test_named_sizes_go_to_the_blocks_of_those_names(read):
+    sizes = pd.Series(list("abbb")).value_counts(normalize=True)
+    for rows in list("ab"), None:
+        table = pd.DataFrame(np.eye(2), rows, list("ab"))
+        assert read(table, sizes).widths.tolist() == [0.25, 0.75]
+        assert read(table, pd.Series([0.25, 0.75])).widths.tolist() == [0.25, 0.75]
+        with pytest.raises(ValueError, match="must name the same vertices"):
+            read(table, sizes.rename({"a": "c"}))

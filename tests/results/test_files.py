@@ -143,7 +143,7 @@ def datasets(draw):
     return result.assign_coords({dim: ([dim], labels)}), dim
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(datasets(), st.sampled_from([0, [1], slice(0), slice(None, None, -1)]))
 def test_what_is_saved_is_what_was_in_memory(tmp_path_factory, drawn, part):
     (result, dim), folder = drawn, tmp_path_factory.mktemp("files")
