@@ -148,7 +148,7 @@ def _measure(case, result, references, tolerance):
     if case.bins:
         found["bins"] = read("density") * case.width / case.bins
     gaps, doubts = reference.gaps(found), dict(reference.errors)
-    for other in at_labels * ("gamma_at" in result):
+    for other in at_labels:
         gaps["gamma_at"] = other.gaps({"gamma": read("gamma_at", other.places)})["gamma"]
         doubts["gamma_at"] = other.errors["gamma"]
     errors = {name: float(np.nan_to_num(gap - doubts[name], nan=1)) for name, gap in gaps.items()}
