@@ -11,18 +11,30 @@ from graphon_mv.problem import Problem
 #: The step of the central difference, as a share of the box's width. It errs by the square of
 #: this, and stays well above the rounding of a user's function that computes in float32.
 _NUDGE = 1e-4
+#: Near the cube root of float64's rounding, where the two errors balance.
+_EXACT_NUDGE = 3e-6
 
 
 class Linearisation:
-    """δM ↦ δDₖF at ``moments`` of shape (features, cells), for ``partials`` that give DₖF(M)."""
+    """δM ↦ δDₖF at ``moments`` of shape (features, cells), for ``partials`` that give DₖF(M).
+
+    An ``exact`` one is taken at the very state, by a much shorter difference. A stiff penalty
+    needs that, and ``partials`` must then accept a Γ that is just outside the box.
+    """
 
     def __init__(
-        self, problem: Problem, partials: Callable[[Tensor], Tensor], moments: Tensor
+        self,
+        problem: Problem,
+        partials: Callable[[Tensor], Tensor],
+        moments: Tensor,
+        *,
+        exact: bool = False,
     ) -> None:
         self._drift, self._partials = problem.drift, partials
-        (lo, hi), self._nudge = problem.box, _NUDGE * problem.width
+        (lo, hi), self._nudge = problem.box, (_EXACT_NUDGE if exact else _NUDGE) * problem.width
         self._moments = moments.clone()
-        self._moments[0].clamp_(lo + self._nudge, hi - self._nudge)
+        if not exact:
+            self._moments[0].clamp_(lo + self._nudge, hi - self._nudge)
 
     def __call__(self, change: Tensor) -> Tensor:
         """F″(M)·``change``, in the shape of the moments."""

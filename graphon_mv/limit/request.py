@@ -1,5 +1,6 @@
 """What a call asks of a limit engine, whatever the cells are."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,6 @@ class Request:
     keeps_moments: bool = False
     #: Roughly the seconds of one core past which a deterministic engine refuses. They are counted
     #: in operations, so the outcome does not depend on the machine.
-    most_work: float = 600
+    most_work: float = math.inf
     #: What `Schedule.of` has found out about σ. A request made by ``replace`` shares it.
     schedules: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)

@@ -13,8 +13,9 @@ from graphon_mv.checks import Array
 from graphon_mv.errors import EngineLimitError
 from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.pieces import SLIVER, Piece, pieces_of
 from graphon_mv.limit.request import Request
-from graphon_mv.limit.sigma_scan import SLIVER, Piece, pieces_of, squares_of
+from graphon_mv.limit.sigma_scan import squares_of
 
 #: Where σ is read, as shares of the horizon. Every pulse of 1/4096 of the horizon holds one of the
 #: first kind, and every pulse that lasts 3% of the time at which it starts one of the second.
@@ -92,6 +93,10 @@ class Schedule:
         """Whether σ is known to be one number throughout a step that crosses no break."""
         return self.is_tabulated and len(self._piece_at((start + end) / 2).series) == 1
 
+    def silences(self) -> list[tuple[float, float]]:
+        """The intervals of time on which σ is known to be 0."""
+        return [(a, b) for a, b, series in self._pieces if self.is_tabulated and not series.any()]
+
     def _piece_at(self, t: float) -> Piece:
         return self._pieces[min(bisect_right(self._ends, t), len(self._ends) - 1)]
 
@@ -103,7 +108,7 @@ class Schedule:
             with suppress(Exception):
                 values = squares(self._times)
             if values is not None and (values >= 0).all() and np.isfinite(values).all():
-                self._pieces = pieces_of(squares, 0, self._horizon, self._times)
+                self._pieces = pieces_of(squares, 0, self._horizon, self._times, "sigma")
                 self.is_tabulated = True
         if not self.is_tabulated:
             end = self._horizon * min(
@@ -118,15 +123,15 @@ class Schedule:
         cells, diffusion = field.cells, field.problem.diffusion
         packed = gamma.reshape(-1, cells.count)[0].double()
         if diffusion.without_graphon(start) is None:
-            blocks = equal_refinement(cells.widths, "sigma")
+            blocks = equal_refinement(cells.blocks.widths, "sigma")
         else:  # It reads gamma only later, or is at fault later. The run will find out which.
-            blocks = np.arange(cells.size)
+            blocks = np.arange(cells.blocks.size)
         kernel = packed[torch.from_numpy(cells.index[np.ix_(blocks, blocks)]).to(packed.device)]
-        squares = squares_of(diffusion.given, kernel)
+        squares = squares_of(diffusion.function.call, kernel)
         times = self._times[(start <= self._times) & (self._times <= end)]
         try:
             return pieces_of(
-                lambda t: np.nan_to_num(squares(t), posinf=0, neginf=0), start, end, times
+                lambda t: np.nan_to_num(squares(t), posinf=0, neginf=0), start, end, times, "sigma"
             )
         except EngineLimitError:
             raise

@@ -75,5 +75,5 @@ def test_gamma_tends_to_the_flow_as_the_noise_fades():
 
 def test_a_singular_drift_says_when():
     problem = gmv.Problem(gmv.edge() ** 0.5, 0.5, sigma=0, box=(-1, 1))
-    with pytest.raises(ValueError, match=r"non-finite or unbounded at t = 0\.4714"):  # √2/3
+    with pytest.raises(ValueError, match=r"NaN or infinite by t = 0\.4714"):  # √2/3
         gmv.gradient_flow(problem, 3)

@@ -1,10 +1,13 @@
 """Cells that a symmetry keeps equal are solved once, so that rounding cannot part them."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.limit.deterministic.kinks import Kinks
 from graphon_mv.limit.deterministic.quadrature import start_atoms
 from graphon_mv.limit.mean_field import MeanField
 
@@ -26,13 +29,20 @@ class CellClasses:
         self.field, self.problem, self.cells = field, field.problem, field.cells
         self._assign(np.zeros(self.cells.count, dtype=np.int64))
         self._scales = torch.zeros(len(field.features), 1, dtype=torch.float64)
+        #: The rough seconds of one call of `partials`, as timed on one core for triangles.
+        self.cost = 5e-5 + 1e-8 * self.cells.count + 1e-10 * self.cells.size**3
         lo, hi = self.problem.box
-        values, weights = start_atoms(field, np.arange(self.cells.count), 16, accuracy)
+        self._start = values, weights = start_atoms(
+            field, np.arange(self.cells.count), 16, accuracy
+        )
+        # Laws that agree on three unrelated test functions are taken to be the same.
         shares = (values - lo) / self.problem.width
         for test in shares, np.cos(3 * shares), np.sin(17 * shares):
-            self._split((test * weights).sum(axis=1), _SAME / 10)
-        # States with no symmetry but the classes' own show at once which classes cannot last.
-        while True:
+            if self.count < self.cells.count:
+                self._split((test * weights).sum(axis=1), _SAME / 10)
+        # Split by the forces at an arbitrary state that is constant on each class. That saves most
+        # of the restarts that `ClassesSplit` would cause.
+        while self.count < self.cells.count:
             generic = lo + (hi - lo) * (0.1 + 0.8 * self._pattern())
             moments = torch.stack([feature(generic) for feature in field.features])
             partials = field.partials(moments[:, self.of_cell]).nan_to_num(0, 0, 0)
@@ -46,11 +56,22 @@ class CellClasses:
 
     def shake(self, size: float) -> None:
         """From now on, misread Γ by ``size`` times the box's width, as rounding might."""
-        self._offset = size * self.problem.width * (self._pattern() + 0.5) * (-1) ** self._order
+        self._offset = torch.zeros(len(self.field.features), self.count, dtype=torch.float64)
+        self._offset[0] = size * self.problem.width * (self._pattern() + 0.5)
+        self._offset[0, 1::2].neg_()
+
+    @cached_property
+    def kinks(self) -> Kinks:
+        """Where the drift is not smooth in X."""
+        return Kinks(self.problem, self.field.entrywise)
 
     def atoms(self, nodes: int, accuracy: float) -> tuple[Tensor, Tensor]:
         """The values and weights of the start, as in `start_atoms`."""
-        values, weights = start_atoms(self.field, self.first.numpy(), nodes, accuracy)
+        first = self.first.numpy()
+        if self.field.start.is_continuous:
+            values, weights = start_atoms(self.field, first, nodes, accuracy)
+        else:
+            values, weights = (part[first] for part in self._start)
         return torch.from_numpy(values), torch.from_numpy(weights)
 
     def moments(self, values: Tensor, weights: Tensor) -> Tensor:
@@ -59,12 +80,14 @@ class CellClasses:
 
     def partials(self, moments: Tensor) -> Tensor:
         """DₖF(M), of shape (features, classes)."""
-        shaken = moments.clone()
-        shaken[0].add_(self._offset).clamp_(*self.problem.box)
+        shaken = moments + self._offset
+        shaken[0].clamp_(*self.problem.box)
         return self._shared(self.field.partials(self.on_cells(shaken)), self._scales)
 
     def sigma(self, t: float, gamma: Tensor) -> Tensor:
         """σ in each class."""
+        if (level := self.problem.diffusion.without_graphon(t)) is not None:
+            return torch.full_like(gamma, level)
         levels = self.field.sigma(t, self.on_cells(gamma.clamp(*self.problem.box)))[None]
         return self._shared(levels, levels.new_zeros(1, 1))[0]
 
@@ -107,7 +130,6 @@ class CellClasses:
         self.area = torch.from_numpy(np.bincount(of_cell, self.cells.areas))
         measures = [np.bincount(of_cell, measure) for measure in self.cells.measures.T]
         self._measures = torch.from_numpy(np.stack(measures))
-        self._order = torch.arange(self.count)
 
     def _pattern(self) -> Tensor:
         """A fixed number in (0, 1) for each class, with no structure."""

@@ -7,6 +7,7 @@ from numpy.polynomial import legendre
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
+from graphon_mv.errors import EngineLimitError
 from graphon_mv.limit.mean_field import MeanField
 
 PANEL_NODES = 8
@@ -28,12 +29,13 @@ def panel_rule(left: Array, length: Array) -> tuple[Array, Array]:
 
 
 def adaptive_rule(
-    function: Callable[[Array], Array], rows: int, panels: int, accuracy: float, name: str
+    function: Callable[[Array], Array], rows: int, panels: int | Array, accuracy: float, name: str
 ) -> tuple[Array, Array]:
     """Nodes in (0, 1) and weights, of shape (rows, nodes), for each row of ``function``.
 
-    Each row starts with equal ``panels``, and halves its worst one until polynomials follow
-    ``function`` to ``accuracy`` in L¹. ``name`` is what an error calls the function.
+    Each row starts with ``panels``, a number of equal ones or their edges, and halves its worst
+    one until polynomials follow ``function`` to ``accuracy`` in L¹.
+    ``name`` is what an error calls the function.
     """
 
     def misfit(left: Array, length: Array) -> Array:
@@ -42,8 +44,8 @@ def adaptive_rule(
         gaps = np.einsum("rpn,ne->rpe", values[..., :-2], _TO_ENDS) - values[..., -2:]
         return length * np.abs(gaps).max(axis=-1)
 
-    left = np.tile(np.arange(panels) / panels, (rows, 1))
-    length = np.full_like(left, 1 / panels)
+    edges = np.linspace(0, 1, panels + 1) if isinstance(panels, int) else panels
+    left, length = np.tile(edges[:-1], (rows, 1)), np.tile(np.diff(edges), (rows, 1))
     errors, row = misfit(left, length), np.arange(rows)
     for _ in range(_MOST_SPLITS):
         if errors.sum(axis=1).max() <= accuracy:
@@ -54,9 +56,9 @@ def adaptive_rule(
         length[row, worst], errors[row, worst] = half, halves[:, 0]
         left, length = np.column_stack([left, start + half]), np.column_stack([length, half])
         errors = np.column_stack([errors, halves[:, 1]])
-    raise ValueError(
-        f"{name} is too rough to integrate to this tolerance in {panels + _MOST_SPLITS} pieces. "
-        "Loosen tolerance, or use simulate_limit."
+    raise EngineLimitError(
+        f"{name} is too rough to integrate to this tolerance in {left.shape[1]} pieces.",
+        "Loosen tolerance, or use solve_limit.",
     )
 
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from graphon_mv.errors import TooLittleNoiseError
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.error_control import (
-    Stepper,
     to_tolerance,
 )
+from graphon_mv.limit.deterministic.flow import Flow
 from graphon_mv.limit.deterministic.record import Record, atom_fields
+from graphon_mv.limit.deterministic.stepper import Stepper
 from graphon_mv.limit.equilibrium.gibbs import Gibbs, GibbsFamily, peclet
 from graphon_mv.limit.fokker_planck.boundary_layers import peclet_limit, too_little_noise
 from graphon_mv.limit.fokker_planck.galerkin import Galerkin
-from graphon_mv.limit.gradient_flow import Flow
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Solution
@@ -80,7 +80,7 @@ def _approach(classes: CellClasses, diffusion: float, accuracy: float, level: in
     try:
         start = flow.values, flow.weights
         solver = Galerkin(classes, accuracy, level, math.inf, start=start)
-        solver.pace = max(solver.pace, flow.pace)
+        solver.rate = max(solver.rate, flow.rate)
         return _close_in(solver, diffusion, 3 * limit)
     except TooLittleNoiseError:
         for _ in path:
@@ -90,12 +90,12 @@ def _approach(classes: CellClasses, diffusion: float, accuracy: float, level: in
 
 def _checkpoints(stepper: Stepper) -> Iterator[float]:
     """Advance by times that grow geometrically until rest, giving how far each move went."""
-    while stepper.pace and not stepper.resting:
-        before = stepper.outline()
-        list(stepper.visit(np.array([1.3 * stepper.time + 0.5 / stepper.pace]), "To rest"))
-        moved = float((stepper.outline() - before).abs().max())
+    while stepper.rate:
+        before = stepper.position()
+        list(stepper.visit(np.array([1.3 * stepper.time + 0.5 / stepper.rate]), "To rest"))
+        moved = float((stepper.position() - before).abs().max())
         yield moved
-        if stepper.steps > _PATIENCE and moved < _NEAR / 10:
+        if moved < 1e-13 or (stepper.steps > _PATIENCE and moved < _NEAR / 10):
             return
 
 
@@ -136,7 +136,7 @@ def _close_in(solver: Galerkin, diffusion: float, most_peclet: float) -> Tensor:
 
 def _has_spread(solver: Galerkin, law: Gibbs) -> bool:
     """Whether the density is near the law in its variance too: Γ can pause while it spreads."""
-    mean, square = solver.outline().T
+    mean, square = solver.position().T
     variance = law.covariance[:, 0, 0] / solver.radius**2
     return bool(((square - mean**2 - variance).abs() < 0.1 * variance + solver.accuracy).all())
 

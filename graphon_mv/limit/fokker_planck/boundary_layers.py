@@ -7,64 +7,104 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.errors import TooLittleNoiseError
+from graphon_mv.errors import EngineLimitError, TooLittleNoiseError
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
-from graphon_mv.limit.deterministic.error_control import non_finite
+from graphon_mv.limit.fokker_planck.legendre import Basis
 
+#: The finer run needs 1.6 times as many, which is the largest basis.
 _MOST_FIRST_MODES = 400
 
 
-def too_little_noise(evidence: str) -> TooLittleNoiseError:
+def too_little_noise(evidence: str, way_out: str = "solve_limit") -> TooLittleNoiseError:
     """The refusal of a density that is too sharp for polynomials."""
     return TooLittleNoiseError(
         f"sigma is too small beside the drift for solve_fokker_planck: {evidence}.",
-        "Use simulate_limit, or gradient_flow for sigma=0.",
+        f"Use {way_out}.",
     )
 
 
-def scales(classes: CellClasses, values: Tensor, weights: Tensor) -> tuple[float, float]:
-    """The largest mean |b| and the smallest D, for weighted atoms at t = 0, on the box [-1, 1]."""
-    moments, radius = classes.moments(values, weights), classes.problem.width / 2
-    drift = classes.field.drift(classes.partials(moments), values)
-    speed = float((drift.abs() * weights).sum(dim=1).max())
-    if not math.isfinite(speed):
-        raise non_finite(0)
-    return speed / radius, float(classes.sigma(0, moments[0]).min() / radius) ** 2 / 2
-
-
 def peclet_limit(classes: CellClasses) -> float:
-    """The largest |b|/D to attempt. The work grows like its square times the number of classes."""
+    """The largest Péclet number |b|/D to attempt, which keeps a run to about a minute.
+
+    The work grows like its square times the number of classes.
+    """
     return min(max(60_000 / math.sqrt(classes.count), 1000), 12_000)
 
 
 def refuse_thin_layers(
     classes: CellClasses, speed: float, diffusion: float, t: float, end: float
 ) -> None:
-    """Refuse a drift that has the time, from t on, to press the density into too thin a layer."""
+    """Refuse a drift that has the time, from t on, to press the density into too thin a layer.
+
+    ``speed`` is |b| and ``diffusion`` is D, on the box [-1, 1].
+    """
     limit = peclet_limit(classes)
     if speed * min(speed * (end - t), 1) > limit * diffusion:
         peclet = speed / diffusion if diffusion else math.inf
         raise too_little_noise(
-            f"|drift|·(hi - lo)/σ² is about {peclet:.3g} at t = {t:.3g}, and the limit at "
-            f"resolution={classes.cells.size} is {limit:.0f}"
+            f"the Péclet number |drift|·(hi - lo)/σ² is about {peclet:.3g} at t = {t:.3g}, and the "
+            f"limit at resolution={classes.cells.size} is {limit:.0f}"
         )
 
 
-def modes_to_leave_walls(classes: CellClasses, times: Array, tolerance: float) -> float:
-    """The modes that see atoms leave a wall. With fewer, all runs would miss it and agree."""
-    values, weights = classes.atoms(16, 1e-3)
+def speed_of(classes: CellClasses, values: Tensor, weights: Tensor, time: float) -> float:
+    """The largest mean |b| of a class's weighted atoms, on the box [-1, 1]."""
+    drift = classes.field.drift(classes.partials(classes.moments(values, weights)), values)
+    speed = float((drift.abs() * weights).sum(dim=1).max())
+    if not math.isfinite(speed):
+        raise classes.field.drift.undefined(time)
+    return 2 * speed / classes.problem.width
+
+
+def squeeze_of(classes: CellClasses, partials: Tensor) -> float:
+    """Half the range of b across the box [-1, 1], in the class where that is largest."""
+    if not classes.field.entrywise:
+        return 0.0
+    drifts = classes.field.drift(
+        partials, partials.new_tensor(np.linspace(*classes.problem.box, 9))
+    )
+    return float((drifts.amax(dim=1) - drifts.amin(dim=1)).max()) / classes.problem.width
+
+
+def modes_to_leave_walls(
+    classes: CellClasses,
+    values: Tensor,
+    weights: Tensor,
+    diffusion: float,
+    delays: Array,
+    tolerance: float,
+) -> float:
+    """The modes that see atoms leave a wall within ``delays``.
+
+    With fewer, all runs would miss it and agree. N modes resolve about 2/N² next to a wall.
+    """
     lo, hi = classes.problem.box
-    distance = torch.minimum(values - lo, hi - values) / (hi - lo)
-    spreads = np.sqrt(scales(classes, values, weights)[1] * times)
-    for t, spread in zip(times[spreads < 0.01], spreads, strict=False):
-        on_walls = ((distance < spread) * weights).sum(dim=1)
-        moved = spread / math.sqrt(math.pi) * classes.norm_from_squares(on_walls.square())
+    for delay in delays[diffusion * delays < 1e-4]:
+        spread = math.sqrt(diffusion * delay)
+        near = torch.minimum(values - lo, hi - values) < spread * (hi - lo)
+        on_walls = (near * weights).sum(dim=1)
+        moved = spread / math.sqrt(math.pi) * float(classes.norm_from_squares(on_walls.square()))
         if moved <= 0.9 * tolerance:
             continue
         if (modes := math.sqrt(2 / spread)) > _MOST_FIRST_MODES:
-            raise ValueError(
-                f"times holds {t:g}, too early to resolve how the start leaves a wall. Drop it, "
-                f"use a tolerance above {1.2 * moved * (hi - lo):.1e}, or use simulate_limit."
+            raise EngineLimitError(
+                f"times holds {delay:g}, too early to resolve how the start leaves a wall.",
+                f"Drop it, set tolerance above {1.2 * moved * (hi - lo):.1e}, or use solve_limit.",
             )
         return modes
     return 0
+
+
+def without_ringing(basis: Basis, z: Tensor, weights: Tensor) -> Tensor:
+    """`Basis.project`, with the high modes of atoms far from the walls faded out.
+
+    The cut-off series of an atom rings all the way to the walls, which then push on it. That
+    spoils a small variance. The filter leaves the low moments as they are.
+    """
+    degrees = torch.cat([torch.arange(n, dtype=z.dtype) / n for n in basis.counts])
+    ends = z.new_tensor(basis.elements)
+    local = (2 * z[..., None] - ends.sum(dim=1)) / (ends[:, 1] - ends[:, 0])
+    # The filtered atom covers about 40 wavelengths of the highest mode.
+    is_far = (local.abs().clamp(max=1).acos() * z.new_tensor(basis.counts) > 40).any(dim=-1)
+    faded = basis.project(z, weights * is_far) * torch.exp(-36 * degrees**10)
+    return faded + basis.project(z, weights * ~is_far)

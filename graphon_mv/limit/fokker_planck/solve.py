@@ -1,6 +1,5 @@
 """The limit without sampling."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,30 +9,27 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
-from graphon_mv.limit.deterministic.error_control import (
-    shaken,
-    to_tolerance,
-)
-from graphon_mv.limit.deterministic.record import MeanOf, Record, atom_fields
-from graphon_mv.limit.fokker_planck.boundary_layers import (
-    modes_to_leave_walls,
-    refuse_thin_layers,
-    scales,
-    too_little_noise,
-)
+from graphon_mv.limit.deterministic.error_control import shaken, to_tolerance
+from graphon_mv.limit.deterministic.flow import Flow, atoms_for
+from graphon_mv.limit.deterministic.record import Record
+from graphon_mv.limit.deterministic.stepper import Budget
+from graphon_mv.limit.fokker_planck.boundary_layers import too_little_noise
+from graphon_mv.limit.fokker_planck.fields import density_fields, fields_of_atoms, law_of
 from graphon_mv.limit.fokker_planck.galerkin import Galerkin
-from graphon_mv.limit.fokker_planck.legendre import gauss_rule, positive_rule
+from graphon_mv.limit.fokker_planck.phases import Phases, cross_jolt
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Solution
+
+_LOCAL_TIMES = "local_time_lo", "local_time_hi"
+#: Gauss rules with more nodes than this take seconds to make.
+_MOST_ATOMS = 4000
 
 
 def solve(field: MeanField, request: Request) -> Solution:
     """The densities on the cells of ``field``, to the request's tolerance."""
     classes, run = _prepared(field, request)
-    # Fitted so that the first two runs usually agree.
-    accuracy = min(40 * request.tolerance**1.15, 1e-3)
-    coarse, fine, *_ = to_tolerance(classes, run, request.tolerance, accuracy)
+    coarse, fine, *_ = to_tolerance(classes, run, request.tolerance, _first_accuracy(request))
     fine.variables["density_error"] = "time", _diagnostic_gaps(coarse, fine)
     return fine
 
@@ -41,93 +37,96 @@ def solve(field: MeanField, request: Request) -> Solution:
 def solve_once(field: MeanField, request: Request) -> Solution:
     """One run that aims at the request's tolerance, with no check that it got there."""
     classes, run = _prepared(field, request)
-    return shaken(classes, 1, partial(run, min(40 * request.tolerance**1.15, 1e-3), 0))
+    return shaken(classes, 1, partial(run, _first_accuracy(request), 0))
+
+
+def _first_accuracy(request: Request) -> float:
+    """The error allowed to a step. A step's estimate is that of a method of lower order.
+
+    The constants were fitted on triangle - edge from `ripple`, so that the first run is just
+    within tolerances from 10⁻⁴ to 10⁻⁹.
+    """
+    return float(min(40 * request.tolerance**1.15, 1e-3))
 
 
 def _prepared(
     field: MeanField, request: Request
 ) -> tuple[CellClasses, Callable[[float, int], Solution]]:
     if field.problem.diffusion.is_zero:
-        raise too_little_noise("it is 0, so there is no density")
+        raise too_little_noise("it is 0, so there is no density", "gradient_flow")
     classes = CellClasses(field, request.tolerance / 10)
-    speed, diffusion = scales(classes, *classes.atoms(16, 1e-3))
-    if diffusion:  # A σ that rises from 0 is judged on the way.
-        refuse_thin_layers(classes, speed, diffusion, 0, request.times[-1])
-    fewest = modes_to_leave_walls(classes, request.times, request.tolerance)
-    return classes, partial(_run, classes, request, fewest)
+    return classes, partial(
+        _run, classes, request, Phases(classes, request), Budget(request.most_work)
+    )
 
 
 def _run(
-    classes: CellClasses, request: Request, fewest: float, accuracy: float, level: int
+    classes: CellClasses,
+    request: Request,
+    phases: Phases,
+    budget: Budget,
+    accuracy: float,
+    level: int,
 ) -> Solution:
+    """One run through all phases. Each hands its law on to the next as weighted atoms."""
     record, times, bins = Record(classes, request), request.times, request.bins
-    first_time = times[times > 0].min(initial=math.inf)
-    solver = Galerkin(classes, accuracy, level, first_time, fewest=fewest, sharp=bins > 0)
-    for t in solver.visit(times, "Fokker-Planck"):
-        record.add(*(_density_fields(solver, bins) if t else _start_fields(solver, bins)))
-    run = record.solution(_last_law(solver), steps=solver.steps, modes=solver.most_modes)
-    for name in "local_time_lo", "local_time_hi":
+    law: tuple[Tensor, Tensor] | None = None
+    pushed = dict.fromkeys(_LOCAL_TIMES, torch.zeros(classes.count, dtype=torch.float64))
+    steps, modes, intervals = 0, 0, phases.at(level)
+    if (jolt := phases.jolt(level)) is not None:
+        law, local_times, steps = cross_jolt(classes, jolt, accuracy, level, budget)
+        pushed = dict(zip(_LOCAL_TIMES, local_times, strict=True))
+        if not times[0]:
+            start_atoms = classes.atoms(atoms_for(accuracy), accuracy)
+            record.add(*fields_of_atoms(classes, *start_atoms, bins))
+    for start, end, is_silent in intervals:
+        saved = times[((times > start) | (start == 0)) & (times <= end)]
+        stops = np.union1d(saved, [end])
+        solver: Flow | Galerkin
+        if is_silent:
+            solver = Flow(classes, accuracy / 10, level, start=law, time=start, budget=budget)
+        else:
+            solver = Galerkin(
+                classes,
+                accuracy,
+                level,
+                stops,
+                tolerance=request.tolerance,
+                sharp=bins > 0,
+                start=law,
+                time=start,
+                schedule=phases.schedule,
+                budget=budget,
+            )
+        for t in solver.visit(stops, "Fokker-Planck"):
+            if isinstance(solver, Galerkin) and t:
+                mean_of, fields = density_fields(solver, bins)
+            else:
+                mean_of, fields = fields_of_atoms(classes, solver.values, solver.weights, bins)
+                fields |= solver.observed()[1] if isinstance(solver, Flow) and t else {}
+            fields |= {name: fields[name] + pushed[name] for name in _LOCAL_TIMES}
+            if t < end or end in saved:
+                record.add(mean_of, fields)
+        pushed, steps = {name: fields[name] for name in _LOCAL_TIMES}, steps + solver.steps
+        if isinstance(solver, Flow):
+            law = solver.law()
+            continue
+        modes = max(modes, solver.most_modes)
+        if end == times[-1]:
+            law = law_of(solver, 128 if classes.cells.size < 200 else 64)
+        else:
+            values, weights = law_of(solver, min(20 * atoms_for(accuracy), _MOST_ATOMS))
+            law = values.expand_as(weights).contiguous(), weights
+    assert law is not None
+    run = record.solution(law, steps=steps, modes=modes)
+    for name in _LOCAL_TIMES:
         run.fields[name] = np.maximum.accumulate(run.fields[name].clip(min=0))
     return run
 
 
-def _density_fields(solver: Galerkin, bins: int) -> tuple[MeanOf, dict[str, Tensor]]:
-    basis, radius = solver.basis, solver.radius
-    mean, square = (solver.density @ basis.powers).T
-    at_walls = (solver.density @ basis.at(mean.new_tensor([-1, 1]))).clamp_(min=0)
-    nodes, weights = basis.rule
-    p = (solver.density @ basis.at(nodes)).clamp_(min=1e-300)
-    fields = {
-        "variance": radius**2 * (square - mean**2).clamp_(min=0),
-        "drift": solver.drift,
-        "log_density": p.log().mul_(p) @ weights - math.log(radius),
-    }
-    fields["local_time_lo"], fields["local_time_hi"] = solver.local_times
-    fields["wall_lo"], fields["wall_hi"] = (radius * solver.diffusion * at_walls).T
-    if bins:
-        masses = (solver.density @ basis.bin_masses(bins)).clamp_(min=0)
-        fields["density"] = masses * (bins / (2 * radius) / masses.sum(dim=1, keepdim=True))
-    return solver.mean_of, fields
-
-
-def _start_fields(solver: Galerkin, bins: int) -> tuple[MeanOf, dict[str, Tensor]]:
-    """The fields at t = 0, from the start's own atoms."""
-    problem, values, weights = solver.classes.problem, solver.values, solver.weights
-    mean_of, fields = atom_fields(solver.classes, values, weights)
-    fields["log_density"] = torch.full_like(fields["variance"], math.inf)
-    for side, wall in zip(("lo", "hi"), problem.box, strict=True):
-        fields[f"local_time_{side}"] = zeros = torch.zeros_like(fields["variance"])
-        # Atoms that only stand for a law do not tell its density at a wall.
-        elsewhere = zeros if solver.classes.field.start.is_atomic else zeros + math.nan
-        on_wall = ((values == wall) & (weights > 0)).any(dim=1)
-        fields[f"wall_{side}"] = elsewhere.masked_fill(on_wall, math.inf)
-    if bins:
-        index = ((values - problem.box[0]) * (bins / problem.width)).long().clamp_(0, bins - 1)
-        masses = values.new_zeros(len(values), bins).scatter_add_(1, index, weights)
-        fields["density"] = masses * (bins / problem.width)
-    return mean_of, fields
-
-
-def _last_law(solver: Galerkin) -> tuple[Tensor, Tensor]:
-    """Gauss nodes, whose weights give back every coefficient of the density."""
-    if not solver.time:
-        values, order = solver.values.sort(dim=1)
-        return values, solver.weights.gather(1, order)
-    fewest = 128 if solver.classes.cells.size < 200 else 64
-    nodes, weights = gauss_rule(max(2 * solver.basis.modes, fewest))
-    masses = solver.density @ (solver.basis.at(nodes) * weights)
-    # A density too sharp for the modes has true moments, but is far from positive.
-    sharp = masses.clamp(max=0).sum(dim=1) < -3e-4
-    if sharp.any():
-        atoms = nodes.repeat(len(masses), 1)
-        atoms[sharp], masses[sharp] = positive_rule(nodes, masses[sharp])
-        nodes = atoms
-    return solver.centre + solver.radius * nodes, masses
-
-
 def _diagnostic_gaps(coarse: Solution, fine: Solution) -> Array:
     """How far two runs differ in E log p, and in the walls' push as a share of the forces."""
-    later = fine.request.times > 0
+    later = np.isfinite(fine.fields["log_density"]).all(axis=1)
     norm, mine = fine.mean_field.cells.norm, {k: v[later] for k, v in fine.fields.items()}
     log_density, *walls = (
         norm(mine[name] - coarse.fields[name][later])
@@ -135,6 +134,6 @@ def _diagnostic_gaps(coarse: Solution, fine: Solution) -> Array:
     )
     forces = sum(np.abs(mine[name]) for name in ("drift", "wall_lo", "wall_hi"))
     spread = np.sqrt(mine["variance"]) / fine.request.times[later, None]
-    gaps = np.zeros(len(later))
+    gaps = np.zeros(len(fine.request.times))
     gaps[later] = np.maximum(log_density, np.maximum(*walls) / (norm(forces + spread) + 1e-300))
     return gaps

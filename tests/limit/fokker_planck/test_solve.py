@@ -226,12 +226,13 @@ def test_an_unstable_state_is_followed_only_while_rounding_is_small():
 
 @pytest.mark.parametrize("sigma", [0, 0.005, 1e-6, lambda t, gamma: 0.2 * torch.exp(-2 * t)])
 def test_too_little_noise_is_refused(sigma):
-    with pytest.raises(ValueError, match=r"sigma is too small.*simulate_limit"):
+    way_out = "gradient_flow" if sigma == 0 else "solve_limit"
+    with pytest.raises(ValueError, match=f"sigma is too small.*Use {way_out}"):
         solve(turan(sigma=sigma), RIPPLE_TIMES, resolution=8)
 
 
 def test_a_singular_drift_says_when():
-    with pytest.raises(ValueError, match=r"non-finite or unbounded at t = 0\.4"):
+    with pytest.raises(ValueError, match=r"NaN or infinite by t = 0\.4"):
         solve(gmv.Problem(gmv.edge() ** 0.5, 0.5, sigma=0.5, box=(-1, 1)), 3)
 
 
@@ -273,5 +274,5 @@ def test_a_steep_well_takes_few_steps_and_ends_in_its_gibbs_law():
 
 def test_a_hopelessly_stiff_run_is_refused_long_before_the_limit_on_steps():
     problem = gmv.Problem(-1e4 * gmv.edge(), 0, sigma=1, box=(0, 1))
-    with pytest.raises(ValueError, match=r"but 4,000 steps led only .* simulate_limit"):
+    with pytest.raises(ValueError, match=r"steps led only .* solve_limit"):
         gmv.solve_fokker_planck(problem, 1)

@@ -1,0 +1,68 @@
+"""Where the slopes of the entrywise terms jump, bend or change fast."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from graphon_mv.checks import Array
+from graphon_mv.limit.pieces import pieces_of
+from graphon_mv.objectives.features import Entropy, Feature
+from graphon_mv.problem import Problem
+
+#: The box is mapped to [1, 2], where rounding is the same everywhere, and read at these points.
+_SCAN = np.linspace(1, 2, 4201)
+#: A kink is located to better than this share of the box, and read from this far on either side.
+SIDE = 1e-11
+#: A slope that needs polynomial pieces shorter than this share of the box has a narrow feature.
+_NARROW = 1 / 100
+
+
+class Kinks:
+    """The points inside the box at which the drift is not smooth in X. Each array is sorted.
+
+    Attributes
+    ----------
+    jumps
+        Where a slope jumps, as that of |x| does.
+    rough
+        Those, the points where a slope has a corner, and the two ends of each narrow feature.
+    edges
+        The ends of the pieces on which polynomials follow the slopes.
+    """
+
+    def __init__(self, problem: Problem, features: tuple[Feature, ...]) -> None:
+        found: list[list[float]] = [[], [], []]
+        for feature in features:
+            if not isinstance(feature, Entropy):  # It is steep only towards the walls.
+                points = _points(partial(_slope, feature, problem.box), f"The slope of {feature}")
+                for so_far, more in zip(found, points, strict=True):
+                    so_far.extend(more.round(12))
+        self.jumps, self.rough, self.edges = (
+            problem.box[0] + problem.width * (np.unique(points) - 1) for points in found
+        )
+
+
+def _slope(feature: Feature, box: tuple[float, float], u: Array) -> Array:
+    x = torch.from_numpy(box[0] + (box[1] - box[0]) * (u - 1)).clamp_(*box)
+    return feature.slope(x).numpy()
+
+
+def _points(slope: Callable[[Array], Array], name: str) -> tuple[Array, Array, Array]:
+    """`Kinks`' three arrays for one slope on [1, 2]."""
+    size = np.abs(slope(_SCAN)).max()
+    # With the offset, a misfit counts as a share of the largest slope.
+    pieces = pieces_of(lambda u: slope(u) + 2 * size, 1, 2, _SCAN, name)
+    edges = np.array([piece.end for piece in pieces[:-1]])
+    edges = edges[np.abs(edges - 1.5) < 0.5 - 100 * SIDE]
+    if not len(edges):
+        return edges, edges, edges
+    near = slope(edges[:, None] + np.array([-8e-6, -1e-6, -SIDE, SIDE, 1e-6, 8e-6]))
+    jumps = np.abs(near[:, 3] - near[:, 2]) > 1e-6 * size
+    # Over 8 times the distance, a second difference grows 8 times at a corner and else 64 times.
+    wide, close = (np.abs(near[:, k] + near[:, -1 - k] - near[:, 2] - near[:, 3]) for k in (0, 1))
+    corners = close > wide / 20 + 1e-10 * size
+    short = np.diff(edges) < _NARROW
+    narrow_ends = np.append(short, False) != np.append(False, short)
+    return edges[jumps], edges[jumps | corners | narrow_ends], edges

@@ -1,0 +1,92 @@
+"""What is read from the Galerkin solution at a saved time."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.deterministic.record import MeanOf, atom_fields
+from graphon_mv.limit.fokker_planck.galerkin import Galerkin
+
+
+def density_fields(solver: Galerkin, bins: int) -> tuple[MeanOf, dict[str, Tensor]]:
+    """The arguments of `Record.add` for a density."""
+    basis, radius, density = solver.basis, solver.radius, solver.density
+    mean, square = (density @ basis.powers).T
+    at_walls = (density @ basis.at_walls).clamp_(min=0)
+    at_nodes, weights = basis.quadrature
+    p = (density @ at_nodes).clamp_(min=1e-300)
+    fields = {
+        "variance": radius**2 * (square - mean**2).clamp_(min=0),
+        "drift": solver.drift,
+        "log_density": p.log().mul_(p) @ weights - math.log(radius),
+    }
+    fields["local_time_lo"], fields["local_time_hi"] = solver.local_times
+    fields["wall_lo"], fields["wall_hi"] = (radius * solver.diffusion * at_walls).T
+    if bins:
+        masses = (density @ basis.bin_masses(bins)).clamp_(min=0)
+        fields["density"] = masses * (bins / (2 * radius) / masses.sum(dim=1, keepdim=True))
+    return solver.mean_of, fields
+
+
+def fields_of_atoms(
+    classes: CellClasses, values: Tensor, weights: Tensor, bins: int
+) -> tuple[MeanOf, dict[str, Tensor]]:
+    """The same for the atoms that a run starts from."""
+    problem = classes.problem
+    mean_of, fields = atom_fields(classes, values, weights)
+    fields["log_density"] = torch.full_like(fields["variance"], math.inf)
+    for side, wall in zip(("lo", "hi"), problem.box, strict=True):
+        fields[f"local_time_{side}"] = zeros = torch.zeros_like(fields["variance"])
+        # Atoms that only stand for a law do not tell its density at a wall.
+        elsewhere = zeros if classes.field.start.is_atomic else zeros + math.nan
+        on_wall = ((values == wall) & (weights > 0)).any(dim=1)
+        fields[f"wall_{side}"] = elsewhere.masked_fill(on_wall, math.inf)
+    if bins:
+        index = ((values - problem.box[0]) * (bins / problem.width)).long().clamp_(0, bins - 1)
+        masses = values.new_zeros(len(values), bins).scatter_add_(1, index, weights)
+        fields["density"] = masses * (bins / problem.width)
+    return mean_of, fields
+
+
+def law_of(solver: Galerkin, fewest: int) -> tuple[Tensor, Tensor]:
+    """At least ``fewest`` Gauss nodes, whose weights give back every coefficient of the density."""
+    nodes, weights = solver.basis.rule(fewest)
+    masses = solver.density @ (solver.basis.at(nodes) * weights)
+    # A density too sharp for the modes has true moments, but is far from positive.
+    sharp = masses.clamp(max=0).sum(dim=1) < -3e-4
+    if sharp.any():
+        atoms = nodes.repeat(len(masses), 1)
+        atoms[sharp], masses[sharp] = _positive_rule(nodes, masses[sharp])
+        nodes = atoms
+    return solver.centre + solver.radius * nodes, masses
+
+
+def _positive_rule(z: Tensor, masses: Tensor, most: int = 16) -> tuple[Tensor, Tensor]:
+    """Sorted atoms in [-1, 1] that share as many moments as they can with signed ``masses``.
+
+    They are the longest Gauss rule of each row that stays inside, by Stieltjes' recurrence,
+    padded with weight 0 to the shape of ``masses``.
+    """
+    points = torch.cat([z, z.new_tensor([-1, 1])])
+    masses = torch.nn.functional.pad(masses, (0, 2))
+    jacobi, valid = z.new_zeros(len(masses), most, most), torch.ones(len(masses), dtype=torch.bool)
+    previous, current, link = masses * 0, masses * 0 + 1, z.new_zeros(len(masses))
+    for k in range(most):
+        centre = (masses * current**2) @ points
+        # Either bound puts an atom on a wall (Radau's rule), which ends the recurrence.
+        low, high = (points[-2:] - link[:, None] * previous[:, -2:] / current[:, -2:]).T
+        valid &= low <= high
+        jacobi[:, k, k - 1] = torch.where(valid, link, 0)
+        jacobi[:, k, k] = torch.where(valid, centre.clamp(low, high), 1)
+        valid &= (low < centre) & (centre < high)
+        following = (points - centre[:, None]) * current - link[:, None] * previous
+        link = (masses * following**2).sum(dim=1).sqrt()
+        previous, current = current, following / link[:, None]
+    nodes, vectors = torch.linalg.eigh(jacobi)
+    padding = 0, len(z) - most
+    return (
+        torch.nn.functional.pad(nodes.clamp(-1, 1), padding, value=1),
+        torch.nn.functional.pad(vectors[:, 0] ** 2, padding),
+    )

@@ -1,0 +1,131 @@
+"""How many polynomials a density gets as a run goes on."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv import checks
+from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.fokker_planck.boundary_layers import too_little_noise
+from graphon_mv.limit.fokker_planck.legendre import basis_of
+
+#: The numbers of modes on offer. They are few, so that their bases can be kept between calls.
+_SIZES = (8, 12, 16, 20, 26, 32, 40, 50, 64, 80, 100, 128, 160, 200, 256, 320, 400, 512, 640)
+#: Moments converge long before a sharp density does, so past this many modes its tail may be
+#: larger, unless the density itself was asked for.
+_AMPLE = 160
+#: More elements than this make the matrices too large, and so many kinks are nearly smooth.
+_MOST_CUTS = 12
+#: A shorter element, on [-1, 1], would cost more digits in the basis than it gains.
+_SHORTEST = 2e-4
+
+
+class Modes:
+    """The basis of a run. It follows the *tail*: each element's last two Legendre coefficients.
+
+    Parameters
+    ----------
+    spread
+        ∫D dt up to the first time at which the density matters.
+    peclet
+        |b|/D for the part of the drift that depends on X.
+    fewest
+        A floor on the first modes.
+    sharp
+        Whether the density itself must be resolved, at any cost.
+    """
+
+    def __init__(
+        self,
+        classes: CellClasses,
+        accuracy: float,
+        level: int,
+        spread: float,
+        peclet: float,
+        fewest: float,
+        sharp: bool,
+    ) -> None:
+        self._classes, self._level, self._sharp, self._cuts = classes, level, sharp, _cuts(classes)
+        # Γ's error is far below the tail, which is that of the density.
+        self._limit, self.most = 10 * accuracy, 0
+        #: ∫D dt in the quietest class, and the tail that the start's atoms may leave after it.
+        self._smoothing, self._roughness, self._ripples = 0.0, math.inf, 0.0
+        # Mode k of an atom falls like exp(-k²·spread). What the first basis misses never shows
+        # in a tail, so a finer run starts with more.
+        digits = -math.log(accuracy)
+        wanted = math.sqrt(digits / spread) if spread > 0 else math.inf
+        # A steep well carries the ringing of an atom's series to the local times. On a quartic well
+        # that error fell like exp(-3.7·modes/√peclet).
+        wanted = max(wanted, digits * max(min(len(classes.field.features), 2), peclet**0.5 / 3.7))
+        wanted *= 1 + level / 4
+        affordable = math.inf if sharp else _AMPLE if classes.count < 10_000 else 32
+        modes = max(min(wanted, affordable * 1.6**level), fewest * 1.6**level)
+        self._use(sum(size < modes for size in _SIZES[:-1]), 0)
+        #: Whether the start's atoms will still be too sharp for the basis when they are read.
+        self.falls_short = self.basis.modes < wanted
+
+    @property
+    def allowed_tail(self) -> float:
+        """The tail past which the basis must grow."""
+        is_ample = self.basis.modes >= _AMPLE and not self._sharp
+        return (math.sqrt(self._limit) / 10 if is_ample else self._limit) + self._roughness
+
+    def change_after(self, smoothing: float, ripples: float, tail: float, lower_tail: float) -> int:
+        """1, 0 or -1 sizes, after a step that adds ``smoothing`` and leaves these tails.
+
+        ``ripples`` is the tail of the step's own error, which more modes would not remove.
+        """
+        self._smoothing += smoothing
+        modes = self.basis.modes
+        fading = 3 * modes**0.5 * math.exp(-0.5 * modes**2 * self._smoothing)
+        self._roughness = min(self._roughness, fading, math.inf if self.falls_short else 30 * tail)
+        self._ripples = max(ripples, self._ripples / 2)
+        if tail > self.allowed_tail + 8 * self._ripples:
+            return 1
+        return -1 if self._index and lower_tail < self._limit / 3 else 0
+
+    def move(self, change: int, density: Tensor, time: float) -> Tensor:
+        """Go up or down by one size, and give ``density`` in the new basis."""
+        old = self.basis
+        self._use(self._index + change, time)
+        shared = np.minimum(old.counts, self.basis.counts).tolist()
+        before, after = (
+            b.to_legendre[:, b.columns([0] * len(shared), shared)] for b in (old, self.basis)
+        )
+        moved = density @ (before @ after.T)
+        moved[:, 0] = density[:, 0]  # No rounding in the total mass.
+        return moved
+
+    def _use(self, index: int, time: float) -> None:
+        if index == len(_SIZES):
+            raise too_little_noise(f"{_SIZES[-1]} modes are too few at t = {time:.3g}")
+        # A finer run has a few more modes at each size, so that no two runs share a basis.
+        sizes = _SIZES[index], _SIZES[max(index - 1, 0)]
+        modes, lower = (size + self._level * max(2, size // 10) for size in sizes)
+        if modes > self.most:
+            checks.require_memory(
+                8 * 12 * self._classes.count * modes * (1 + len(self._cuts) / 2),
+                f"resolution={self._classes.cells.size}, with {modes} modes in each cell,",
+                "Lower it, or loosen tolerance.",
+            )
+        self._index, self.most = index, max(self.most, modes)
+        self.basis = basis = basis_of(modes, self._cuts)
+        columns = [
+            column
+            for counts in (basis.counts, basis.counts_for(lower))
+            for column in basis.columns([n - 2 for n in counts], counts)
+        ]
+        #: From a row of `Galerkin.state` to its tail, and then to that of the next smaller size.
+        self.to_tails = torch.nn.functional.pad(basis.to_legendre[:, columns], (0, 0, 0, 2))
+
+
+def _cuts(classes: CellClasses) -> tuple[float, ...]:
+    """The ends of elements: where the drift is rough, which leaves a kink in the density."""
+    problem, kinks, cuts = classes.problem, classes.kinks, [-1.0, 1.0]
+    for x in *kinks.jumps, *kinks.rough:
+        z = float(2 * (x - problem.box[0]) / problem.width - 1)
+        if min(abs(z - cut) for cut in cuts) > _SHORTEST and len(cuts) < _MOST_CUTS + 2:
+            cuts.append(z)
+    return tuple(sorted(cuts[2:]))

@@ -1,0 +1,79 @@
+"""The matrices by which the drift acts on a density's coefficients."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.checks import Array
+from graphon_mv.errors import UndefinedError
+from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.deterministic.quadrature import adaptive_rule
+from graphon_mv.limit.fokker_planck.legendre import Basis
+from graphon_mv.objectives.features import Feature
+
+
+class Transport:
+    """The drift -Σₖ DₖF·φₖ′(x), for x = centre + radius·z, on a row of `Galerkin.state`.
+
+    Attributes
+    ----------
+    moments : tensor of shape (modes + 2, features)
+        To Mₖ = E φₖ(X).
+    rates : list of tensors of shape (modes + 2, modes + 2)
+        For each feature, to E[b·f′(Z)] for f = ψ₀, ψ₁, …, z, z², where b = -φₖ′/radius.
+    """
+
+    def __init__(self, classes: CellClasses, basis: Basis, accuracy: float) -> None:
+        self._classes, self._basis, self._accuracy = classes, basis, accuracy
+        box = classes.problem.box
+        self._centre, self._radius = centre, radius = sum(box) / 2, classes.problem.width / 2
+        mean = basis.powers[:, :1]
+        moments = [(centre * basis.mass + radius * mean)[:, 0]]
+        rates = [torch.column_stack([basis.slopes, basis.mass, 2 * mean]) / -radius]
+        for feature in classes.field.entrywise:
+            z, x, at_nodes = self._rule(feature)
+            tests = torch.column_stack([basis.slopes_at(z).T, torch.ones_like(z), 2 * z])
+            moments.append(at_nodes @ feature(x))
+            rates.append((at_nodes * (feature.slope(x) / -radius)) @ tests)
+        # The two integrals at the end of a row act on nothing.
+        self.moments = torch.nn.functional.pad(torch.stack(moments, dim=1), (0, 0, 0, 2))
+        self.rates = [torch.nn.functional.pad(rate, (0, 0, 0, 2)) for rate in rates]
+        for rate in self.rates:
+            rate[:, 0] = 0  # No rounding in the total mass.
+
+    def to_mean_of(self, feature: Feature) -> Tensor:
+        """From a density's coefficients to E φ(X), for any feature."""
+        features = self._classes.field.features
+        if feature in features:
+            return self.moments[:-2, features.index(feature)]
+        _, x, at_nodes = self._rule(feature)
+        return at_nodes @ feature(x)
+
+    def _rule(self, feature: Feature) -> tuple[Tensor, Tensor, Tensor]:
+        """Nodes z and x, and the weighted basis there, for φ or φ′ times two basis functions."""
+        box, basis = self._classes.problem.box, self._basis
+
+        def x_at(angles: Array) -> Tensor:
+            x = self._centre - self._radius * np.cos(np.pi * angles)
+            return torch.from_numpy(x).clamp(*box)
+
+        def integrand(angles: Array) -> Array:
+            x = x_at(angles)
+            return (feature.slope(x) + feature(x) / self._radius).numpy() * np.sin(np.pi * angles)
+
+        # Panels crowd towards the ends of each element as its polynomials' zeros do, and also end
+        # wherever the slope does something.
+        cuts = [(self._classes.kinks.edges - self._centre) / self._radius]
+        for (a, b), count in zip(basis.elements, basis.counts, strict=True):
+            cuts.append((a + b) / 2 - (b - a) / 2 * np.cos(np.linspace(0, np.pi, count + 9)))
+        edges = np.unique((np.arccos(-np.concatenate(cuts).clip(-1, 1)) / np.pi).round(14))
+        size = np.abs(integrand((edges[None, 1:] + edges[:-1]) / 2)).mean()
+        if not np.isfinite(size):
+            raise UndefinedError(f"The term {feature} or its slope is not finite on box={box}.")
+        angles, weights = (
+            part[0]
+            for part in adaptive_rule(integrand, 1, edges, self._accuracy * size, str(feature))
+        )
+        z = torch.from_numpy(-np.cos(np.pi * angles))
+        weights = np.pi * weights * np.sin(np.pi * angles)
+        return z, x_at(angles), basis.at(z) * torch.from_numpy(weights)
