@@ -1,8 +1,11 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import settings
+
+from accelerator import Accelerator
 
 os.environ["MPLBACKEND"] = "Agg"
 
@@ -16,6 +19,13 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """The device "cuda": a real GPU where there is one, and otherwise a pretend one."""
+    with nullcontext() if torch.cuda.is_available() else Accelerator("cuda", monkeypatch):
+        yield "cuda"
 
 
 @pytest.fixture(params=["loops", "tensors", "cuda"])
