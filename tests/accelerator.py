@@ -10,7 +10,6 @@ import torch
 import torch.utils._device as defaults
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 _COPIES = "copy_", "expand_as", "view_as", "reshape_as", "is_same_size"
@@ -27,14 +26,16 @@ def _storage(tensor):
     return tensor.untyped_storage()
 
 
-def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def _tensors(tree, kind=Tensor):
+    if isinstance(tree, list | tuple):
+        return [leaf for branch in tree for leaf in _tensors(branch, kind)]
+    return [tree] if isinstance(tree, kind) else []
 
 
 class Accelerator(TorchFunctionMode):
     def __init__(self, kind, monkeypatch):
         super().__init__()
-        self.device, self.operations = torch.device(kind, 0), 0
+        self.device = torch.device(kind, 0)
         real = torch.Generator
 
         class Generator(real):
@@ -55,7 +56,7 @@ class Accelerator(TorchFunctionMode):
             return self._attribute(function, *arguments)
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._move(name, *arguments, **keywords)
-        given = _tensors((arguments, keywords))
+        given = _tensors((*arguments, *keywords.values()))
         there = any(map(_is_marked, given))
         if there and name in ("numpy", "__array__") and not keywords.get("force"):
             raise TypeError(f"can't convert {self.device} device type tensor to numpy.")
@@ -80,12 +81,13 @@ class Accelerator(TorchFunctionMode):
             keywords["device"] = CPU
         generator = keywords.get("generator")
         if generator is not None and (generator.device.type != "cpu") != there:
-            raise RuntimeError(f"Expected another device type for generator than {generator.device}")
+            raise RuntimeError(
+                f"Expected another device type for generator than {generator.device}"
+            )
         result = function(*arguments, **keywords)
         if name in _FROM_DATA and not (given and _is_marked(given[0]) == there):
             result = result.clone() if result.grad_fn or not result.requires_grad else result
         if there and not (name in ("__getitem__", "__setitem__") and not _is_marked(arguments[0])):
-            self.operations += 1
             self._mark(result)
         return result
 
@@ -120,7 +122,7 @@ class Accelerator(TorchFunctionMode):
             index = _tensors(arguments[1])
             if not _is_marked(arguments[0]) and any(_is_marked(i) and i.ndim for i in index):
                 raise RuntimeError("indices should be either on cpu or on the same device")
-            if name == "__getitem__" or not (index or _has_array(arguments[1])):
+            if name == "__getitem__" or not (index or _tensors(arguments[1], np.ndarray)):
                 return  # Assigning to a slice is a copy.
             given = [arguments[0], *_tensors(arguments[2])]
         joins = name in ("stack", "cat")
@@ -137,7 +139,3 @@ class Accelerator(TorchFunctionMode):
                 raise TypeError("Cannot convert a MPS Tensor to float64 dtype.")
             if tensor.layout == torch.strided:
                 _storage(tensor).is_pretend = True
-
-
-def _has_array(index):
-    return any(isinstance(leaf, np.ndarray) for leaf in tree_leaves(index))

@@ -60,6 +60,7 @@ def user_gradient(
 def _refuse_plain_gradient(estimate: Tensor, exact: Tensor) -> None:
     """Autograd gives ∇R, which would run the clock n² times too slowly without a sign of it."""
     entries, share = exact.numel(), (estimate * exact).sum() / exact.square().sum()
+    # For ∇R, entries·share is 1. The margins allow for a noisy estimate.
     if estimate.norm() < exact.norm() / 4 and 0.2 < entries * share < 5:
         raise ValueError(
             f"gradient is about n² = {entries:,} times smaller than DR, so it looks like ∇R. "

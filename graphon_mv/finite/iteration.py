@@ -1,4 +1,7 @@
-"""The iteration W ← clip(W - τ·g + σ·√τ·Z), for a stack of matrices."""
+"""The iteration W ← clip(W - τ·g + σ·√τ·Z), for a stack of matrices.
+
+One step is `graphon_mv.stepping.matrix_step.pnsgd_step`.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,12 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
+from graphon_mv.errors import UndefinedError
 from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.problem import Problem
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.matrix_step import Matrices
 from graphon_mv.stepping.walls import WallRule
+from graphon_mv.tensors import in_float64
 
+#: Updating the progress bar after every iteration would slow a small matrix down.
 _ITERATIONS_PER_REPORT = 16
 
 
@@ -47,9 +53,9 @@ class Iteration:
                         self._gradient(inside(self.w)), scale, t + piece * dt, dt
                     )
                 if (k % period == 0 or k + 1 == iteration) and not self._matrices.stayed_finite():
-                    raise ValueError(
-                        f"The gradient turned NaN or infinite by iteration {k} (t = {t:g}). "
-                        "Choose a box on which the objective, and any gradient=, is differentiable."
+                    raise UndefinedError(
+                        f"The gradient turned NaN or infinite by iteration {k} (t = {t:g}).",
+                        "Choose a box on which the objective, and any gradient=, is differentiable.",
                     )
             bar.update(stop - self.done)
             self.done = stop
@@ -57,9 +63,8 @@ class Iteration:
     def _noise_at(self, t: float) -> tuple[int, Tensor]:
         """The pieces into which the wall rule splits a step, and σ·√dt for each."""
         problem, pieces = self._problem, 1
-        sigma = problem.diffusion(
-            t, self.w.double() if problem.diffusion.depends_on_time else self.w
-        )
+        w = in_float64(self.w) if problem.diffusion.depends_on_time else self.w
+        sigma = problem.diffusion(t, w)
         if math.isfinite(self._rule.most_noise):
             pieces = self._rule.pieces(self._tau, float(sigma.max()), problem.width)
-        return pieces, (sigma * math.sqrt(self._tau / pieces)).to(self.w.dtype).contiguous()
+        return pieces, (sigma * math.sqrt(self._tau / pieces)).to(self.w).contiguous()

@@ -8,10 +8,12 @@ from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.graphons.convert import GraphonLike, as_step_graphon
 from graphon_mv.graphons.step import StepGraphon
+from graphon_mv.tensors import plain_torch
 
 _DIRECTIONS = 24
 
 
+@plain_torch()
 def vertex_order(graphon: GraphonLike, *, by: str = "blocks") -> Array:
     """An order of the vertices that makes structure visible, for `StepGraphon.permuted`.
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from graphon_mv.tensors import plain_torch
 from graphon_mv.graphons.tables import own_cells
 from graphon_mv.limit.equilibrium.stationary import constant_diffusion
 from graphon_mv.limit.fingerprint import differing_part
@@ -16,6 +17,7 @@ from graphon_mv.problem import Problem, require_problem
 _SLACK, _ROUGHEST = 1000, 0.03
 
 
+@plain_torch()
 def free_energy(problem: Problem, result: xr.Dataset) -> xr.DataArray:
     """R + (σ²/2)·E log p(X), where p is the density of X given (x, y). It never rises in time.
 
@@ -42,6 +44,7 @@ def free_energy(problem: Problem, result: xr.Dataset) -> xr.DataArray:
     return energy
 
 
+@plain_torch()
 def velocity(problem: Problem, result: xr.Dataset) -> xr.Dataset:
     """dΓ/dt = -DR + (σ²/2)·p(lo) - (σ²/2)·p(hi), term by term.
 

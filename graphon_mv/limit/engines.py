@@ -18,8 +18,10 @@ from graphon_mv.limit.particles.simulate import ParticleEngine
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Solution
 from graphon_mv.problem import Problem, require_problem
+from graphon_mv.tensors import plain_torch
 
 
+@plain_torch()
 def simulate_limit(
     problem: Problem,
     times: Any,
@@ -101,6 +103,7 @@ def simulate_limit(
     return result
 
 
+@plain_torch()
 def solve_fokker_planck(
     problem: Problem,
     times: Any,
@@ -144,6 +147,7 @@ def solve_fokker_planck(
     return run(call, FOKKER_PLANCK)
 
 
+@plain_torch()
 def gradient_flow(
     problem: Problem,
     times: Any,
@@ -182,6 +186,7 @@ def gradient_flow(
     return run(call, FLOW)
 
 
+@plain_torch()
 def stationary(
     problem: Problem,
     *,

@@ -16,11 +16,13 @@ from graphon_mv.limit.particles.simulate import ParticleEngine
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Solution
 from graphon_mv.problem import Problem
+from graphon_mv.tensors import plain_torch
 
 #: Seconds that particles typically take at a small σ, on up to a thousand cells, to 10⁻³.
 _PARTICLE_SECONDS = 2
 
 
+@plain_torch()
 def solve_limit(
     problem: Problem,
     times: Any,

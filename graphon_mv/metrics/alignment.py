@@ -9,7 +9,7 @@ from graphon_mv.graphons.convert import GraphonLike, as_step_graphon
 from graphon_mv.graphons.step import StepGraphon, common_refinement, require_dense
 
 #: A share of the labels below this is a solver's rounding.
-_SLIVER = 1e-14
+_NEGLIGIBLE = 1e-14
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Alignment:
     @classmethod
     def of(cls, coupling: Array) -> "Alignment":
         """The pieces of a matrix whose row and column sums are the two graphons' widths."""
-        first, second = np.nonzero(coupling > _SLIVER)
+        first, second = np.nonzero(coupling > _NEGLIGIBLE)
         return cls(first, second, coupling[first, second])
 
     @property

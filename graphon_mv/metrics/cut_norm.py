@@ -12,8 +12,9 @@ from graphon_mv.graphons.convert import GraphonLike, as_step_graphon
 from graphon_mv.graphons.step import merge_twins
 from graphon_mv.metrics.bracket import Bracket
 from graphon_mv.metrics.relaxation import Relaxation
+from graphon_mv.tensors import plain_torch
 
-#: Up to this many distinct blocks, every set is tried.
+#: Up to this many distinct blocks, every set is tried: about a million of them.
 EXACT_SIZE = 20
 
 #: The upper bound costs the cube of the size: some minutes here.
@@ -49,6 +50,7 @@ def cut_norm(kernel: GraphonLike) -> Bracket[Sets]:
     return cut_bracket(graphon.values, graphon.widths)
 
 
+@plain_torch()
 def cut_bracket(values: Array, widths: Array, *, tight: bool = True) -> Bracket[Sets]:
     """`cut_norm` of a finite symmetric float64 array, which is not checked.
 

@@ -17,13 +17,15 @@ from graphon_mv.metrics.cut_norm import MOST_BLOCKS, cut_bracket
 from graphon_mv.metrics.isomorphism import find_isomorphism
 from graphon_mv.metrics.norms import l2_norm
 from graphon_mv.metrics.search import best_permutations, good_couplings
+from graphon_mv.tensors import plain_torch
 
-Theorems: TypeAlias = Sequence[Callable[[StepGraphon, StepGraphon], float]]
+LowerBounds: TypeAlias = Sequence[Callable[[StepGraphon, StepGraphon], float]]
 
 #: The most pairs of blocks that the search takes on.
 MOST_PAIRS = 4096**2
 
 
+@plain_torch()
 def cut_distance(a: GraphonLike, b: GraphonLike) -> Bracket[Alignment]:
     """δ□(A, B) = inf ‖A^φ - B^ψ‖□, over measure-preserving relabellings φ and ψ.
 
@@ -40,10 +42,11 @@ def cut_distance(a: GraphonLike, b: GraphonLike) -> Bracket[Alignment]:
         that a search found. ``lower`` is a theorem, from degrees, cycle densities and cut norms.
         The same input always gives the same bracket.
     """
-    theorems = lower_bounds.degree_bound, lower_bounds.norm_bound, lower_bounds.counting_bound
-    return _distance(a, b, _cut_under, theorems)
+    bounds = lower_bounds.degree_bound, lower_bounds.norm_bound, lower_bounds.counting_bound
+    return _distance(a, b, _aligned_cut_norm, bounds)
 
 
+@plain_torch()
 def delta2(a: GraphonLike, b: GraphonLike) -> Bracket[Alignment]:
     """δ₂(A, B) = inf ‖A^φ - B^ψ‖₂, over measure-preserving relabellings. It is not squared.
 
@@ -55,25 +58,25 @@ def delta2(a: GraphonLike, b: GraphonLike) -> Bracket[Alignment]:
         The alignment ``witness`` attains ``upper``. ``lower`` is a theorem, from the spectra and
         from the laws of the values, overall and in each row.
     """
-    theorems = lower_bounds.value_bound, lower_bounds.spectral_bound, lower_bounds.profile_bound
-    return _distance(a, b, _l2_under, theorems)
+    bounds = lower_bounds.value_bound, lower_bounds.spectral_bound, lower_bounds.profile_bound
+    return _distance(a, b, _aligned_l2_norm, bounds)
 
 
 def _distance(
     a: GraphonLike,
     b: GraphonLike,
     norm: Callable[[StepGraphon, StepGraphon, Alignment, float], float],
-    theorems: Theorems,
+    bounds: LowerBounds,
 ) -> Bracket[Alignment]:
-    """``norm`` bounds the difference under an alignment, loosely if it cannot beat the best."""
+    """``norm`` is an upper bound under one alignment, and may be loose if it is not the best."""
     first, second = as_step_graphon(a, name="a"), as_step_graphon(b, name="b")
     _require_size(first.size, second.size)
     first, second, scale = _standardised(first, second)
     # Searching in a fixed order gives (a, b) and (b, a) the same alignments.
-    if _rank(first) <= _rank(second):
-        couplings, lower = _search(first, second, theorems)
+    if _sort_key(first) <= _sort_key(second):
+        couplings, lower = _search(first, second, bounds)
     else:
-        couplings, lower = _search(second, first, theorems)
+        couplings, lower = _search(second, first, bounds)
         couplings = [coupling.T for coupling in couplings]
     upper, best = np.inf, couplings[0]
     for k, coupling in enumerate(couplings):
@@ -83,7 +86,7 @@ def _distance(
     return Bracket(min(lower, upper) * scale, upper * scale, Alignment.of(best))
 
 
-def _search(a: StepGraphon, b: StepGraphon, theorems: Theorems) -> tuple[list[Array], float]:
+def _search(a: StepGraphon, b: StepGraphon, bounds: LowerBounds) -> tuple[list[Array], float]:
     """Couplings worth trying, and the best lower bound. Blocks with equal rows count as one."""
     (small_a, group_a), (small_b, group_b) = _merged(a), _merged(b)
 
@@ -96,22 +99,22 @@ def _search(a: StepGraphon, b: StepGraphon, theorems: Theorems) -> tuple[list[Ar
         copy = monotone_coupling(small_a.widths, small_b.widths[order])[:, np.argsort(order)]
         return [on_blocks(copy), as_given], 0.0
     found = [*map(on_blocks, good_couplings(small_a, small_b)), *best_permutations(a, b), as_given]
-    return found, max(theorem(small_a, small_b) for theorem in theorems)
+    return found, max(bound(small_a, small_b) for bound in bounds)
 
 
-def _cut_under(a: StepGraphon, b: StepGraphon, pieces: Alignment, to_beat: float) -> float:
+def _aligned_cut_norm(a: StepGraphon, b: StepGraphon, pieces: Alignment, to_beat: float) -> float:
     if not _is_sparse(pieces, a, b):
-        return _l2_under(a, b, pieces, to_beat)  # ‖·‖□ ≤ ‖·‖₂
-    gap = _gap(a, b, pieces)
+        return _aligned_l2_norm(a, b, pieces, to_beat)  # ‖·‖□ ≤ ‖·‖₂
+    gap = _difference(a, b, pieces)
     rough = cut_bracket(gap, pieces.widths, tight=False)
     if rough.lower == rough.upper or rough.lower >= to_beat:
         return rough.upper
     return cut_bracket(gap, pieces.widths).upper
 
 
-def _l2_under(a: StepGraphon, b: StepGraphon, pieces: Alignment, to_beat: float) -> float:
+def _aligned_l2_norm(a: StepGraphon, b: StepGraphon, pieces: Alignment, to_beat: float) -> float:
     if _is_sparse(pieces, a, b):
-        return l2_norm(_gap(a, b, pieces), pieces.widths)
+        return l2_norm(_difference(a, b, pieces), pieces.widths)
     coupling = torch.zeros(a.size, b.size, dtype=torch.float64)
     coupling[pieces.first, pieces.second] = torch.from_numpy(pieces.widths)
     overlap = float((torch.tensor(a.values) @ coupling @ torch.tensor(b.values) * coupling).sum())
@@ -120,7 +123,7 @@ def _l2_under(a: StepGraphon, b: StepGraphon, pieces: Alignment, to_beat: float)
     return max(squares * (1 + 1e-13) - 2 * overlap, 0) ** 0.5
 
 
-def _gap(a: StepGraphon, b: StepGraphon, pieces: Alignment) -> Array:
+def _difference(a: StepGraphon, b: StepGraphon, pieces: Alignment) -> Array:
     i, j = pieces.first, pieces.second
     return a.values[i][:, i] - b.values[j][:, j]
 
@@ -144,7 +147,7 @@ def _merged(kernel: StepGraphon) -> tuple[StepGraphon, Array]:
     return StepGraphon(values, widths), group
 
 
-def _rank(kernel: StepGraphon) -> tuple[int, bytes, bytes]:
+def _sort_key(kernel: StepGraphon) -> tuple[int, bytes, bytes]:
     return kernel.size, kernel.values.tobytes(), kernel.widths.tobytes()
 
 

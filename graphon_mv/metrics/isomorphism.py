@@ -43,7 +43,7 @@ class _Search:
     """Colours are 64-bit hashes, of shape (2, size): one row for each graphon."""
 
     def __init__(self, bits: Array) -> None:
-        # Subtracting the background, which is the median if there is one, makes graphs sparse.
+        # If most entries share a value, it is the median. Subtracting it makes the links sparse.
         background = np.sort(bits[0], axis=None)[[bits[0].size // 2]]
         self.links = [sparse.csr_array(_mix(side) - _mix(background)) for side in bits]
         self.rounds_left = min(_MOST_ROUNDS * bits.shape[1], _MOST_WORK // (self.links[0].nnz + 1))

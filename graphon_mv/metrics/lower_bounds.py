@@ -10,6 +10,7 @@ from graphon_mv.metrics.cut_norm import cut_bracket
 
 #: Taken off a difference of sums of order 1, so that rounding cannot make it a false bound.
 _CANCELLATION = 1e-13
+#: A row's law is summarised by this many quantile bins. Fewer would weaken the bound, not break it.
 _PROFILE_BINS = 256
 
 
@@ -65,7 +66,7 @@ def profile_bound(a: StepGraphon, b: StepGraphon) -> float:
 
 
 def profile_costs(a: StepGraphon, b: StepGraphon) -> Array:
-    """From below, the squared Wasserstein-2 distance between the values in two rows, each pair."""
+    """For each pair of rows, a lower bound on W₂² between the laws of their values."""
     return (torch.cdist(_profiles(a), _profiles(b)) ** 2).numpy() / _PROFILE_BINS
 
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from graphon_mv import checks
 from graphon_mv.objectives.features import IDENTITY, Feature
 
-#: About this many vertices come from each call to the generator.
+#: About this many vertices come from each call to the generator, which spreads the call's cost.
 _BLOCK = 512
-#: The least size at which a symmetric product is worth cutting into strips.
+#: From this size on, a symmetric product is computed in strips that cover its upper triangle.
+#: That saves up to half the multiplications, and costs one call for each strip.
 STRIPS_FROM = 257
 
 #: A coefficient: one number, or one for each kernel, of shape (..., 1, 1).

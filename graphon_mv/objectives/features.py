@@ -32,8 +32,8 @@ class Feature(ABC):
     def check_box(self, lo: float, hi: float) -> None:
         """Refuse a box on which φ or φ′ is not finite, as far as a fine grid shows."""
         grid = torch.linspace(lo, hi, 1025, dtype=torch.float64)
-        landmarks = grid.new_tensor([0, 1, -1, 0.5])  # Where poles usually are.
-        x = torch.cat([grid, landmarks.clamp(lo, hi)])
+        usual_poles = grid.new_tensor([0, 1, -1, 0.5])
+        x = torch.cat([grid, usual_poles.clamp(lo, hi)])
         finite = self(x).isfinite() & self.slope(x).isfinite()
         if not finite.all():
             raise UndefinedError(

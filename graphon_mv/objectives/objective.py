@@ -15,7 +15,8 @@ from graphon_mv.objectives.evaluation import Entries, Kernels, Partials, Weight,
 from graphon_mv.objectives.features import IDENTITY, Feature
 from graphon_mv.tensors import plain_torch
 
-#: A product of more independent estimates than this is too noisy, so the exact value is used.
+#: The variance of a product of independent estimates grows with each factor. Past this many, the
+#: exact value is used.
 _MOST_ESTIMATES = 4
 
 

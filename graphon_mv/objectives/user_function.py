@@ -11,6 +11,10 @@ from torch.overrides import TorchFunctionMode
 from graphon_mv.errors import CALL_FAILURES, CallError
 from graphon_mv.tensors import widest_dtype
 
+#: What torch raises for a mix of devices or precisions. Apple's device, given float64, raises the
+#: second.
+_MIXED = RuntimeError, TypeError
+
 
 class UserFunction:
     """A user's function, which gets copies of its arguments and may hold data of its own.
@@ -47,7 +51,7 @@ class UserFunction:
             if not self._converts:
                 try:
                     return self.function(*map(_copy, arguments), **keywords)
-                except RuntimeError:
+                except _MIXED:
                     pass  # Unless it mixed devices or precisions, the same error follows.
             with _Converting(_last_tensor(arguments).device):
                 result = self.function(*map(_copy, arguments), **keywords)
@@ -85,7 +89,7 @@ class _Converting(TorchFunctionMode):
         keywords = keywords or {}
         try:
             return function(*arguments, **keywords)
-        except RuntimeError:
+        except _MIXED:
             if "out" in keywords:
                 raise  # It would write to a copy.
         if keywords.get("generator") and not any(map(torch.is_tensor, arguments)):

@@ -4,7 +4,7 @@ import torch
 
 from graphon_mv import checks
 
-#: Steps between two looks at a GPU's values, each of which stalls it.
+#: Reading a GPU's values stalls it, so a run checks them only once in this many steps.
 _STEPS_BETWEEN_SYNCS = 16
 
 

@@ -13,6 +13,7 @@ from graphon_mv.checks import Seed
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.system import ParticleSystem, Setup, Step, stratified_start
 from graphon_mv.problem import Problem, require_problem
+from graphon_mv.tensors import plain_torch
 
 
 class FoldedSDE:
@@ -61,6 +62,7 @@ class FoldedSDE:
         return (lo + sawtooth.abs()).clamp(lo, hi), y.new_ones(()).copysign(sawtooth.to(y.dtype))
 
 
+@plain_torch()
 def as_sde(
     problem: Problem, *, resolution: int | None = None, particles: int = 1024, rng: Seed = None
 ) -> FoldedSDE:

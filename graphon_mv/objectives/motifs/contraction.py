@@ -25,7 +25,7 @@ _AXES = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXY"
 
 
 @dataclass(eq=False)
-class Core(Node):
+class Contraction(Node):
     """∫ Π A(u, v) over every vertex but x = 0 and y = 1."""
 
     factors: tuple[Factor, ...]
@@ -42,7 +42,7 @@ class Core(Node):
         self.axes = ["Z" + _AXES[u] + _AXES[v] * (u != v) for u, v, _ in self.factors]
 
     def _transposed(self) -> Node:
-        return core(self.factors, (1, 0))
+        return contraction(self.factors, (1, 0))
 
     @cached_property
     def steps(self) -> list[_Step]:
@@ -104,10 +104,10 @@ class Core(Node):
                     yield {"Z": slice(k, k + depth), "a": x, "b": y}
 
 
-_core = cache(Core)
+_contraction = cache(Contraction)
 
 
-def core(factors: tuple[Factor, ...], roots: tuple[int, int]) -> Core:
+def contraction(factors: tuple[Factor, ...], roots: tuple[int, int]) -> Contraction:
     """The integral of ``factors`` over every vertex but the ``roots``."""
     arcs: Arcs = {}
     for u, v, node in factors:
@@ -116,7 +116,7 @@ def core(factors: tuple[Factor, ...], roots: tuple[int, int]) -> Core:
     number = canonical_numbers(arcs, roots)
     renamed = [(number[u], number[v], node) for u, v, node in factors]
     ordered = [(u, v, node) if u <= v else (v, u, node.T) for u, v, node in renamed]
-    return _core(tuple(sorted(ordered, key=lambda factor: factor[:2])))
+    return _contraction(tuple(sorted(ordered, key=lambda factor: factor[:2])))
 
 
 def _in_order(axes: Iterable[str]) -> str:
@@ -124,15 +124,15 @@ def _in_order(axes: Iterable[str]) -> str:
 
 
 def _next_vertex(factors: list[str]) -> str:
-    """The vertex whose integral links the fewest new pairs of vertices."""
+    """The vertex whose integral links the fewest new pairs: the min-fill heuristic."""
     linked = {frozenset(pair) for axes in [*factors, "ab"] for pair in combinations(axes, 2)}
 
-    def harm(vertex: str) -> tuple[int, int, int]:
+    def fill_in(vertex: str) -> tuple[int, int, int]:
         around = {axis for axes in factors if vertex in axes for axis in axes} - {"Z"}
         new = sum(frozenset(pair) not in linked for pair in combinations(around, 2))
         return new, len(around), -_AXES.find(vertex)
 
-    return min(set("".join(factors)) - set("Zab"), key=harm)
+    return min(set("".join(factors)) - set("Zab"), key=fill_in)
 
 
 def _pairings(inputs: tuple[str, ...], output: str) -> Iterator[_Step]:

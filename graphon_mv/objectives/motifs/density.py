@@ -30,7 +30,7 @@ class HomDensity(Objective):
             self._require_feasible(works, kernels.like)
             moments = [kernels.moments[feature] for feature in self.features]
             if any(moment.requires_grad for moment in moments):
-                return _WithoutTape.apply(self, kernels.widths, *moments)
+                return _ClosedFormGradient.apply(self, kernels.widths, *moments)
         return kernels[node]
 
     def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
@@ -64,7 +64,7 @@ def add_orbit(orbit: plan.Orbit, kernels: Kernels, weight: Weight, partials: Par
         partials.add(orbit.feature, weight * orbit.count / 2, kernel + kernel.mT)
 
 
-class _WithoutTape(torch.autograd.Function):
+class _ClosedFormGradient(torch.autograd.Function):
     """Give autograd our derivative, since its own would keep every slice of a contraction."""
 
     @staticmethod

@@ -9,7 +9,7 @@ from graphon_mv.objectives.evaluation import Node
 from graphon_mv.objectives.features import Feature, power
 from graphon_mv.objectives.motifs import nodes
 from graphon_mv.objectives.motifs.canonical_form import Arcs, canonical_numbers
-from graphon_mv.objectives.motifs.contraction import core
+from graphon_mv.objectives.motifs.contraction import contraction
 from graphon_mv.objectives.motifs.nodes import ONE
 from graphon_mv.objectives.motifs.tiling import Work
 
@@ -77,7 +77,8 @@ class _Reduction:
     """Integrate the vertices that are not roots, the cheapest first.
 
     A leaf costs a matrix-vector product, and a vertex with two neighbours a matrix product.
-    Where there is neither, a whole `Core` becomes one edge.
+    This is variable elimination. Where there is neither, a whole connected piece becomes one edge,
+    by a `Contraction`.
     """
 
     def __init__(self, edges: Edges, roots: tuple[int, ...]) -> None:
@@ -90,13 +91,13 @@ class _Reduction:
         self.works: list[Work] = []
 
     def run(self) -> tuple[Node, tuple[Work, ...]]:
-        """A number without roots, or else a kernel in the two of them; and its cores' work."""
+        """A number without roots, or else a kernel in the two of them; and the `Work` in it."""
         while inner := [v for v in self.arcs if v not in self.roots]:
             vertex = min(inner, key=self._cost)
             if len(self.arcs[vertex]) <= 2:
                 self._integrate_vertex(vertex)
             else:
-                self._integrate_core(vertex)
+                self._integrate_piece(vertex)
         return self._kernel() if self.roots else self.number, tuple(self.works)
 
     def _kernel(self) -> Node:
@@ -106,7 +107,7 @@ class _Reduction:
         return nodes.outer(nodes.pointwise(self.number, first), second)
 
     def _cost(self, vertex: int) -> tuple[int, int]:
-        """Small pieces go first: they come out equal, so they are shared."""
+        """Small subexpressions go first, as they are the likeliest to be shared between terms."""
         around = self.arcs[vertex].values()
         return len(around), self.columns[vertex].size + sum(node.size for node in around)
 
@@ -129,7 +130,7 @@ class _Reduction:
             case [(u, left), (v, right)]:
                 self._link(u, v, nodes.chain(nodes.pointwise(left.T, column.T), right))
 
-    def _integrate_core(self, vertex: int) -> None:
+    def _integrate_piece(self, vertex: int) -> None:
         piece = self._piece(vertex, self.roots)
         ends = [root for root in self.roots if self.arcs[root].keys() & piece] or [vertex]
         while len(ends) == 1:  # Holding both ends of an edge fixed costs nothing more.
@@ -141,7 +142,7 @@ class _Reduction:
             column, around = self._remove(u)
             factors += [(u, v, node) for v, node in around.items()]
             factors += [(u, u, column)] if column is not ONE else []
-        node = core(tuple(factors), (ends[0], ends[1]))
+        node = contraction(tuple(factors), (ends[0], ends[1]))
         self.works.append(node.work)
         self._link(ends[0], ends[1], node)
 

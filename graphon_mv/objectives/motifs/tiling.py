@@ -9,9 +9,11 @@ from graphon_mv import checks
 
 #: More than this would take hours.
 MOST_OPERATIONS = 1e13
-#: Entries in one intermediate tensor: the most that stay in the cache, and the most we hold.
+#: Entries in one intermediate tensor: the most that stay in a cache of 4 MB, and the most that we
+#: hold, which is 128 MB.
 _CACHED, _HELD = 2**19, 2**24
-#: In multiplications, roughly: a call, and an entry that is stored in or out of the cache.
+#: Rough costs, in multiplications: of one call of torch, and of storing an entry that stays in the
+#: cache or does not. They rank the tilings, and change a result only by rounding.
 _CALL, _NEAR, _FAR = 5e5, 20, 60
 
 
@@ -23,7 +25,7 @@ class Work(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A ``shape`` (stack, rows, columns) to do at a time. The least of these is the best."""
+    """The ``shape`` (stack, rows, columns) of a tile. Tilings sort by memory, then time."""
 
     entries: float
     operations: float

@@ -12,7 +12,8 @@ from torch import Tensor
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING
 
-#: The most steps taken within one leaf of the tree. Each of them deepens it by a level.
+#: The most steps taken within one leaf of the tree. Each deepens it by a level, and torchsde
+#: recurses through the levels, so this stays far below Python's limit of 1000.
 _STEPS_PER_LEAF = 100
 #: The share of a step by which the object's ``tol`` may move the step's ends.
 _MOST_TIME_ROUNDING = 0.05

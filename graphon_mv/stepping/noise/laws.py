@@ -115,6 +115,7 @@ class NoiseLaw:
     from_uniform: Callable[[Tensor], Tensor]
     fill: Fill
     #: Clipping acts like reflection in a box that is wider by ``overshoot``·σ·√τ at each wall.
+    #: It is E[H²]/2E[H] for the walk's ladder height H: -ζ(½)/√(2π) for the Gaussian.
     overshoot: float
 
 

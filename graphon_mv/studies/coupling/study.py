@@ -24,6 +24,7 @@ from graphon_mv.studies.common.arguments import (
 )
 from graphon_mv.studies.common.estimates import CONFIDENCE
 from graphon_mv.studies.coupling.shared_path import couple, require_room
+from graphon_mv.tensors import plain_torch
 
 _LONG_NAMES = {
     "gap": "pathwise gap of PNSGD from the limit's particles",
@@ -32,6 +33,7 @@ _LONG_NAMES = {
 }
 
 
+@plain_torch()
 def coupling_study(
     problem: Problem,
     times: Any,
@@ -95,6 +97,7 @@ def coupling_study(
     return result
 
 
+@plain_torch()
 def coupled_paths(
     problem: Problem, times: Any, *, n: int | None = None, step: float, rng: Seed = None
 ) -> xr.Dataset:
