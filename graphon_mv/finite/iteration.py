@@ -55,7 +55,7 @@ class Iteration:
                 if (k % period == 0 or k + 1 == iteration) and not self._matrices.stayed_finite():
                     raise UndefinedError(
                         f"The gradient turned NaN or infinite by iteration {k} (t = {t:g}).",
-                        "Choose a box on which the objective, and any gradient=, is differentiable.",
+                        "Choose a box on which the objective, and any gradient=, has a derivative.",
                     )
             bar.update(stop - self.done)
             self.done = stop

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from graphon_mv.tensors import plain_torch
 from graphon_mv.graphons.tables import own_cells
 from graphon_mv.limit.equilibrium.stationary import constant_diffusion
 from graphon_mv.limit.fingerprint import differing_part
 from graphon_mv.problem import Problem, require_problem
+from graphon_mv.tensors import plain_torch
 
 #: A density is not resolved if ``density_error`` is over this many tolerances, or over
 #: ``_ROUGHEST``. The tolerance is for Γ, and a density's values at the walls converge more slowly,

@@ -17,7 +17,6 @@ from graphon_mv.stepping.matrix_step import MatrixScheme
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
 from graphon_mv.stepping.rounding import loses_steps
 from graphon_mv.stepping.walls import WALL_RULES
-from graphon_mv.tensors import plain_torch
 
 _OPTIONS = "lr", "sigma", "box", "noise", "scheme"
 _OPTIONS_OF_OTHERS = "momentum", "weight_decay", "maximize", "nesterov", "dampening", "betas"
@@ -85,17 +84,16 @@ class PNSGD(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with plain_torch():
-            ready = []  # Everything is checked before any parameter moves.
-            for number, group in enumerate(self.param_groups):
-                tau, sigma = (_not_negative(name, group[name]) for name in ("lr", "sigma"))
-                for place, parameter in enumerate(group["params"]):
-                    if parameter.grad is not None:
-                        step = self._parameter_step(number, place, tau, sigma)
-                        step.prepare(_name(number, place), parameter.grad, tau, sigma)
-                        ready.append((step, self.state[parameter]))
-            for step, state in ready:
-                step.take(state)
+        ready = []  # Everything is checked before any parameter moves.
+        for number, group in enumerate(self.param_groups):
+            tau, sigma = (_not_negative(name, group[name]) for name in ("lr", "sigma"))
+            for place, parameter in enumerate(group["params"]):
+                if parameter.grad is not None:
+                    step = self._parameter_step(number, place, tau, sigma)
+                    step.prepare(_name(number, place), parameter.grad, tau, sigma)
+                    ready.append((step, self.state[parameter]))
+        for step, state in ready:
+            step.take(state)
         return loss
 
     def _parameter_step(self, number: int, place: int, tau: float, sigma: float) -> ParameterStep:
