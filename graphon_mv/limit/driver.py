@@ -16,7 +16,7 @@ from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import are_equal, common_refinement
 from graphon_mv.limit.call import Call
 from graphon_mv.limit.labels.averaging import average_blocks
-from graphon_mv.limit.labels.choice import choose, first_grid
+from graphon_mv.limit.labels.choice import choose, excess, first_grid
 from graphon_mv.limit.labels.defect import estimate_label_error
 from graphon_mv.limit.labels.grids import Grids, reads_labels
 from graphon_mv.limit.labels.measurement import Measurement
@@ -95,7 +95,8 @@ def _on_chosen_cells(call: Call, engine: Engine) -> xr.Dataset:
         if (error := estimate_label_error(solution, grids.survey)) <= goal:
             return as_dataset(call, engine.name, solution, error * call.problem.width, {})
     found = _measured_choice(call, engine, grids, largest)
-    if found.error > goal and call.insists:
+    falls_short = excess(found, goal, call.insists) > 1
+    if falls_short and call.insists:
         raise EngineLimitError(
             f"tolerance={goal * call.problem.width:g} is out of reach: {_account(call, found)}",
             "Loosen it, leave it out, or pass resolution to solve one block model that accurately.",
@@ -104,7 +105,7 @@ def _on_chosen_cells(call: Call, engine: Engine) -> xr.Dataset:
     # If the labels and the engine share one tolerance, their errors add in quadrature.
     taken = min(found.error / goal, 0.9) if found.error <= goal == call.request.tolerance else 0
     solution = _solve(call, engine, found.start, math.sqrt(1 - taken**2))
-    if found.error > goal:
+    if falls_short:
         message = f"estimated_error is larger than usual: {_account(call, found)}"
         warnings.warn(message, AccuracyWarning, stacklevel=5)
     return as_dataset(call, engine.name, solution, found.errors["gamma"].max(), found.errors)

@@ -1,5 +1,7 @@
 """`solve_limit`, and the arguments that every limit engine shares."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -104,3 +106,20 @@ def test_a_result_on_gauss_nodes_goes_on_as_the_unbroken_run_does():
 def test_a_bad_argument_is_named(options, error, message):
     with pytest.raises(error, match=message):
         gmv.solve_limit(turan(), 1, **options)
+
+
+def test_a_grid_that_cannot_fit_is_refused_before_anything_is_allocated(monkeypatch):
+    monkeypatch.setattr("graphon_mv.checks.available_memory", lambda: (64 * 10**9, "here"))
+    tracemalloc.start()
+    with pytest.raises(MemoryError, match="resolution=5000"):
+        gmv.solve_fokker_planck(turan(), 1, resolution=5000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50e6
+
+
+def test_every_engine_gives_the_ripple_workload_the_same_cells():
+    limits = [engine(turan(), 4) for engine in (gmv.solve_limit, gmv.gradient_flow)]
+    for limit in limits:
+        np.testing.assert_array_equal(limit.x, (np.arange(32) + 0.5) / 32)
+        assert 1e-5 < limit.attrs["label_error"] < 1e-3

@@ -13,8 +13,14 @@ from graphon_mv.problem import DEFAULT_RESOLUTION
 #: After the first they are twice a prime, so that the harmonics of a periodic start do not alias,
 #: and no node lies at ½, where a symmetric start may be balanced between two fates.
 _SIZES = DEFAULT_RESOLUTION, 38, 46, 62, 82, 94, 122, 158, 194, 254
-#: The share of the goal that the labels aim for. The engine gets as much, in quadrature.
-AIM = math.sqrt(0.5)
+#: The share of a tolerance that the labels aim for. The engine gets as much, in quadrature.
+_AIM = math.sqrt(0.5)
+#: By default, local times, spreads and densities may err this many times more than Γ before the
+#: cells change for their sake. Results that share their cells are worth that, and it is reported.
+_LENIENCE = 3
+#: A front that is still forming yields to one finer grid. One that seems to need this many times
+#: more cells has formed, and its error no longer falls.
+_FRONT_GROWTH = 4
 #: Down to this goal, equal cells are worth a larger size: their results are plain matrices.
 _PLAIN_GOAL = 5e-4
 
@@ -28,33 +34,37 @@ def first_grid(grids: Grids, largest: int) -> Grid:
     return grid
 
 
+def excess(found: Measurement, goal: float, insist: bool) -> float:
+    """The error over what is allowed, for a ``goal`` that is a default or, if ``insist``, given."""
+    return (found.error if insist else max(found.main_error, found.error / _LENIENCE)) / goal
+
+
 def choose(grids: Grids, surrogate: Surrogate, largest: int, insist: bool) -> Measurement:
     """The first grid that meets the goal, or else the last with up to ``largest`` cells a side.
 
     With ``insist``, anything less is of no use, so the search ends once the goal is out of reach.
     """
-    aim = AIM * grids.goal
+    aim = grids.goal * (_AIM if grids.goal == grids.request.tolerance else 1)
 
     def finer(state: Refined[Measurement]) -> Measurement | None:
         last, size = state.fine, state.fine.grid.cells.size
-        if last.error <= aim:
+        if (over := excess(last, aim, insist)) <= 1:
             return None
-        wanted = size * (last.error / aim) ** (1 / _order(state))
-        if last.has_front and (state.errors or wanted > 2 * size):
+        wanted = size * over ** (1 / _order(state))
+        if last.has_front and (state.errors or wanted > _FRONT_GROWTH * size):
             return None
         if insist and wanted > 3 * largest and (state.errors or grids.best_rule is midpoint):
             return None
-        options = list(_ladder(grids, min(max(wanted, 1.1 * size), 2 * size, largest), largest))
-        options = [grid for grid in options if grid.cells.size > size]
-        if not state.errors and not last.has_front:  # A higher order may do at the same size.
-            options[:0] = (
-                g for g in _ladder(grids, 0, size) if g.rule is not last.grid.rule is midpoint
-            )
+        ladder = _ladder(grids, min(max(wanted, 1.1 * size), 2 * size, 0.95 * largest), largest)
+        options = [grid for grid in ladder if grid.cells.size > size]
+        if not state.errors and not last.has_front and last.grid.rule is midpoint:
+            # A higher order may do without more cells.
+            options[:0] = (grid for grid in _ladder(grids, 0, size) if grid.rule is not midpoint)
         enough = max(grids.start_error(last.grid), aim / 3)
         return measure(grids, grids.first_within(enough, options), surrogate) if options else None
 
     first = measure(grids, first_grid(grids, largest), surrogate)
-    return refine(first, finer, lambda _, fine: fine.error, aim).fine
+    return refine(first, finer, lambda _, fine: excess(fine, aim, insist), 1).fine
 
 
 def _ladder(grids: Grids, smallest: float, largest: int) -> Iterator[Grid]:

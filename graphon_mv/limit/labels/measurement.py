@@ -41,6 +41,8 @@ class Measurement(NamedTuple):
     errors: Errors
     #: The worst of them, as a share of the box.
     error: float
+    #: The same among Γ and the observed values alone.
+    main_error: float
     #: Whether parts have separated at a label that the grid can only round.
     has_front: bool
 
@@ -64,7 +66,10 @@ def measure(grids: Grids, grid: Grid, surrogate: Surrogate) -> Measurement:
     errors = {name: _SHORTFALL * error for name, error in errors.items()}
     if (unseen := grids.start_error(better)) > grids.goal:  # Both grids may share this error.
         errors["gamma"] = np.maximum(errors["gamma"], unseen * grids.problem.width)
-    return Measurement(grid, own.mean_field.start, errors, own.worst(errors), has_front)
+    main = {name: errors[name] for name in ("gamma", *own.values)}
+    return Measurement(
+        grid, own.mean_field.start, errors, own.worst(errors), own.worst(main), has_front
+    )
 
 
 def _better(grids: Grids, grid: Grid, has_front: bool) -> Grid:
