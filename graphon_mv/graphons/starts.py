@@ -67,9 +67,12 @@ def _last_law(result: Any) -> Tabulated:
     in_order = np.array_equal(x, np.ravel(result["y"])) and (np.diff(x) >= 0).all()
     if Cells(widths).count != atoms.sizes["cell"] or not in_order:
         raise ValueError("initial is a result sliced or reordered in x or y. Pass it whole.")
-    law = Tabulated(Cells(block_widths(widths, len(x)), x.astype(float)), values, weights)
-    law.error = float(result.get("estimated_error", result.attrs.get("estimated_error", 0)))
-    law.stands_for_function = bool(result.attrs.get("label_error"))
+    law = Tabulated(Cells(block_widths(widths, len(x))), values, weights)
+    # In a sweep, attributes that differ between runs have become variables.
+    known = result.attrs | dict(result.data_vars)
+    errors = [float(known.get(name, 0)) for name in ("estimated_error", "grid_error")]
+    law.error = float(np.linalg.norm(np.nan_to_num(errors)))
+    law.stands_for_function = bool(known.get("label_error", 0) > 0)
     _refuse_edits(
         law, law.cells.pack(gamma.to_numpy().reshape(len(x), -1)), result.attrs.get("box", 1)
     )

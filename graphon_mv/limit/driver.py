@@ -12,21 +12,21 @@ import xarray as xr
 
 from graphon_mv import checks
 from graphon_mv.errors import AccuracyWarning, CallError, EngineLimitError
-from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import are_equal, common_refinement
 from graphon_mv.limit.call import Call
-from graphon_mv.limit.labels.averaging import average_blocks
-from graphon_mv.limit.labels.choice import choose, excess, first_grid
-from graphon_mv.limit.labels.defect import estimate_label_error
+from graphon_mv.limit.labels.averaging import start_on
+from graphon_mv.limit.labels.choice import choose, excess, first_grid, plain_grid
+from graphon_mv.limit.labels.defect import RESPONSE, estimate_label_error
 from graphon_mv.limit.labels.grids import Grids, reads_labels
 from graphon_mv.limit.labels.measurement import Measurement
+from graphon_mv.limit.labels.rules import midpoint
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.probe.refusals import refuse_along_path, refuse_hidden_entrywise_terms
 from graphon_mv.limit.request import Request
-from graphon_mv.limit.result import as_dataset
+from graphon_mv.limit.result import LabelErrors, as_dataset
 from graphon_mv.limit.solution import Solution
-from graphon_mv.limit.start import Start, on_own_blocks
-from graphon_mv.problem import DEFAULT_RESOLUTION
+from graphon_mv.limit.start import Start
+from graphon_mv.problem import DEFAULT_RESOLUTION, Problem
 from graphon_mv.tensors import plain_torch
 
 Solver: TypeAlias = Callable[[MeanField, Request], Solution]
@@ -60,20 +60,16 @@ def run(call: Call, engine: Engine) -> xr.Dataset:
     _admit(call, engine, size)
     # With blocks, the limit keeps them, unless a function tells the labels within them apart.
     keeps_blocks = own is not None and not reads_labels(problem, call.request)
-    if call.resolution is not None:
-        cells = problem.cells(call.resolution)
-        is_exact = keeps_blocks and _refines(cells, problem.cells().widths)
-        start = _start_on(call, cells if is_exact else cells.with_tracers(call.labels))
-    elif keeps_blocks or (own is not None and size >= DEFAULT_RESOLUTION and are_equal(own)):
-        start, is_exact = on_own_blocks(problem), keeps_blocks
-    else:
+    is_matrix = own is not None and size >= DEFAULT_RESOLUTION and are_equal(own)
+    if call.resolution is None and not (keeps_blocks or is_matrix):
         with suppress(CallError):  # With at_mean(), a function need work at one size only.
             return _on_chosen_cells(call, engine)
-        start, is_exact = Start(problem, problem.cells().with_tracers(call.labels)), False
+    is_exact = keeps_blocks and (call.resolution is None or _refines(problem, call.resolution))
+    start = start_on(problem, call.resolution, None if is_exact else call.labels)
     solution = _solve(call, engine, start)
     error = 0.0 if is_exact else estimate_label_error(solution) * problem.width
     counted = {"gamma": np.array(error)} if call.resolution is None else {}
-    return as_dataset(call, engine.name, solution, error, counted)
+    return as_dataset(call, engine.name, solution, LabelErrors(error, counted))
 
 
 @plain_torch()
@@ -81,34 +77,38 @@ def run_block_model(call: Call, engine: Engine) -> xr.Dataset:
     """The result on ``problem.cells(resolution)``, with no word on the labels."""
     problem = call.problem
     _admit(call, engine, problem.cells(call.resolution).size)
-    is_own = call.resolution is None and problem.initial.widths is not None
-    start = on_own_blocks(problem) if is_own else _start_on(call, problem.cells(call.resolution))
-    return as_dataset(call, engine.name, _solve(call, engine, start), None, {})
+    solution = _solve(call, engine, start_on(problem, call.resolution))
+    return as_dataset(call, engine.name, solution, LabelErrors())
 
 
 def _on_chosen_cells(call: Call, engine: Engine) -> xr.Dataset:
     largest, goal = _LARGEST_ON_DEMAND if call.insists else _LARGEST, call.label_goal
-    grids = Grids(call.problem, call.request, call.labels, goal)
+    grids, width = Grids(call.problem, call.request, call.labels, goal), call.problem.width
     if engine.is_fixed and not (grids.crossing_jump or len(grids.survey.jumps)):
         cells = first_grid(grids, largest).cells.with_tracers(call.labels)
         solution = _solve(call, engine, grids.start(cells))
         if (error := estimate_label_error(solution, grids.survey)) <= goal:
-            return as_dataset(call, engine.name, solution, error * call.problem.width, {})
+            return as_dataset(call, engine.name, solution, LabelErrors(error * width))
     found = _measured_choice(call, engine, grids, largest)
     falls_short = excess(found, goal, call.insists) > 1
     if falls_short and call.insists:
         raise EngineLimitError(
-            f"tolerance={goal * call.problem.width:g} is out of reach: {_account(call, found)}",
+            f"tolerance={goal * width:g} is out of reach: {_account(call, found)}",
             "Loosen it, leave it out, or pass resolution to solve one block model that accurately.",
         )
-    _require_memory(call, engine, found.grid.cells.size)
+    start, shown, errors = found.start, None, LabelErrors(found.errors["gamma"].max(), found.errors)
+    if found.grid.rule is not midpoint:  # Results stay on plain cells, where they can be compared.
+        shown = plain_grid(grids, _LARGEST).cells
+        start = grids.start(found.grid.cells.with_tracers(shown.nodes).with_tracers(call.labels))
+        errors = replace(errors, grid=RESPONSE * grids.survey.quadrature_error(shown) * width)
+    _require_memory(call, engine, start.cells.size - len(call.labels))
     # If the labels and the engine share one tolerance, their errors add in quadrature.
     taken = min(found.error / goal, 0.9) if found.error <= goal == call.request.tolerance else 0
-    solution = _solve(call, engine, found.start, math.sqrt(1 - taken**2))
+    solution = _solve(call, engine, start, math.sqrt(1 - taken**2))
     if falls_short:
         message = f"estimated_error is larger than usual: {_account(call, found)}"
         warnings.warn(message, AccuracyWarning, stacklevel=5)
-    return as_dataset(call, engine.name, solution, found.errors["gamma"].max(), found.errors)
+    return as_dataset(call, engine.name, solution, errors, shown)
 
 
 def _measured_choice(call: Call, engine: Engine, grids: Grids, largest: int) -> Measurement:
@@ -138,16 +138,9 @@ def _solve(call: Call, engine: Engine, start: Start, share: float = 1) -> Soluti
     return solution
 
 
-def _start_on(call: Call, cells: Cells) -> Start:
-    """Sampling could miss a block that is thinner than a cell, so such a start is averaged."""
-    own = call.problem.initial.widths
-    if own is not None and own.min() * cells.blocks.size < 1 - 1e-9:
-        return average_blocks(call.problem, cells)
-    return Start(call.problem, cells)
-
-
-def _refines(cells: Cells, widths: checks.Array) -> bool:
-    return len(common_refinement(cells.widths, widths)[0]) == cells.size
+def _refines(problem: Problem, resolution: int) -> bool:
+    own, equal = problem.cells().widths, problem.cells(resolution).widths
+    return own.min() > 0.5 / resolution and len(common_refinement(equal, own)[0]) == resolution
 
 
 def _admit(call: Call, engine: Engine, size: int) -> None:

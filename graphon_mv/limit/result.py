@@ -1,5 +1,6 @@
 """A solution and its errors, as the Dataset that a user gets."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,60 +17,78 @@ from graphon_mv.results.datasets import limit_dataset
 from graphon_mv.results.provenance import provenance
 
 
+@dataclass(frozen=True)
+class LabelErrors:
+    """What is known of the error from the labels."""
+
+    #: In Γ. None if it was not looked at.
+    gamma: float | None = None
+    #: Those that count in the result's errors, which are none for a block model that was asked for.
+    counted: Errors = field(default_factory=dict)
+    #: If the engine used a better rule than the result's cells: what integrating on those loses.
+    grid: float | None = None
+
+
 def as_dataset(
-    call: Call, engine: str, solution: Solution, label_error: float | None, from_labels: Errors
+    call: Call, engine: str, solution: Solution, labels: LabelErrors, shown: Cells | None = None
 ) -> xr.Dataset:
-    """The result. The errors ``from_labels`` are added to the engine's own, in quadrature."""
-    problem, times, field = call.problem, call.request.times, solution.mean_field
-    cells, blocks = field.cells, field.cells.blocks
+    """The result on the solution's blocks, or on ``shown``, whose nodes are its first tracers."""
+    problem, times, cells = call.problem, call.request.times, solution.mean_field.cells
+    first, shown = (0, cells.blocks) if shown is None else (cells.blocks.size, shown)
     variables = {name: ("time", value) for name, value in solution.values.items()}
     if len(call.labels):
         variables |= _at_labels(call, solution)
         if problem.initial.stands_for_function:
             within = _change_within_cells(solution, call.labels)
-            from_labels = from_labels | {"gamma": np.hypot(from_labels.get("gamma", 0), within)}
-            label_error = max(label_error or 0, within.max())
-    estimated = None
-    if solution.errors is not None:
-        errors = {k: np.hypot(own, from_labels.get(k, 0)) for k, own in solution.errors.items()}
-        for name in solution.values:
-            inherited = problem.initial.error / problem.width * solution.scales[name]
-            variables[f"{name}_error"] = "time", np.hypot(errors[name], inherited)
-        estimated = float(np.hypot(solution.worst(errors) * problem.width, problem.initial.error))
-
+            gamma = np.hypot(labels.counted.get("gamma", 0), within)
+            labels = LabelErrors(float(gamma.max()), labels.counted | {"gamma": gamma})
+    estimated, value_errors = _total_errors(solution, labels.counted)
+    variables |= {f"{name}_error": ("time", error) for name, error in value_errors.items()}
+    observed = [f"{name}={term}" for name, term in call.request.observed.items()]
     settings: dict[str, Any] = {
-        "resolution": blocks.size,
-        "averaged": field.start.is_averaged or None,
+        "resolution": shown.size,
+        "averaged": solution.mean_field.start.is_averaged or None,
         "tolerance": call.request.tolerance * problem.width,
         "density": call.request.bins or None,
-        "observe": ", ".join(f"{k}={v}" for k, v in list(call.request.observed.items())[1:])
-        or None,
-        "label_error": label_error and float(label_error),
+        "observe": ", ".join(observed[1:]) or None,
+        "label_error": labels.gamma,
+        "grid_error": labels.grid,
         "start_error": problem.initial.error or None,
         "estimated_error": estimated,
     } | solution.attrs
     if "drift" in solution.fields:  # `velocity` and `free_energy` will want to know the problem.
-        plain = MeanField(problem, blocks) if cells.tracers else field
+        plain = MeanField(problem, shown) if cells.tracers else solution.mean_field
         settings["fingerprint"] = fingerprint(plain, times[-1])
     attrs = provenance(settings.pop("engine", engine), problem, **settings)
 
-    kept: Any = blocks.pack(cells.index) if cells.tracers else slice(None)
+    kept: Any = shown.pack(cells.index[first:, first:]) if cells.tracers else slice(None)
     values, weights = (atoms[kept] if atoms.ndim == 2 else atoms for atoms in solution.law)
     fields = {name: packed[:, kept] for name, packed in solution.fields.items()}
     result = limit_dataset(
-        blocks, times, fields, variables | solution.variables, (values, weights), attrs
+        shown, times, fields, variables | solution.variables, (values, weights), attrs
     )
     return result.set_coords([name for name in ("tag_x", "tag_y") if name in result])
 
 
+def _total_errors(solution: Solution, from_labels: Errors) -> tuple[float | None, Errors]:
+    """The worst error, and each observed value's: the engine's, the labels' and the start's."""
+    if solution.errors is None:
+        return None, {}
+    problem = solution.mean_field.problem
+    inherited = problem.initial.error / problem.width
+    errors = {
+        name: np.hypot(np.hypot(own, from_labels.get(name, 0)), inherited * solution.scales[name])
+        for name, own in solution.errors.items()
+    }
+    return solution.worst(errors) * problem.width, {name: errors[name] for name in solution.values}
+
+
 def _at_labels(call: Call, solution: Solution) -> dict[str, Any]:
-    """Γ at the tracers, or else in the blocks that hold the labels."""
+    """Γ at the last tracers, or else in the blocks that hold the labels."""
     cells = solution.mean_field.cells
-    rows = (
-        np.arange(cells.blocks.size, cells.size)
-        if cells.tracers
-        else block_of(cells.widths, call.labels)
-    )
+    rows = np.arange(cells.size - len(call.labels), cells.size)
+    if not cells.tracers:
+        rows = block_of(cells.widths, call.labels)
     pairs, dims = cells.index[np.ix_(rows, rows)], ("time", "label_x", "label_y")
     names = {"gamma": "gamma_at", "gamma_stderr": "gamma_at_stderr"}
     found = {
@@ -82,7 +101,7 @@ def _at_labels(call: Call, solution: Solution) -> dict[str, Any]:
 
 def _change_within_cells(solution: Solution, labels: Array) -> Array:
     """An earlier result holds Γ only at its nodes. This is how far that may be from Γ at labels."""
-    cells: Cells = solution.mean_field.cells.blocks
+    cells = solution.mean_field.cells.blocks
     gamma = solution.mean_field.cells.unpack(solution.fields["gamma"])[
         :, : cells.size, : cells.size
     ]

@@ -54,6 +54,4 @@ class Start:
 
 def on_own_blocks(problem: Problem) -> Start:
     """A start that has blocks, on them. Even one too thin to hold a label keeps its values."""
-    law = problem.initial
-    cells = law.cells if isinstance(law, Tabulated) else problem.cells()
-    return Start(problem, cells, law.block_atoms())
+    return Start(problem, problem.cells(), problem.initial.block_atoms())

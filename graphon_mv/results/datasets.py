@@ -29,13 +29,13 @@ LIMIT_NAMES = (
     *_LONG_NAMES, "objective", "objective_error", "std", "density_error", "gamma_at",
     "gamma_at_stderr", "label_x", "label_y", "law_value", "law_weight", "stable", "relaxation_time",
     "path", "path_local_time_lo", "path_local_time_hi", "tag", "tag_x", "tag_y", "time", "x", "y",
-    "width", "label", "cell", "atom", "value",
+    "width", "label", "cell", "atom", "value", "gamma_metastable",
 )  # fmt: skip
 
 
-def grid_coordinates(widths: Array, nodes: Array | None = None) -> dict[str, Any]:
-    """``x`` and ``y`` at the cells' nodes or midpoints, with each one's ``width`` and ``label``."""
-    centres = midpoints(widths) if nodes is None else nodes.copy()
+def grid_coordinates(widths: Array) -> dict[str, Any]:
+    """``x`` and ``y`` at the cells' midpoints, with each cell's ``width`` and ``label``."""
+    centres = midpoints(widths)
     return {"x": centres, "y": centres, "width": ("x", widths.copy()), "label": ("x", centres)}
 
 
@@ -73,7 +73,7 @@ def limit_dataset(
     variables |= others
     for name, atoms in zip(("law_value", "law_weight"), law, strict=True):
         variables[name] = ("cell", "atom")[-atoms.ndim :], atoms, {"time": float(times[-1])}
-    coordinates = {"time": times, **grid_coordinates(cells.widths, cells.nodes)}
+    coordinates = {"time": times, **grid_coordinates(cells.widths)}
     if "density" in fields:
         lo, hi = attrs["box"]
         edges = np.linspace(lo, hi, fields["density"].shape[-1] + 1)

@@ -8,7 +8,7 @@ import torch
 
 import graphon_mv as gmv
 
-from reference import reflected_moments, turan
+from reference import reflected_moments, turan, worst_rms
 
 TWO = gmv.block_model([[0.2, 0.8], [0.8, 0.2]], [3, 7])
 
@@ -69,20 +69,22 @@ def test_a_result_passes_its_error_on_to_a_run_that_starts_from_it(tmp_path):
     assert 1e-5 < error < 3 * second.attrs["estimated_error"]
 
 
-def test_a_result_on_gauss_nodes_goes_on_as_the_unbroken_run_does():
-    problem, settings = (
-        turan(lambda x, y: np.exp(-x - y)),
-        {"tolerance": 1e-6, "labels": [0.3, 0.5]},
-    )
-    first, whole = (gmv.solve_limit(problem, t, **settings) for t in (0.5, 1))
-    second = gmv.solve_limit(turan(first), 0.5, **settings)
-    assert np.ptp(first.width.values) > 0
-    np.testing.assert_array_equal(second.x, whole.x)
-    np.testing.assert_allclose(second.gamma, whole.gamma, atol=3e-6)
-    # Between its nodes the first result says nothing, and the error owns up to that.
-    gap = abs(second.gamma_at.values - whole.gamma_at.values).max()
-    assert 1e-4 < gap < 3 * second.attrs["estimated_error"]
+def test_a_tight_tolerance_keeps_the_plain_cells_and_a_later_run_knows_what_they_lose():
+    problem, settings = turan(lambda x, y: np.exp(-x - y)), {"tolerance": 1e-6}
+    first, whole = (gmv.solve_limit(problem, t, labels=[0.3, 0.5], **settings) for t in (0.5, 1))
+    np.testing.assert_array_equal(first.x, (np.arange(32) + 0.5) / 32)
     assert np.isfinite(gmv.free_energy(problem, whole)).all()
+    second = gmv.solve_limit(turan(first), 0.5, **settings)
+    assert (
+        1e-6 < worst_rms(second.gamma.values - whole.gamma.values) < second.estimated_error < 3e-4
+    )
+    # Between its midpoints the first result says nothing, and the error owns up to that.
+    second = gmv.solve_limit(turan(first), 0.5, labels=[0.3, 0.5], **settings)
+    assert (
+        1e-3
+        < worst_rms(second.gamma_at.values - whole.gamma_at.values)
+        < 2 * second.estimated_error
+    )
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,18 @@ _MOST_STRATA = 160
 _POINTS_AT_ONCE = 2**19
 
 
-def average_blocks(problem: Problem, cells: Cells) -> Start:
+def start_on(problem: Problem, resolution: int | None, tracers: Array | None = None) -> Start:
+    """The start on its own blocks or on equal cells, averaged if sampling could miss a block."""
+    own = problem.initial.widths
+    if own is not None and resolution is None:
+        return on_own_blocks(problem)
+    cells = problem.cells(resolution)
+    is_finer = own is not None and own.min() * cells.size < 1 - 1e-9
+    cells = cells if tracers is None else cells.with_tracers(tracers)
+    return _average_blocks(problem, cells) if is_finer else Start(problem, cells)
+
+
+def _average_blocks(problem: Problem, cells: Cells) -> Start:
     """A start that has blocks of its own, averaged exactly over each of ``cells``."""
     own = problem.initial.widths
     assert own is not None

@@ -1,7 +1,7 @@
 """Choosing cells whose error from the labels is within a goal."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from graphon_mv.limit.labels.grids import Grid, Grids
@@ -21,15 +21,26 @@ _LENIENCE = 3
 #: A front that is still forming yields to one finer grid. One that seems to need this many times
 #: more cells has formed, and its error no longer falls.
 _FRONT_GROWTH = 4
-#: Down to this goal, equal cells are worth a larger size: their results are plain matrices.
+#: Down to this goal, midpoints do. A rule of higher order needs tracers at them as well.
 _PLAIN_GOAL = 5e-4
 
 
 def first_grid(grids: Grids, largest: int) -> Grid:
     """The smallest grid that resolves the start and integrates it well enough, or else the last."""
-    for grid in chain([grids.grid(midpoint, DEFAULT_RESOLUTION)], _ladder(grids, 0, largest)):
+    plain = grids.grid(midpoint, DEFAULT_RESOLUTION)
+    return _first_good(grids, chain([plain], _ladder(grids, 0, largest)), grids.goal)
+
+
+def plain_grid(grids: Grids, largest: int) -> Grid:
+    """The fewest cells that resolve the start, with their midpoints as nodes."""
+    sizes = (size for size in _SIZES if size <= largest)
+    return _first_good(grids, (grids.grid(midpoint, size) for size in sizes), math.inf)
+
+
+def _first_good(grids: Grids, options: Iterable[Grid], goal: float) -> Grid:
+    for grid in options:
         is_resolved = grids.crossing_jump or grids.survey.resolves(grid.cells)
-        if is_resolved and grids.start_error(grid) <= grids.goal:
+        if is_resolved and grids.start_error(grid) <= goal:
             break
     return grid
 

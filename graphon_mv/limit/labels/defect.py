@@ -14,8 +14,8 @@ from graphon_mv.limit.solution import Solution
 from graphon_mv.limit.start import on_own_blocks
 from graphon_mv.problem import Problem
 
-#: Γ's error over the defect.
-_RESPONSE = 3
+#: Γ's error over the defect: about 1.5 for the triangle at t = 1, and doubled to be safe.
+RESPONSE = 3
 #: The most rows, and saved times, that are examined.
 _ROWS, _TIMES = 256, 16
 
@@ -32,7 +32,7 @@ def estimate_label_error(solution: Solution, survey: Survey | None = None) -> fl
     examined = np.unique(np.linspace(0, len(gamma) - 1, _TIMES).astype(int))
     rows = gamma[examined][:, cells.index[: size : size // _ROWS + 1, :size]]
     later = _rows_defect((rows - problem.box[0]) / problem.width)
-    return min(_RESPONSE * max(at_start, later), 0.5)
+    return min(RESPONSE * max(at_start, later), 0.5)
 
 
 def _blocks_defect(problem: Problem, cells: Cells, is_averaged: bool) -> float:

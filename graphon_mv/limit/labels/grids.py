@@ -29,8 +29,9 @@ from graphon_mv.objectives.motifs.density import HomDensity
 from graphon_mv.objectives.motifs.tiling import tiling
 from graphon_mv.problem import Problem
 
-#: The most equal cells that are spent on putting an edge on each jump of a function.
-_MOST_TO_ALIGN = 128
+#: The most equal cells that are spent on putting an edge on each jump of a function: where unequal
+#: cells would do, and where they would not.
+_FEW_TO_ALIGN, _MOST_TO_ALIGN = 50, 128
 #: The most operations for one value of an objective: about a twentieth of a second.
 _MOST_OPERATIONS = 2e9
 #: Relative changes below this may be float32's rounding.
@@ -54,16 +55,27 @@ class Grids:
         #: The size of the jumps that cross cells, which are then averaged. 0 if none does.
         self.crossing_jump = survey.curve_jump
         self._jumps, self._multiple = survey.jumps, 1
-        if self._needs_equal_cells:
-            lengths = np.diff(survey.jumps, prepend=0, append=1)
-            try:
-                most = _MOST_TO_ALIGN if problem.initial.widths is None else 1024
-                self._multiple = len(equal_refinement(lengths, "objective", most))
-            except UnsuitableCellsError:
-                if problem.initial.widths is not None:
-                    raise
-                self._jumps = np.empty(0)
-                self.crossing_jump = min(survey.curve_jump or 1, survey.axis_jump)
+        if len(survey.jumps):
+            self._align()
+
+    def _align(self) -> None:
+        """Find the sizes at which equal cells have an edge on every jump, if a few cells do."""
+        survey, has_blocks = self.survey, self.problem.initial.widths is not None
+        most = (
+            (1024 if has_blocks else _MOST_TO_ALIGN) if self._needs_equal_cells else _FEW_TO_ALIGN
+        )
+        try:
+            self._multiple = len(
+                equal_refinement(np.diff(survey.jumps, prepend=0, append=1), "objective", most)
+            )
+        except UnsuitableCellsError:
+            if has_blocks:
+                raise
+            if self._needs_equal_cells:  # Then the jumps have to cross cells.
+                self._jumps, self.crossing_jump = (
+                    np.empty(0),
+                    min(survey.curve_jump or 1, survey.axis_jump),
+                )
 
     @cached_property
     def best_rule(self) -> Rule:
@@ -74,7 +86,9 @@ class Grids:
 
     def grid(self, rule: Rule, size: int) -> Grid:
         """``rule`` with about ``size`` cells a side, and an edge on each jump along an axis."""
-        multiple = self._multiple * (CHEBYSHEV_NODES if rule is chebyshev else 1)
+        multiple = (
+            1 if rule is gauss else self._multiple * (CHEBYSHEV_NODES if rule is chebyshev else 1)
+        )
         breaks = np.union1d(self._jumps, self.survey.kinks) if rule is gauss else self._jumps
         return Grid(rule, composite(rule, multiple * -(-size // multiple), breaks))
 

@@ -24,8 +24,8 @@ Surrogate: TypeAlias = Callable[[MeanField], Solution]
 
 #: The second grid has about a quarter of the first one's error, or less, which the gap lacks.
 _SHORTFALL = 4 / 3
-#: Labels a side at which smooth solutions are compared.
-_PROBES = 16
+#: Nodes a side at which smooth solutions are compared, and labels between the nodes.
+_PROBES, _TRACERS = 16, 8
 #: Neighbouring rows this far apart, in shares of the box, and this many times further apart than
 #: most, have separated.
 _FRONT, _ABRUPT = 0.1, 5
@@ -53,14 +53,21 @@ def measure(grids: Grids, grid: Grid, surrogate: Surrogate) -> Measurement:
     def solve(cells: Cells) -> Solution:
         return surrogate(MeanField(grids.problem, cells, start=grids.start(cells)))
 
-    own = solve(grid.cells.with_tracers(grids.labels))
+    # A rule of high order gives the result through tracers, which a user's function interpolates.
+    tracers = (
+        grids.labels if grid.rule is midpoint else np.append(midpoint(_TRACERS)[0], grids.labels)
+    )
+    own = solve(grid.cells.with_tracers(tracers))
     has_front = not grids.crossing_jump and _has_front(own)
     if grids.crossing_jump and grids.can_afford(3 * grid.cells.size):
         thirds = block_widths(np.repeat(grid.cells.widths / 3, 3), 3 * grid.cells.size)
         better = Grid(midpoint, Cells(thirds, None, grid.cells.breaks))
         errors = _gaps_from_thirds(own, solve(better.cells.with_tracers(grids.labels)))
     else:
-        better, probes = _better(grids, grid, has_front), _probes(grids, grid, has_front)
+        better, probes = (
+            _better(grids, grid, has_front),
+            _probes(grids, own.mean_field.cells, has_front),
+        )
         other = solve(better.cells.with_tracers(own.mean_field.cells.nodes[probes]))
         errors = _gaps_at_tracers(own, other, probes)
     errors = {name: _SHORTFALL * error for name, error in errors.items()}
@@ -87,13 +94,13 @@ def _better(grids: Grids, grid: Grid, has_front: bool) -> Grid:
     return grids.first_within(enough, (grids.grid(*option) for option in options))
 
 
-def _probes(grids: Grids, grid: Grid, has_front: bool) -> Array:
+def _probes(grids: Grids, own: Cells, has_front: bool) -> Array:
     """The rows at which to compare: evenly spread, on each side of each break, and the tracers."""
-    cells = grid.cells
+    cells = own.blocks
     count = cells.size if has_front else _PROBES if grids.can_afford(3 * cells.size) else 4
     spread = (midpoint(min(count, cells.size))[0] * cells.size).astype(int)
     sides = np.unique(np.searchsorted(cells.breaks, cells.nodes), return_index=True)[1]
-    return np.concatenate([np.union1d(spread, sides), cells.size + np.arange(len(grids.labels))])
+    return np.concatenate([np.union1d(spread, sides), np.arange(cells.size, own.size)])
 
 
 def _has_front(solution: Solution) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.checks import Seed
+from graphon_mv.limit.labels.averaging import start_on
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.system import ParticleSystem, Setup, Step, stratified_start
 from graphon_mv.problem import Problem, require_problem
@@ -76,7 +77,7 @@ def as_sde(
     shape = 1, cells.count, checks.count("particles", particles)
     request = f"resolution={cells.size} with particles={particles:,}"
     checks.require_memory(64 * cells.count * shape[2], request, "Lower one of them.")
-    field = MeanField(problem, cells)
+    field = MeanField(problem, cells, start=start_on(problem, resolution))
     start = stratified_start(field, shape, np.random.default_rng(checks.seed_from(rng)))
     return FoldedSDE(field, torch.from_numpy(start).expand(shape)[0].contiguous())
 

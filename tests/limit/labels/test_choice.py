@@ -169,7 +169,7 @@ def test_six_digits_at_any_labels_are_one_call():
     assert limit.gamma_at.sel(label_x=0.1, label_y=0.3) == pytest.approx(0.3964195, abs=1e-6)
     assert limit.gamma_at.sel(label_x=0.7, label_y=0.7) == pytest.approx(0.7299036, abs=1e-6)
     assert limit.triangles == pytest.approx(0.1719200, abs=1e-6)
-    assert float(gmv.triangle()(limit.gamma)) == pytest.approx(0.1719200, abs=1e-6)
+    assert abs(gmv.triangle()(limit.gamma) - 0.1719200) < limit.attrs["grid_error"] < 1e-3
     rough = gmv.simulate_limit(turan(), 1, rng=0, **settings).isel(time=0)
     assert rough.sizes["x"] == 32
     assert rms(rough.gamma_at - limit.gamma_at) < 1e-3
