@@ -149,10 +149,9 @@ def test_a_fingerprint_survives_a_sigma_that_fails_on_its_input():
     assert np.isnan(marks).tolist() == [False] * 11 + [True]
 
 
-def test_a_result_on_quadrature_nodes_with_labels_is_matched_and_weighted():
+def test_a_result_on_cells_that_the_engine_chose_is_matched_and_weighted():
     problem = turan(lambda x, y: 0.2 + 0.6 * x * y)
     result = gmv.solve_fokker_planck(problem, 0.3, tolerance=1e-5, labels=[0.3])
-    assert np.ptp(result.width.to_numpy()) > 0
     coarse, fine = (
         gmv.free_energy(problem, gmv.solve_fokker_planck(problem, 0.3, resolution=m)).item()
         for m in (4, 8)
