@@ -4,6 +4,7 @@ The engines hand a function the mean Γ, where PNSGD hands it the noisy entries.
 averages, such as densities and degrees, but not for a term like ``(W**2).mean()``.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from weakref import WeakKeyDictionary
@@ -39,8 +40,7 @@ _SPLITTING = (
     "changes when every cell is split, as W.sum() does, so it has no limit. Divide each sum over "
     "vertices by n, as in W.mean() and W @ W / n, and treat the diagonal like any other entry."
 )
-#: Graphons of a path are probed if they are this share of the box apart, in RMS. So a path costs
-#: about as much as the three test graphons, or less.
+#: A path is probed at steps of at most this share of the box, in RMS.
 _APART = 0.1
 #: For a caller that cannot know how far its system will be run.
 _LONG_HORIZON = 1e4
@@ -127,11 +127,15 @@ def _times(problem: Problem, horizon: float | None, device: torch.device | str) 
 
 
 def _spaced(times: Array, path: Array) -> Iterator[tuple[float, Array]]:
-    """The two ends of a path, and the places where it has moved on from the last one chosen."""
-    last = None
-    for k, unit in enumerate(path):
-        if last is None or k + 1 == len(path) or np.square(unit - last).mean() > _APART**2:
-            yield float(times[k]), (last := unit)
+    """The ends of a path, and even steps along the straight lines between its graphons."""
+    moves = np.sqrt(np.square(np.diff(path, axis=0)).mean(axis=(1, 2)))
+    lengths = np.append(0, moves.cumsum())
+    for length in np.linspace(0, lengths[-1], 1 + math.ceil(lengths[-1] / _APART)):
+        place = np.interp(length, lengths, np.arange(len(path)))
+        k = min(int(place), len(path) - 2)
+        share = place - k
+        t = times[k] + share * (times[k + 1] - times[k])
+        yield float(t), path[k] + share * (path[k + 1] - path[k])
 
 
 def _probe(subject: Subject) -> None:

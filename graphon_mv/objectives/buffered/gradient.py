@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from graphon_mv.objectives.buffered.parts import Factors, Slope
-from graphon_mv.objectives.buffered.symmetric_products import HalvedKernels, Halves, worth_halving
+from graphon_mv.objectives.buffered.symmetric_products import (
+    BufferedKernels,
+    ProductBuffers,
+    worth_halving,
+)
 from graphon_mv.objectives.evaluation import Entries, Kernels, Partials, Vertices
 from graphon_mv.objectives.features import IDENTITY
 from graphon_mv.objectives.functional import Functional
@@ -44,7 +48,7 @@ class Gradient:
             None if batch is None else Vertices(like, batch, np.random.default_rng(rng))
         )
         self._out = torch.zeros_like(like, memory_format=torch.contiguous_format)
-        self._halves = Halves(self._out) if worth_halving(like) else None
+        self._buffers = ProductBuffers(self._out) if worth_halving(like) else None
         self._constant = 0.0
         self._products: list[tuple[float, plan.Orbit]] = []
         self._others: list[tuple[float, Callable[[Kernels, float, Partials], None]]] = []
@@ -61,10 +65,10 @@ class Gradient:
 
     def __call__(self, matrix: Tensor) -> Slope:
         entries = Entries({IDENTITY: matrix})
-        if self._halves is None:
+        if self._buffers is None:
             kernels = Kernels(entries, None, self._vertices)
         else:
-            kernels = HalvedKernels(entries, self._vertices, self._halves)
+            kernels = BufferedKernels(entries, self._vertices, self._buffers)
         if self._others:
             partials = Partials()
             for weight, add_partials in self._others:
@@ -104,18 +108,18 @@ class Gradient:
 
     def _add_product(self, keep: int, weight: float, orbit: plan.Orbit, kernels: Kernels) -> None:
         """out ← keep·out + weight·(the orbit's kernel)."""
-        out, node, halves = self._out, orbit.node, self._halves
+        out, node, buffers = self._out, orbit.node, self._buffers
         if self._vertices is not None:
             left, right = sampled_factors(orbit, kernels, self._vertices)
-            if halves is not None and out.size(1) >= _HALVED_SAMPLES_FROM:
+            if buffers is not None and out.size(1) >= _HALVED_SAMPLES_FROM:
                 rows = left.mT
-                halves[None].add(rows, rows if right is left else right.mT, keep, weight)
+                buffers[None].add(rows, rows if right is left else right.mT, keep, weight)
             else:
                 out.baddbmm_(left.mT, right, beta=keep, alpha=weight / right.size(1))
         elif not isinstance(node, MatrixProduct) or node in kernels:
             (out if keep else out.zero_()).add_(kernels[node], alpha=weight)
-        elif halves is not None and isinstance(node, Chain):
-            halves[None].add(*node.rows(kernels), keep, weight)
+        elif buffers is not None and isinstance(node, Chain):
+            buffers[None].add(*node.rows(kernels), keep, weight)
         else:
             left, right = node.factors(kernels)
             out.baddbmm_(left, right, beta=keep, alpha=weight / right.size(1))

@@ -21,7 +21,7 @@ def worth_halving(like: Tensor) -> bool:
     return like.is_cpu and size * like.itemsize >= _ROW and like.nbytes * size >= _WORK
 
 
-class Halves(dict[Node | None, "UpperProduct"]):
+class ProductBuffers(dict[Node | None, "UpperProduct"]):
     """Where each symmetric product goes, from step to step. None stands for ``out`` itself."""
 
     def __init__(self, out: Tensor) -> None:
@@ -35,16 +35,18 @@ class Halves(dict[Node | None, "UpperProduct"]):
         return self[node]
 
 
-class HalvedKernels(Kernels):
+class BufferedKernels(Kernels):
     """Kernels whose symmetric products last until the next step, and take no gradients."""
 
-    def __init__(self, entries: Entries, vertices: Vertices | None, halves: Halves) -> None:
+    def __init__(
+        self, entries: Entries, vertices: Vertices | None, buffers: ProductBuffers
+    ) -> None:
         super().__init__(entries, None, vertices)
-        self._halves = halves
+        self._buffers = buffers
 
     def __getitem__(self, node: Node) -> Tensor:
         if isinstance(node, Chain) and node.T is node and node not in self:
-            product = self._halves[node]
+            product = self._buffers[node]
             product.add(*node.rows(self), 0, 1.0)
             self._products[node] = product.out
         return super().__getitem__(node)

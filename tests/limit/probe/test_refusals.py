@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import graphon_mv as gmv
+from graphon_mv.graphons.starts import as_law
 from graphon_mv.limit.probe.refusals import refuse_along_path, refuse_hidden_entrywise_terms
 
 
@@ -239,14 +240,17 @@ def probe_path(probed, *levels, observed=()):
 def test_a_term_that_is_hidden_only_near_the_path():
     term = gmv.functional(lambda w: (0.05 - (w.mean() - 0.33).abs()).relu() * (w**2).mean())
     probe_path(problem(term), 0.6, 0.9)
-    for start, levels in (0.33, [0.9]), (0.5, [0.33, 0.1]):
+    for start, levels in (0.33, [0.9]), (0.5, [0.1]):
         with pytest.raises(ValueError, match="single entries"):
             probe_path(problem(term, initial=start), *levels)
 
 
 @pytest.mark.parametrize("name", HONEST)
 def test_functions_of_the_graphon_pass_at_constants_and_walls(name):
-    probe_path(problem(gmv.functional(HONEST[name])), 0.0, 0.6, 1.0)
+    term = gmv.functional(HONEST[name])
+    probed = problem(term)
+    for level in 0.0, 0.6, 1.0:
+        probe_path(probed.replace(initial=as_law(level)), level)
 
 
 def test_observed_terms_and_subclasses_are_probed():
@@ -261,3 +265,23 @@ def test_observed_terms_and_subclasses_are_probed():
         with pytest.raises(ValueError, match="single entries"):
             refuse_hidden_entrywise_terms(problem(), observed=[gmv.edge() + term])
         probe(term.at_mean())
+
+
+def test_the_engines_probe_along_their_path_and_accept_an_honest_subclass():
+    class DegreeSquares(gmv.Objective):
+        def evaluate(self, kernels):
+            return kernels.integrate(kernels.integrate(kernels.like).mT ** 2)
+
+        def add_partials(self, kernels, weight, partials):
+            degrees = kernels.integrate(kernels.like)
+            partials.add(self.features[0], weight, degrees + degrees.mT)
+
+    start = gmv.StepGraphon([[0.2, 0.7], [0.7, 0.4]], [2**-0.5, 1 - 2**-0.5])
+    ours, theirs = (
+        gmv.gradient_flow(problem(term, initial=start), 0.1)
+        for term in (gmv.star(2), DegreeSquares())
+    )
+    np.testing.assert_allclose(theirs.gamma, ours.gamma, atol=1e-6)
+    gate = gmv.functional(lambda w: (0.05 - (w.mean() - 0.33).abs()).relu() ** 2 * (w**2).mean())
+    with pytest.raises(ValueError, match="single entries"):
+        gmv.gradient_flow(problem(gmv.edge() + gate, initial=0.43), 0.1, tolerance=1e-3)
