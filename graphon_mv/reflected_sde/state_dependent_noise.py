@@ -14,28 +14,31 @@ Coefficient = Callable[[Tensor], Tensor]
 class AdditiveNoiseTest:
     """Tells from step to step whether g ignores the state, which spares calls of g on the walls.
 
-    It does if it has one value on both walls, and ever since has been the same for the first and
-    the last path of the batch, or the same as in the step before.
+    It does if it is the same on both walls as at the state. That answer stands while g stays as it
+    is. Unless g had a zero, it also stands while g is the same for the first and the last path.
     """
 
     def __init__(self, box: Box) -> None:
         self._box = box
         self._last: Tensor | None = None
-        self._same_on_walls: bool | None = None
+        self._answer: bool | None = None
+        self._had_zero = False
 
     def __call__(self, g: Coefficient, y: Tensor, diffusion: Tensor) -> bool:
         level = diffusion.detach()
         last, self._last = self._last, level
-        if not (
-            (len(level) > 1 and torch.equal(level[0], level[-1]))
-            or (last is not None and torch.equal(level, last))
-        ):
-            self._same_on_walls = None
-        elif self._same_on_walls is None:
+        is_shared = len(level) > 1 and torch.equal(level[0], level[-1])
+        stands = (is_shared and not self._had_zero) or (
+            last is not None and torch.equal(level, last)
+        )
+        if not stands:
+            self._answer = None
+        if self._answer is None and (stands or is_shared):
             with torch.no_grad():
                 walls = self._box.on_each_wall(y)
-                self._same_on_walls = all(torch.equal(g(wall), level) for wall in walls)
-        return bool(self._same_on_walls)
+                self._answer = all(torch.equal(g(wall), level) for wall in walls)
+            self._had_zero = self._answer and not level.all()
+        return bool(self._answer)
 
 
 def mean_preserving_step(

@@ -71,6 +71,11 @@ def test_other_noise_that_vanishes_at_a_wall(g, start, box, dtype):
     assert max(up.max(), down.max()) < 1e-5
 
 
+def test_a_start_on_the_wall_is_not_taken_for_additive_noise():
+    ys = run(lambda y: 0.04 - y, torch.sqrt, 0.0, (0, None), dt=0.25)
+    assert errors_off(ys[-1], 0.04 * (1 - 0.75**4)) < 4.5
+
+
 def test_a_drift_out_of_the_box_is_taken_up_by_a_wall_without_noise():
     ys, up, _ = run(lambda y: 0 * y - 1, torch.sqrt, 0.2, (0, None), 5000, local_times=True)
     assert errors_off(ys[-1] - up[-1], 0.2 - 1) < 4.5
