@@ -2,6 +2,7 @@ from . import optim as optim
 from . import plot as plot
 from .batch.sweep import sweep as sweep
 from .comparison import compare as compare
+from .errors import AccuracyWarning as AccuracyWarning
 from .finite.pnsgd import pnsgd as pnsgd
 from .graphons.convert import as_step_graphon as as_step_graphon
 from .graphons.convert import coarsen as coarsen

@@ -1,5 +1,9 @@
 """The refusals that a caller may want to tell apart. Each is a `ValueError`."""
 
+import inspect
+import traceback
+import warnings
+
 
 class RefusalError(ValueError):
     """What is wrong, and the way out. A caller that offers another way out keeps the first."""
@@ -50,3 +54,14 @@ class CallError(TypeError, ValueError):
 
 class AccuracyWarning(UserWarning):
     """A result is less accurate than the default aims for, as its ``estimated_error`` says."""
+
+
+def warn_of_accuracy(message: str) -> None:
+    """Issue an `AccuracyWarning` at the user's own line, so that each call of theirs gets one."""
+    modules = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    ours = "graphon_mv", "contextlib"
+    depth = next((k for k, name in enumerate(modules) if not name.startswith(ours)), 0)
+    warnings.warn(message, AccuracyWarning, stacklevel=depth + 1)

@@ -1,7 +1,6 @@
 """One call for the limit: its cells, an engine on them, and the errors of both."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv import checks
-from graphon_mv.errors import AccuracyWarning, CallError, EngineLimitError
+from graphon_mv.errors import CallError, EngineLimitError, warn_of_accuracy
 from graphon_mv.graphons.step import are_equal, common_refinement
 from graphon_mv.limit.call import Call
 from graphon_mv.limit.labels.averaging import start_on
@@ -27,7 +26,6 @@ from graphon_mv.limit.result import LabelErrors, as_dataset
 from graphon_mv.limit.solution import Solution
 from graphon_mv.limit.start import Start
 from graphon_mv.problem import DEFAULT_RESOLUTION, Problem
-from graphon_mv.tensors import plain_torch
 
 Solver: TypeAlias = Callable[[MeanField, Request], Solution]
 
@@ -52,7 +50,6 @@ class Engine:
     is_fixed: bool = False
 
 
-@plain_torch()
 def run(call: Call, engine: Engine) -> xr.Dataset:
     """The result of ``call``, on cells that are given, the start's own, or chosen."""
     problem, own = call.problem, call.problem.initial.widths
@@ -72,7 +69,6 @@ def run(call: Call, engine: Engine) -> xr.Dataset:
     return as_dataset(call, engine.name, solution, LabelErrors(error, counted))
 
 
-@plain_torch()
 def run_block_model(call: Call, engine: Engine) -> xr.Dataset:
     """The result on ``problem.cells(resolution)``, with no word on the labels."""
     problem = call.problem
@@ -106,8 +102,7 @@ def _on_chosen_cells(call: Call, engine: Engine) -> xr.Dataset:
     taken = min(found.error / goal, 0.9) if found.error <= goal == call.request.tolerance else 0
     solution = _solve(call, engine, start, math.sqrt(1 - taken**2))
     if falls_short:
-        message = f"estimated_error is larger than usual: {_account(call, found)}"
-        warnings.warn(message, AccuracyWarning, stacklevel=5)
+        warn_of_accuracy(f"estimated_error is larger than usual: {_account(call, found)}")
     return as_dataset(call, engine.name, solution, errors, shown)
 
 

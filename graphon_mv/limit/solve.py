@@ -85,6 +85,7 @@ def solve_limit(
     return run(call, _soonest(call, rng))
 
 
+@plain_torch()
 def solve_block_model(
     problem: Problem,
     times: Any,

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import graphon_mv as gmv
-from graphon_mv.errors import AccuracyWarning
 
 from reference import turan
 
@@ -180,8 +179,9 @@ def test_parts_that_have_separated_get_a_warning_or_a_refusal():
     """The flow of -star(2) + edge² sends the rows above the mean degree to 1, and others to -1."""
     objective = gmv.edge() ** 2 - gmv.star(2)
     problem = gmv.Problem(objective, lambda x, y: (x**3 + y**3) / 4, sigma=0, box=(-1, 1))
-    with pytest.warns(AccuracyWarning, match="parts have separated"):
+    with pytest.warns(gmv.AccuracyWarning, match="parts have separated") as caught:
         limit = gmv.solve_limit(problem, 10, observe={"edges": gmv.edge()})
+    assert caught[0].filename == __file__
     fine = gmv.gradient_flow(problem, 10, resolution=200, tolerance=1e-3)
     assert abs(limit.edges - fine.gamma.mean()) < 3 * limit.attrs["estimated_error"]
     assert limit.attrs["estimated_error"] > 2e-3
