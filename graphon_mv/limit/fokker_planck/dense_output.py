@@ -18,12 +18,15 @@ from graphon_mv.problem import Problem
 
 #: The RMS error allowed in Γ, as a share of the box's width.
 _TOLERANCE = 1e-4
+#: The numbers of intervals to try, until the splines through two of them agree.
 _KNOT_COUNTS = 16, 32, 128, 512, 2048
 
 
-class History:
-    """The moments Mₖ(t) from the Fokker-Planck equation, as splines in √t, read at ``entries``.
+class DenseOutput:
+    """The limit's drift and noise at any time up to ``horizon``, for each of the cells ``entries``.
 
+    It solves the Fokker-Planck equation once and interpolates the moments Mₖ(t) by cubic splines.
+    Their variable is √t, in which a start that leaves a wall is smooth.
     A start with blocks is solved on them, and any other on the entries' own labels.
     """
 

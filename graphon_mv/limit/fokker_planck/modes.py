@@ -105,8 +105,9 @@ class Modes:
         sizes = _SIZES[index], _SIZES[max(index - 1, 0)]
         modes, lower = (size + self._level * max(2, size // 10) for size in sizes)
         if modes > self.most:
+            # A whole call was measured to peak at 55 numbers for each mode of each cell.
             checks.require_memory(
-                8 * 12 * self._classes.count * modes * (1 + len(self._cuts) / 2),
+                8 * 55 * self._classes.count * modes * (1 + len(self._cuts) / 2),
                 f"resolution={self._classes.cells.size}, with {modes} modes in each cell,",
                 "Lower it, or loosen tolerance.",
             )
@@ -117,7 +118,7 @@ class Modes:
             for counts in (basis.counts, basis.counts_for(lower))
             for column in basis.columns([n - 2 for n in counts], counts)
         ]
-        #: From a row of `Galerkin.state` to its tail, and then to that of the next smaller size.
+        #: From a row of a state to its tail, and then to that of the next smaller size.
         self.to_tails = torch.nn.functional.pad(basis.to_legendre[:, columns], (0, 0, 0, 2))
 
 

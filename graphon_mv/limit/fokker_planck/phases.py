@@ -17,6 +17,7 @@ from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.flow import Flow, atoms_for
 from graphon_mv.limit.deterministic.stepper import Budget
 from graphon_mv.limit.fokker_planck.boundary_layers import peclet_limit, speed_of, squeeze_of
+from graphon_mv.limit.fokker_planck.equation import diffusion_at
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.schedule import Schedule
 
@@ -76,7 +77,7 @@ class Phases:
         classes, radius = self._classes, self._classes.problem.width / 2
         atoms = classes.atoms(16, 1e-3)
         speed, limit = speed_of(classes, *atoms, 0), peclet_limit(classes)
-        diffusion = float(classes.sigma(0, classes.moments(*atoms)[0]).min() / radius) ** 2 / 2
+        diffusion = float(diffusion_at(classes, 0, classes.moments(*atoms)[0]).min())
         if not 0 < limit * diffusion < speed or not self._first_break:
             return None
         # From a thousandth of the time to cross the box to several crossings.

@@ -13,7 +13,7 @@ from graphon_mv.objectives.features import Feature
 
 
 class Transport:
-    """The drift -Σₖ DₖF·φₖ′(x), for x = centre + radius·z, on a row of `Galerkin.state`.
+    """The drift -Σₖ DₖF·φₖ′(x), for x = centre + radius·z, on a row of a state.
 
     Attributes
     ----------

@@ -17,7 +17,7 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import block_widths
-from graphon_mv.limit.fokker_planck.dense_output import History
+from graphon_mv.limit.fokker_planck.dense_output import DenseOutput
 from graphon_mv.problem import Problem
 from graphon_mv.progress import progress
 from graphon_mv.stepping.clock import steps_between
@@ -36,13 +36,13 @@ class Companions:
     ) -> None:
         n = start.shape[-1]
         cells = Cells(block_widths(None, n))
-        self._problem, self._history = problem, History(problem, cells, horizon)
+        self._problem, self._limit = problem, DenseOutput(problem, cells, horizon)
         self._increments = Increments(bm, start, 0, horizon)
         self._generator = torch_generator(rng, start.device)
         self._index = torch.from_numpy(cells.index)
         self._upper = torch.from_numpy(cells.flat)
         self._state = self._packed(start).expand(2, -1, -1)
-        self._partials = self._history.partials(0)
+        self._partials = self._limit.partials(0)
 
     def paths(self, times: Array, dt: float) -> Array:
         """S and X, of shape (2, replicas, time, n, n), by steps of at most ``dt``."""
@@ -68,7 +68,7 @@ class Companions:
         spread = 2 * dt * sigma**2 * exponential(draw_uniforms(x.shape[1:], self._generator))
         early = self._drift(x)
         guess = _RULE.step(x, noise.add(early, alpha=dt), spread, *self._problem.box)[0]
-        self._partials = self._history.partials(end)
+        self._partials = self._limit.partials(end)
         increment = noise.add(early + self._drift(guess), alpha=dt / 2)
         if not math.isfinite(increment.sum()):
             raise self._problem.drift.undefined(end)
@@ -76,14 +76,14 @@ class Companions:
 
     def _drift(self, state: Tensor) -> Tensor:
         finite = self._packed(self._problem.drift.of_matrices(state[0][:, self._index]))
-        return torch.stack([finite, self._history.drift(self._partials, state[1])])
+        return torch.stack([finite, self._limit.drift(self._partials, state[1])])
 
     def _sigma(self, t: float) -> Tensor:
         if not self._problem.diffusion.depends_on_time:
             return self._state.new_tensor(self._problem.sigma)
         matrices = self._state[0][:, self._index]
         finite = self._packed(self._problem.diffusion(t, matrices).expand_as(matrices))
-        return torch.stack([finite, self._history.sigma(t).expand_as(finite)])
+        return torch.stack([finite, self._limit.sigma(t).expand_as(finite)])
 
     def _packed(self, matrices: Tensor) -> Tensor:
         return matrices.flatten(-2).index_select(-1, self._upper)

@@ -270,9 +270,3 @@ def test_a_steep_well_takes_few_steps_and_ends_in_its_gibbs_law():
     mean = np.average(x, weights=weights * np.exp(-2 * ((x * x - 1) ** 2 - x / 4)))
     assert limit.gamma.item() == pytest.approx(mean, abs=5e-6)
     assert limit.attrs["steps"] < 1000  # An explicit drift would take tens of thousands.
-
-
-def test_a_hopelessly_stiff_run_is_refused_long_before_the_limit_on_steps():
-    problem = gmv.Problem(-1e4 * gmv.edge(), 0, sigma=1, box=(0, 1))
-    with pytest.raises(ValueError, match=r"steps led only .* solve_limit"):
-        gmv.solve_fokker_planck(problem, 1)

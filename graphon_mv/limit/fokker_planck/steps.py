@@ -1,0 +1,84 @@
+"""The two kinds of time step for the Fokker-Planck equation.
+
+Each gives the new point, the estimate of its state's error, and the size of any further error.
+``varying`` is σ's schedule if D may change within the step, and else None.
+"""
+
+import torch
+from torch import Tensor
+
+from graphon_mv.limit.deterministic.rosenbrock import GAMMA, Jacobian, rosenbrock_step
+from graphon_mv.limit.deterministic.stepper import Stepper
+from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_at
+from graphon_mv.limit.fokker_planck.etdrk4 import exponential_step
+from graphon_mv.limit.schedule import Schedule
+
+
+def explicit_step(
+    stepper: Stepper, equation: Equation, now: Point, h: float, varying: Schedule | None
+) -> tuple[Point, Tensor, float]:
+    """ETDRK4, in which the decay by the D of the step's middle is exact."""
+    classes, start, end = stepper.classes, stepper.time, stepper.time + h
+    exact = diffusion_at(classes, start + h / 2, now.moments[0]) if varying else now.diffusion
+    last, diffusions = now, []
+
+    def rate(share: float, state: Tensor) -> Tensor:
+        nonlocal last
+        last = equation.at(Schedule.within(start, end, share), state, None if varying else exact)
+        diffusions.append(last.diffusion)
+        return equation.full_rate(last, exact) if varying else last.rate
+
+    first = equation.full_rate(now, exact) if varying else now.rate
+    decay = exact * equation.decay
+    _, gap = exponential_step(now.state, first, rate, -decay, h)
+    if not varying:
+        return last, gap, 0.0
+    # The gap compares two states at one time, so it is blind to an error in ∫D dt.
+    if varying.is_tabulated:
+        mean = 2 * varying.tabulated_mean_square(start, end) / classes.problem.width**2
+        missed = h * ((now.diffusion + 4 * exact + last.diffusion) / 6 - mean).abs()
+    else:  # A jump that Γ sets off shows as a bend as large as the change.
+        bend = now.diffusion + last.diffusion - diffusions[0] - diffusions[1]
+        missed = h * (bend.abs() - (last.diffusion - now.diffusion).abs() / 8).clamp_(min=0)
+    answer = missed * equation.decay * now.state / (1 + h * decay)
+    size = float(classes.norm_from_squares(answer.square_() @ equation.error_weights))
+    return last, gap, size + float(missed.max())
+
+
+def implicit_step(
+    stepper: Stepper, equation: Equation, now: Point, h: float, varying: Schedule | None
+) -> tuple[Point, Tensor, float]:
+    """A Rosenbrock step, which factorises one matrix for each class."""
+    start, end, transport, last = stepper.time, stepper.time + h, equation.transport, now
+    rates = torch.stack(transport.rates)
+    # The equation acts on rows, so each of these matrices is the transpose of I - γhA.
+    matrices = torch.tensordot(-GAMMA * h * now.partials.T, rates, 1)
+    matrices.diagonal(dim1=1, dim2=2).add_(1 + GAMMA * h * now.diffusion * equation.decay)
+    # With several threads, MKL can hang on a batch of matrices of over about 150 rows.
+    batches = matrices.mT.split(len(matrices) if len(equation.decay) < 128 else 1)
+    factors = [torch.linalg.lu_factor_ex(batch)[:2] for batch in batches]
+
+    def solve(rows: Tensor) -> Tensor:
+        parts = zip(factors, rows.mT.split(len(batches[0])), strict=True)
+        solved = torch.cat([torch.linalg.lu_solve(*lu, part) for lu, part in parts]).mT
+        solved[..., 0] = 0  # No rounding in the total mass.
+        return solved
+
+    def rate(share: float, state: Tensor) -> Tensor:
+        nonlocal last
+        known = None if varying else now.diffusion
+        last = equation.at(Schedule.within(start, end, share), state, known)
+        return equation.full_rate(last)
+
+    time_slope = None
+    if varying:
+        later = diffusion_at(stepper.classes, Schedule.within(start, end, 0.01), now.moments[0])
+        slope = (later - now.diffusion) / (0.01 * h)
+        time_slope = -slope * equation.decay * now.state
+        time_slope[:, -1:] += 2 * slope
+    answers = (now.state @ rates).transpose(0, 1)
+    jacobian = Jacobian(now.moments, solve, answers, lambda rows: rows @ transport.moments)
+    first = equation.full_rate(now)
+    new, gap = rosenbrock_step(stepper, jacobian, now.state, first, rate, h, time_slope)
+    gap[:, -2:] /= new[:, -2:].abs().clamp_(min=1)  # A large local time errs relatively.
+    return last, gap, 0.0
