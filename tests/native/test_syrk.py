@@ -27,3 +27,14 @@ def test_factors_of_another_shape_never_reach_blas():
     for left, right in (factor, factor[..., :2]), (factor[:1], factor[:1]):
         with pytest.raises(ValueError, match="do not fit"):
             product.add(left, right, 0, 1.0)
+
+
+def test_very_many_cores_do_not_all_call_blas_at_once(set_threads, monkeypatch):
+    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 200)
+    set_threads(200)
+    a = torch.tensor(np.random.default_rng(0).random((1, 1000, 20)))
+    product = UpperProduct(torch.empty(1, 1000, 1000, dtype=a.dtype), mirrored=True)
+    product.add(a, a, 0, 20.0)
+    set_threads(1)
+    assert product._loop._threads == 64
+    torch.testing.assert_close(product.out, a @ a.mT)
