@@ -84,7 +84,7 @@ def test_the_number_of_threads_does_not_matter():
 
     threads = torch.get_num_threads()
     try:
-        xr.testing.assert_identical(run(1), run(2))
+        xr.testing.assert_allclose(run(1), run(2), rtol=0, atol=1e-12)  # BLAS may round otherwise.
     finally:
         torch.set_num_threads(threads)
 
