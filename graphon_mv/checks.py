@@ -17,7 +17,7 @@ Seed: TypeAlias = int | np.integer | str | np.random.Generator | np.random.SeedS
 
 #: Relative differences below this are rounding, since users often hold float32.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
-#: Smaller requests pass unchecked: asking the system would take over 1% of the time to fill them.
+#: Smaller requests pass unchecked, since asking the system takes 0.1 ms.
 _CHECKED_FROM = 2**24
 
 #: What ``rng=None`` draws from. A task that a checkpoint may repeat sets it to its own stream.

@@ -36,13 +36,12 @@ class Loop:
         self,
         task: Callable[..., float],
         formulas: tuple[Callable[..., Any], Callable[..., Any]],
-        dtype: torch.dtype,
         threads: int,
         parts: int,
     ) -> None:
         self._threads, self._parts = min(threads, parts), parts
         self._claimed = self.working_space(1, dtype=torch.int64)
-        self._run = _launcher(task, *formulas, dtype)
+        self._run = _launcher(task, *formulas)
 
     def working_space(self, *shape: int, dtype: torch.dtype) -> Array:
         """An array for each thread, with spare room. Each row starts a cache line of its own."""
@@ -71,7 +70,7 @@ def _claim(_: Any, counter: Any) -> Any:
 
 
 @cache
-def _launcher(task: Any, first: Any, second: Any, dtype: torch.dtype) -> Callable[..., float]:
+def _launcher(task: Any, first: Any, second: Any) -> Callable[..., float]:
     def work(thread: int, parts: int, claimed: Array, arguments: tuple[Any, ...]) -> float:
         threads, total = len(claimed), 0.0
         for turn in range(threads):

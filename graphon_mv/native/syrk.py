@@ -36,7 +36,7 @@ class UpperProduct:
         self.out, self._out = out, out.numpy()
         threads = min(threads_for(out.numel() // 2), MOST_CALLERS)
         bands = threads // math.gcd(threads, len(out))
-        self._loop = Loop(_add_band, (_syrk, _gemm), out.dtype, threads, len(out) * bands)
+        self._loop = Loop(_add_band, (_syrk, _gemm), threads, len(out) * bands)
         space = self._loop.working_space
         self._rest = (
             mirrored,

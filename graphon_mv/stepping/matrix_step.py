@@ -94,7 +94,7 @@ class _Compiled(Matrices):
         self._key, self._steps, self._total, self._w = new_key(rng), 0, 0.0, w.numpy()
         formulas = scheme.rule.step, scheme.noise.fill
         tiles = len(w) * tile_count(w.shape[1])
-        self._loop = Loop(move_tile, formulas, w.dtype, threads_for(w.numel() // 2), tiles)
+        self._loop = Loop(move_tile, formulas, threads_for(w.numel() // 2), tiles)
         noise = self._loop.working_space(2, TILE**2, dtype=torch.float32)
         limits = *self._walls, _longest_increment(scheme.rule, scheme.box, w.dtype)
         self._rest = self._key, *limits, scheme.noisy, scheme.rule.uses_spread, noise

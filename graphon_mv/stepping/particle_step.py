@@ -118,7 +118,7 @@ class _Compiled(Particles):
         task = move_on_lattice if lattice else move_independently
         (_, cells, particles), threads = x.shape, threads_for(x.numel())
         groups = -(-len(self.x) // rows_together(particles))
-        self._loop = Loop(task, (rule.step, fill_gaussian), x.dtype, threads, groups)
+        self._loop = Loop(task, (rule.step, fill_gaussian), threads, groups)
         space = self._loop.working_space
         noise = space(2, BLOCK, dtype=torch.float32)
         self._rest: tuple[Any, ...] = rule.uses_spread, noise

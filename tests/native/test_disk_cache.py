@@ -102,7 +102,7 @@ def test_an_edit_while_a_process_runs_leaves_no_old_code_under_the_new_name(proj
 
 
 def test_a_real_loop_depends_on_every_file_that_it_inlines(monkeypatch):
-    loop = _launcher(move_tile, WALL_RULES["bridge"].step, NOISE_LAWS["uniform"].fill, None)
+    loop = _launcher(move_tile, WALL_RULES["bridge"].step, NOISE_LAWS["uniform"].fill)
     read, before = Path.read_bytes, disk_cache.fingerprint(loop)
     for file in "matrix_loop.py", "walls.py", "laws.py", "squares.py", "random_bits.py":
         with monkeypatch.context() as patch:

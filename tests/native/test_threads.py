@@ -90,7 +90,7 @@ def test_each_part_is_done_once_however_many_threads_turn_up(openmp, set_threads
     monkeypatch.setattr(loops, "_launcher", cache(loops._launcher.__wrapped__))
     for team, threads, parts in itertools.product([1, 3], [1, 2, 5], [1, 4, 1001]):
         set_threads(team)
-        loop = Loop(count_visit, (count_visit, count_visit), torch.float64, threads, parts)
+        loop = Loop(count_visit, (count_visit, count_visit), threads, parts)
         visits = np.zeros(parts)
         assert [loop(visits), loop(visits)] == [sum(range(parts))] * 2
         assert (visits == 2).all()
