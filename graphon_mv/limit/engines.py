@@ -252,4 +252,4 @@ FOKKER_PLANCK = Engine(
     "solve_fokker_planck", fokker_planck.solve, 8000, (_quick_density, _quick_flow)
 )
 FLOW = Engine("gradient_flow", flow.solve, 800, (flow.solve_once,))
-_EQUILIBRIUM = Engine("stationary", equilibrium.solve, 4000, (equilibrium.solve,))
+_EQUILIBRIUM = Engine("stationary", equilibrium.solve, 4000, (equilibrium.solve_once,))

@@ -1,10 +1,9 @@
-"""States at rest: p(x) ∝ exp(-Σₖ λₖ·φₖ(x)/D) in each cell, where D = σ²/2 and λₖ = DₖF(M).
+"""The laws that can be at rest: p(x) ∝ exp(-Σₖ λₖ·φₖ(x)/D) in each cell, where D = σ²/2.
 
-They are the critical points of the free energy F(M) + D·E log p, so one is found by descending it.
+Such a law is at rest if its multipliers are the forces that it causes: λₖ = DₖF(M).
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,11 +12,13 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
-from graphon_mv.limit.deterministic.quadrature import PANEL_NODES, adaptive_rule, panel_rule
+from graphon_mv.limit.deterministic.quadrature import panel_rule
 
-_MOST_ITERATIONS = 500
-#: A step changes log p by at most this many of its standard deviations.
-_TRUST = 0.7
+#: A change of the multipliers moves log p by at most this many of its standard deviations. Below
+#: 1, the old and the new law overlap enough for the old one's covariances to describe the change.
+TRUST = 0.7
+#: Enough such changes to cross the box from a layer that is 10⁻¹⁵ of it.
+_MOST_CHANGES = 500
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,10 @@ class GibbsFamily:
             multipliers, masses, means + self.origin, covariance, log_density, log_partition
         )
 
-    def density(self, law: Gibbs, x: Tensor) -> Tensor:
-        """p at the points x, of shape (classes, points)."""
+    def log_density(self, law: Gibbs, x: Tensor) -> Tensor:
+        """log p at the points x, of shape (classes, points)."""
         energy = law.multipliers @ (self._features(x) - self.origin).T / self.diffusion
-        return (-energy - law.log_partition[:, None]).exp()
+        return -energy - law.log_partition[:, None]
 
     def nearest(self, moments: Tensor) -> Gibbs:
         """The law with the Γ of ``moments``, and with their forces on the other features."""
@@ -78,65 +79,14 @@ class GibbsFamily:
         )
         mean = law.moments[:, 0]
         target = moments[0].clamp(mean.clamp(max=lo + layer), mean.clamp(min=hi - layer))
-        for _ in range(_MOST_ITERATIONS):
+        for _ in range(_MOST_CHANGES):
             deviation = law.covariance[:, 0, 0].clamp(min=1e-300).sqrt()
-            move = ((law.moments[:, 0] - target) / deviation).clamp(-_TRUST, _TRUST)
+            move = ((law.moments[:, 0] - target) / deviation).clamp(-TRUST, TRUST)
             if move.abs().max() < 1e-6:
                 break
             multipliers[:, 0] += move * self.diffusion / deviation
             law = self.law(multipliers)
         return law
-
-    def descend(self, law: Gibbs, *, cautious: bool) -> Gibbs | None:
-        """The local minimum of the free energy below ``law``, by Newton's method.
-
-        Where the free energy is not convex, a ``cautious`` descent gives up. Another takes
-        implicit steps of length 1/``friction`` along the gradient flow in Γ.
-        """
-        friction, width = 0.0, self.classes.problem.width
-        probe = torch.from_numpy(np.random.default_rng(0).standard_normal(law.moments.shape))
-        for _ in range(_MOST_ITERATIONS // 10 if cautious else 4 * _MOST_ITERATIONS):
-            residual = self.classes.partials(law.moments.T).T - law.multipliers
-            step = self._newton_step(law, residual, friction, 1e-3)
-            if step is not None:
-                size = float(self._spread(law, step).max())
-                law = self.law(law.multipliers + step * (_TRUST / max(size, _TRUST)))
-                if size > 1e-7 or friction:
-                    friction = friction / 2 if friction * width**2 > self.diffusion / 100 else 0
-                    continue
-                if self._newton_step(law, probe, 0, 1e-6) is not None:
-                    return law
-            if cautious:
-                break
-            friction = max(4 * friction, self.diffusion / width**2)
-        return None
-
-    def _spread(self, law: Gibbs, step: Tensor) -> Tensor:
-        """The standard deviation of the change in log p."""
-        return (step * _times(law.covariance, step)).sum(dim=1).abs().sqrt() / self.diffusion
-
-    def _newton_step(
-        self, law: Gibbs, residual: Tensor, friction: float, reduction: float
-    ) -> Tensor | None:
-        """Solve (1 + (F″ + friction)·C/D)·δλ = residual, where C holds the covariances.
-
-        Gives None where the curvature is negative.
-        """
-
-        def inner(a: Tensor, b: Tensor) -> float:
-            return float(self.classes.area @ (a * _times(law.covariance, b)).sum(dim=1))
-
-        def jacobian(direction: Tensor) -> Tensor:
-            shift = _times(law.covariance, direction) / self.diffusion
-            scale = 1e-4 / float(self._spread(law, direction).max())
-            ahead, behind = (
-                self.classes.partials((law.moments + s * shift).T) for s in (scale, -scale)
-            )
-            image = direction + (ahead - behind).T / (2 * scale)
-            image[:, 0] += friction * shift[:, 0]
-            return image
-
-        return _conjugate_gradients(jacobian, inner, residual, reduction)
 
     def _features(self, x: Tensor) -> Tensor:
         return torch.stack([feature(x) for feature in self.classes.field.features], dim=1)
@@ -149,50 +99,16 @@ def peclet(classes: CellClasses, moments: Tensor, diffusion: float) -> float:
     return speed * classes.problem.width / (2 * diffusion)
 
 
-def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
-    return (matrices * vectors[:, None]).sum(dim=2)
-
-
-def _conjugate_gradients(
-    operator: Callable[[Tensor], Tensor],
-    inner: Callable[[Tensor, Tensor], float],
-    residual: Tensor,
-    reduction: float,
-) -> Tensor | None:
-    """SciPy's takes no inner product, and does not tell of negative curvature."""
-    solution, direction = torch.zeros_like(residual), residual
-    start = size = inner(residual, residual)
-    for _ in range(4 * _MOST_ITERATIONS):
-        if size <= reduction**2 * abs(start):
-            break
-        image = operator(direction)
-        curvature = inner(direction, image)
-        if not curvature > 0:
-            return None
-        solution, residual = (
-            solution + size / curvature * direction,
-            residual - size / curvature * image,
-        )
-        previous, size = size, inner(residual, residual)
-        direction = residual + size / previous * direction
-    return solution
-
-
 def _rule(classes: CellClasses, steepness: float, level: int) -> tuple[Tensor, Tensor]:
-    """Gauss panels that halve towards each wall, down to the layer there."""
-    lo, hi = classes.problem.box
-    near_wall = 0.5 ** np.arange(1, max(math.log2(1 + steepness), 1) + level + 1)
-    edges = [np.linspace(0, 1, 4 * (level + 1) + 1), near_wall, 1 - near_wall]
-    for feature in classes.field.entrywise:
-        # The density may now peak anywhere, and has a kink wherever the slope jumps.
-        def slope(u: np.ndarray, feature: Callable[[Tensor], Tensor] = feature.slope) -> np.ndarray:
-            return feature(torch.from_numpy(lo + (hi - lo) * u)).numpy()
-
-        size = np.abs(slope(np.linspace(0, 1, 66)[1:-1])).mean()
-        panels = math.ceil((2 + math.sqrt(steepness) / 3) * 1.5**level)
-        nodes, weights = adaptive_rule(slope, 1, panels, 1e-6 * size / 10**level, str(feature))
-        lengths = weights.reshape(-1, PANEL_NODES).sum(axis=1)
-        edges.append(nodes.reshape(-1, PANEL_NODES).mean(axis=1) - lengths / 2)
-    cuts = np.unique(np.concatenate(edges).round(15))
+    """Gauss panels that halve towards each wall and each kink, down to the layer there."""
+    (lo, hi), width, kinks = classes.problem.box, classes.problem.width, classes.kinks
+    panels = 4 * (level + 1)
+    if classes.field.entrywise:
+        # The density may now peak anywhere, over about 1/√steepness of the box.
+        panels = max(panels, math.ceil((2 + math.sqrt(steepness) / 3) * 1.5**level))
+    halves = width * 0.5 ** np.arange(1, max(math.log2(1 + steepness), 1) + level + 1)
+    graded = np.concatenate([[lo, hi], kinks.jumps])[:, None] + np.append(halves, -halves)
+    edges = np.concatenate([np.linspace(lo, hi, panels + 1), kinks.edges, graded.ravel()])
+    cuts = np.unique(((edges - lo) / width).clip(0, 1).round(15))
     nodes, weights = panel_rule(cuts[:-1], np.diff(cuts))
-    return torch.from_numpy(lo + (hi - lo) * nodes), torch.from_numpy((hi - lo) * weights)
+    return torch.from_numpy(lo + width * nodes), torch.from_numpy(width * weights)

@@ -1,41 +1,67 @@
-"""The state at rest that a start leads to."""
+"""The state at rest that a start leads to, whether it is stable, and how long it takes."""
 
 import math
-from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from graphon_mv.errors import TooLittleNoiseError
+from graphon_mv.errors import EngineLimitError, warn_of_accuracy
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
-from graphon_mv.limit.deterministic.error_control import (
-    to_tolerance,
-)
-from graphon_mv.limit.deterministic.flow import Flow
+from graphon_mv.limit.deterministic.error_control import shaken, to_tolerance
 from graphon_mv.limit.deterministic.record import Record, atom_fields
-from graphon_mv.limit.deterministic.stepper import Stepper
-from graphon_mv.limit.equilibrium.gibbs import Gibbs, GibbsFamily, peclet
-from graphon_mv.limit.fokker_planck.boundary_layers import peclet_limit, too_little_noise
-from graphon_mv.limit.fokker_planck.galerkin import Galerkin
+from graphon_mv.limit.equilibrium.barriers import barrier_tops, log_relaxation_time, mass_to_cross
+from graphon_mv.limit.equilibrium.descent import minimum_below
+from graphon_mv.limit.equilibrium.gibbs import Gibbs, GibbsFamily
+from graphon_mv.limit.equilibrium.hessian import is_stable
+from graphon_mv.limit.equilibrium.path import End, follow
+from graphon_mv.limit.fokker_planck.boundary_layers import peclet_limit
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Solution
 from graphon_mv.problem import Problem
 
-#: The path is followed until it is this near a stable state, as a share of the box's width.
-_NEAR = 0.01
-#: A path that barely moves after this many steps is left to a descent of the free energy.
-_PATIENCE = 2000
+#: Two states differ if they are this far apart, as a share of the box or as a probability.
+_APART = 1e-3
+#: The error in a step of the first path. The path only chooses the state, so it may be rough.
+_ROUGH = 2e-4
+
+
+class _State(NamedTuple):
+    """What a run knows besides its `Solution`."""
+
+    end: End
+    family: GibbsFamily
+    law: Gibbs
 
 
 def solve(field: MeanField, request: Request) -> Solution:
     """The state at rest on the cells of ``field``, as a solution with one time."""
-    diffusion = constant_diffusion(field.problem, "stationary")
-    classes = CellClasses(field, request.tolerance / 10)
-    run = partial(_run, classes, request, diffusion)
-    return to_tolerance(classes, run, request.tolerance, 2e-4).fine
+    search = _Search(field, request)
+    limit = search.quick_limit
+    solution = search.to_tolerance(limit)
+    if rival := search.rival(solution, limit):
+        with suppress(EngineLimitError):
+            solution = search.to_tolerance(peclet_limit(search.classes))
+            rival = search.rival(solution, peclet_limit(search.classes))
+    if rival:
+        solution.errors = solution.gaps(rival)
+        warn_of_accuracy(
+            "initial is so near the border of two basins that the noise decides between them, and "
+            "sigma is too small for stationary to follow it. The other state is "
+            f"{solution.errors['gamma'].max():.2g} away, as estimated_error shows. Start from a "
+            "late result of solve_limit."
+        )
+    _describe(solution, search.states[solution])
+    return solution
+
+
+def solve_once(field: MeanField, request: Request) -> Solution:
+    """One rough path and the state below its end, with no check and no description."""
+    search = _Search(field, request)
+    return shaken(search.classes, 1, partial(search.run, search.quick_limit, 5 * _ROUGH, 0))
 
 
 def constant_diffusion(problem: Problem, user: str) -> float:
@@ -44,108 +70,95 @@ def constant_diffusion(problem: Problem, user: str) -> float:
     if sigma is None:
         raise ValueError(f"{user} needs a constant sigma, got a function. Give sigma as a number.")
     if problem.diffusion.is_zero:
-        raise ValueError(f"{user} needs sigma > 0, got 0. Use gradient_flow and its objective.")
+        raise ValueError(f"{user} needs sigma > 0, got 0. Use solve_limit and its objective.")
     return sigma**2 / 2
 
 
-def _run(
-    classes: CellClasses, request: Request, diffusion: float, accuracy: float, level: int
-) -> Solution:
-    _, law = _descend(classes, diffusion, _approach(classes, diffusion, accuracy, level), level)
-    # The second time, the quadrature suits the drift at rest.
-    return _record(request, *_descend(classes, diffusion, law.moments.T, level))
+class _Search:
+    """Runs that follow the path, and then descend to the state at rest from where it ended."""
+
+    def __init__(self, field: MeanField, request: Request) -> None:
+        self._diffusion = constant_diffusion(field.problem, "stationary")
+        self.classes, self._request = CellClasses(field, request.tolerance / 10), request
+        self.states: dict[Solution, _State] = {}
+        #: Above this Péclet number Fokker-Planck takes seconds, and the gradient flow is close.
+        self.quick_limit = min(peclet_limit(self.classes) / 5, 800)
+        self._clear_end: End | None = None
+
+    def run(self, limit: float, accuracy: float, level: int) -> Solution:
+        """``limit`` is that of `follow`. A path that met no choice is not followed again."""
+        end = self._clear_end
+        if end is None or end.moments.shape[1] != self.classes.count:
+            end = follow(self.classes, self._diffusion, accuracy, level, limit)
+        self._clear_end = end if end.is_clear else None
+        return self._settle(end, level)
+
+    def to_tolerance(self, limit: float) -> Solution:
+        """The state that ever finer runs agree on."""
+        run = partial(self.run, limit)
+        solution = to_tolerance(self.classes, run, self._request.tolerance, _ROUGH).fine
+        assert solution.errors is not None
+        # Two runs can agree to the last bit, and still share the rounding of their sums.
+        solution.errors = {k: e + 1e-13 * solution.scales[k] for k, e in solution.errors.items()}
+        return solution
+
+    def rival(self, solution: Solution, limit: float) -> Solution | None:
+        """Another state to which the noise may lead, if the path ignored the noise.
+
+        Noise moves Γ by about a layer at a wall, which is 1/(2·Péclet) of the box. So the path is
+        followed again with Γ misread by twenty layers, one way and then the other.
+        """
+        misreading = 10 / self.states[solution].end.peclet
+
+        def run(size: float) -> Solution:
+            self.classes.shake(size)
+            end = follow(self.classes, self._diffusion, _ROUGH, 0, limit)
+            self.classes.shake(0)
+            return self._settle(end, 0)
+
+        for size in (misreading, -misreading) if misreading else ():
+            other = shaken(self.classes, 0, partial(run, size))
+            if solution.worst(solution.gaps(other)) > _APART:
+                return other
+        return None
+
+    def _settle(self, end: End, level: int) -> Solution:
+        family, law = minimum_below(self.classes, self._diffusion, end.moments, level)
+        record = Record(self.classes, self._request)
+        mean_of, fields = atom_fields(self.classes, family.nodes, law.masses)
+        walls = torch.tensor(self.classes.problem.box, dtype=torch.float64)
+        pushes = self._diffusion * family.log_density(law, walls).exp()
+        fields["wall_lo"], fields["wall_hi"] = pushes.T
+        record.add(mean_of, fields | {"log_density": law.log_density})
+        solution = record.solution((family.nodes, law.masses))
+        self.states[solution] = _State(end, family, law)
+        return solution
 
 
-def _descend(
-    classes: CellClasses, diffusion: float, moments: Tensor, level: int
-) -> tuple[GibbsFamily, Gibbs]:
-    family = GibbsFamily(classes, diffusion, moments, level)
-    law = family.descend(family.nearest(moments), cautious=False)
-    if law is None:
-        raise ValueError(
-            "initial leads to no stable state at rest: it stays at an unstable one, or the "
-            "objective is not smooth there. Perturb initial, or follow it by simulate_limit."
+def _describe(solution: Solution, state: _State) -> None:
+    """Add ``stable``, ``relaxation_time`` and ``gamma_metastable``, and warn of a barrier."""
+    (end, family, law), classes = state, state.family.classes
+    stalled = family.law(classes.partials(end.moments).T)
+    tops = barrier_tops(family, stalled) if end.law else []
+    is_trapped = end.law and mass_to_cross(tops, end.law, (family.nodes, law.masses)) > _APART
+    log_time = max(
+        log_relaxation_time(family, p) for p in ([law, stalled] if is_trapped else [law])
+    )
+
+    gamma = solution.fields["gamma"][0]
+    stays = classes.on_cells(end.moments[0]).numpy() if is_trapped else gamma.copy()
+    solution.fields["gamma_metastable"] = stays[None]
+    solution.variables["stable"] = (), is_stable(classes, law, family.diffusion)
+    solution.variables["relaxation_time"] = (
+        (),
+        float(torch.tensor(log_time, dtype=torch.float64).exp()),
+    )
+    if is_trapped:
+        cell = np.abs(stays - gamma).argmax()
+        x, y = (labels[cell] for labels in classes.cells.labels)
+        warn_of_accuracy(
+            f"This state at rest lies beyond a barrier. At (x, y) = ({x:.3g}, {y:.3g}) the limit "
+            f"stays near {stays[cell]:.3g}, and reaches {gamma[cell]:.3g} only after a time of "
+            f"about 1e{log_time / math.log(10):.0f}. See gamma_metastable and relaxation_time, "
+            "and use solve_limit for earlier times."
         )
-    return family, law
-
-
-def _approach(classes: CellClasses, diffusion: float, accuracy: float, level: int) -> Tensor:
-    """Moments far enough along the path that nothing is left to decide."""
-    flow, limit = Flow(classes, accuracy, level), min(peclet_limit(classes) / 5, 800)
-    # While the drift dwarfs the noise, the path is the gradient flow's.
-    path = _until_slow(flow)
-    while peclet(classes, classes.moments(flow.values, flow.weights), diffusion) > limit:
-        if next(path, None) is None:
-            return classes.moments(flow.values, flow.weights)
-    try:
-        start = flow.values, flow.weights
-        solver = Galerkin(classes, accuracy, level, math.inf, start=start)
-        solver.rate = max(solver.rate, flow.rate)
-        return _close_in(solver, diffusion, 3 * limit)
-    except TooLittleNoiseError:
-        for _ in path:
-            pass
-        return classes.moments(flow.values, flow.weights)
-
-
-def _checkpoints(stepper: Stepper) -> Iterator[float]:
-    """Advance by times that grow geometrically until rest, giving how far each move went."""
-    while stepper.rate:
-        before = stepper.position()
-        list(stepper.visit(np.array([1.3 * stepper.time + 0.5 / stepper.rate]), "To rest"))
-        moved = float((stepper.position() - before).abs().max())
-        yield moved
-        if moved < 1e-13 or (stepper.steps > _PATIENCE and moved < _NEAR / 10):
-            return
-
-
-def _until_slow(flow: Flow) -> Iterator[float]:
-    largest = 0.0
-    for moved in _checkpoints(flow):
-        yield moved
-        if moved <= 1e-9 * (largest := max(largest, moved)):
-            return
-
-
-def _close_in(solver: Galerkin, diffusion: float, most_peclet: float) -> Tensor:
-    """Follow the density until it is near a stable state, and has halved its distance to it."""
-    classes, width = solver.classes, solver.classes.problem.width
-    target, first_distance, first_step = None, math.inf, 0
-    before = solver.moments
-    for _ in _checkpoints(solver):
-        moments = solver.moments
-        if peclet(classes, moments, diffusion) > most_peclet:
-            raise too_little_noise("the drift has grown")
-        moved, before = (moments[0] - before[0]).abs().max(), moments
-        if moved > 3 * _NEAR * width:
-            continue
-        family = GibbsFamily(classes, diffusion, moments, 0)
-        law = family.descend(family.nearest(moments), cautious=True)
-        if law is None:
-            target = None
-            continue
-        distance = float((law.moments[:, 0] - moments[0]).abs().max()) / width
-        if target is None or (law.moments[:, 0] - target).abs().max() > 1e-4 * width:
-            target, first_distance, first_step = law.moments[:, 0], distance, solver.steps
-        elif distance < min(_NEAR, first_distance / 2 + solver.accuracy) and (
-            _has_spread(solver, law) or solver.steps > first_step + _PATIENCE / 20
-        ):
-            return law.moments.T
-    return solver.moments
-
-
-def _has_spread(solver: Galerkin, law: Gibbs) -> bool:
-    """Whether the density is near the law in its variance too: Γ can pause while it spreads."""
-    mean, square = solver.position().T
-    variance = law.covariance[:, 0, 0] / solver.radius**2
-    return bool(((square - mean**2 - variance).abs() < 0.1 * variance + solver.accuracy).all())
-
-
-def _record(request: Request, family: GibbsFamily, law: Gibbs) -> Solution:
-    classes = family.classes
-    record = Record(classes, request)
-    mean_of, fields = atom_fields(classes, family.nodes, law.masses)
-    walls = torch.tensor(classes.problem.box, dtype=torch.float64)
-    fields["wall_lo"], fields["wall_hi"] = family.diffusion * family.density(law, walls).T
-    record.add(mean_of, fields | {"log_density": law.log_density})
-    return record.solution((family.nodes, law.masses))

@@ -2,10 +2,14 @@ import numpy as np
 import pytest
 from scipy.integrate import quad
 from scipy.optimize import fsolve
+from scipy.special import gammainc
+from stress.solver.model import Blocks, Case, Energy, Noise
+from stress.solver.solve import solve
 
 import graphon_mv as gmv
+from graphon_mv.errors import AccuracyWarning, UnstableStateError
 
-from reference import turan
+from reference import KNOWN, turan
 
 TWO_BLOCKS = [[0.1, 0.9], [0.9, 0.1]]
 
@@ -27,7 +31,7 @@ def test_reference_values():
     assert "time" not in rest.coords
     assert rest.gamma.dims == ("x", "y")
     gamma = gmv.stationary(turan(TWO_BLOCKS)).gamma[0].values
-    assert gamma == pytest.approx([0.08007001, 0.95939156], abs=1e-6)
+    assert gamma == pytest.approx(KNOWN["turan_two_blocks_at_rest"][:2], abs=1e-6)
 
 
 @pytest.mark.parametrize("sigma", [0.001, 0.01, 0.1, 0.324])
@@ -94,7 +98,7 @@ def test_an_unstable_start():
         return gmv.Problem(-2 * gmv.edge() ** 2, start, sigma=1, box=(-1, 1))
 
     assert gmv.stationary(tipping(-1e-6)).gamma.item() < -0.8
-    with pytest.raises(ValueError, match="unstable"):
+    with pytest.raises(UnstableStateError, match="unstable"):
         gmv.stationary(tipping(0))
 
 
@@ -102,3 +106,58 @@ def test_an_unstable_start():
 def test_sigma_must_be_a_positive_number(sigma):
     with pytest.raises(ValueError, match=r"stationary needs.*sigma"):
         gmv.stationary(turan(0.5, sigma))
+
+
+@pytest.mark.parametrize("corner", [0, 0.37, 0.5])
+@pytest.mark.parametrize("sigma", [0.4, 0.01])
+def test_a_kink(corner, sigma):
+    """The density is exponential on either side of it."""
+    objective = gmv.entrywise(lambda x: (x - corner).abs()) - 0.5 * gmv.edge()
+    rest = gmv.stationary(gmv.Problem(objective, 0.9, sigma=sigma, box=(0, 1)))
+    scales = sigma**2 / 2 / np.array([1.5, 0.5])
+    lengths = np.array([corner, 1 - corner]) / scales
+    masses, distances = scales * gammainc(1, lengths), scales**2 * gammainc(2, lengths)
+    assert rest.gamma.item() == pytest.approx(
+        corner + np.diff(distances)[0] / masses.sum(), abs=1e-9
+    )
+
+
+def test_a_stiff_penalty():
+    problem = gmv.Problem(1e6 * (gmv.edge() - 0.3) ** 2, 0.4, sigma=0.25, box=(0, 1))
+    theta = fsolve(lambda theta: 1 / theta - 1 / np.expm1(theta) - 0.3, 2)[0]
+    assert gmv.stationary(problem).gamma.item() == pytest.approx(0.3 + theta / 64e6, abs=1e-10)
+
+
+def test_a_tiny_block_and_a_label_of_no_width_get_their_own_state():
+    """Each joins the second part, and so has its values."""
+    within, across = two_block_state(0.2)
+    values = [[0.1, 0.9, 0.7], [0.9, 0.1, 0.3], [0.7, 0.3, 0.5]]
+    rest = gmv.stationary(turan(gmv.block_model(values, [1, 1, 1e-12]), 0.2))
+    assert rest.gamma[2].values == pytest.approx([across, within, within], abs=1e-8)
+
+    def start(x, y):
+        return 0.5 - 0.4 * np.cos(np.pi * x) * np.cos(np.pi * y)
+
+    rest = gmv.stationary(turan(start, 0.2), resolution=4, labels=[0.1, 0.7])
+    assert rest.gamma_at.values.ravel() == pytest.approx([within, across, across, within], abs=1e-8)
+
+
+def near_a_border(sigma):
+    """Without noise the block across goes to 1 from above ½, and else to 0."""
+    start = gmv.StepGraphon([[1, 0.4999], [0.4999, 0]], [0.3, 0.7])
+    return gmv.Problem(1.6 * gmv.edge() - 2 * gmv.star(2), start, sigma=sigma, box=(0, 1))
+
+
+def test_a_little_noise_decides_near_the_border_of_two_basins():
+    problem = near_a_border(0.03)
+    assert gmv.gradient_flow(problem, 20).gamma[0, 0, 1] == 0
+    start = Blocks(problem.initial.graphon.values.tolist(), (0.3, 0.7))
+    (late,) = solve(Case(Energy(edge=1.6, star=-2), start, Noise((0.03,)), (30,)), goal=1e-5)
+    assert late.values["gamma"][0, 1] > 0.99
+    rest = gmv.stationary(problem).gamma.values[np.triu_indices(2)]
+    assert rest == pytest.approx(late.values["gamma"][0], abs=1e-5)
+
+
+def test_noise_too_small_to_follow_leaves_a_doubt_that_is_reported():
+    with pytest.warns(AccuracyWarning, match="border of two basins"):
+        assert gmv.stationary(near_a_border(0.006)).estimated_error > 0.5
