@@ -16,8 +16,8 @@ def main(n: int = 256, step: float = 2.5e-4) -> dict[str, float]:
     problem = gmv.Problem(objective, 0.2, sigma=0.5, box=(0.01, 0.99))
     at_mean = gmv.Problem(objective.at_mean(), 0.2, sigma=0.5, box=(0.01, 0.99))
     limits = {
-        "$-h'(X)$": gmv.solve_fokker_planck(problem, times, density=True),
-        r"$-h'(\Gamma)$": gmv.solve_fokker_planck(at_mean, times, density=True),
+        "$-h'(X)$": gmv.solve_limit(problem, times, tolerance=1e-6, density=True),
+        r"$-h'(\Gamma)$": gmv.solve_limit(at_mean, times, tolerance=1e-6, density=True),
     }
     run = gmv.pnsgd(problem, times[::5], n=n, step=step, rng=0)
     means = run.weights.mean(("x", "y"))

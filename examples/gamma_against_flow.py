@@ -19,7 +19,7 @@ def main(
     problems = [gmv.Problem(objective, gmv.ripple, sigma=sigma, box=(0, 1)) for sigma in sigmas]
     settings = {"resolution": resolution, "tolerance": 1e-4}
     flow = gmv.gradient_flow(problems[0], times, **settings)  # It ignores σ.
-    limits = [gmv.solve_fokker_planck(problem, times, **settings) for problem in problems]
+    limits = [gmv.solve_limit(problem, times, **settings) for problem in problems]
     gaps = [gmv.compare(limit, flow).l2.max().item() for limit in limits]
     print(
         f"The largest L² gap between Γ and the flow is {gaps[0]:.2g} at σ = {sigmas[0]}, "

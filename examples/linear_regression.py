@@ -33,7 +33,7 @@ def minibatch_gradient(w: torch.Tensor, rng: np.random.Generator) -> torch.Tenso
 def main(n: int = 256, resolution: int = 32) -> tuple[xr.Dataset, xr.Dataset]:
     problem = gmv.Problem(gmv.functional(loss), 0, sigma=0.2, box=(-1, 1))
     times = np.linspace(0, 2, 17)
-    limit = gmv.solve_fokker_planck(problem, times, resolution=resolution, tolerance=1e-4)
+    limit = gmv.solve_limit(problem, times, resolution=resolution, tolerance=1e-4)
     run = gmv.pnsgd(problem, times, n=n, step=1 / n, gradient=minibatch_gradient, rng=0)
     print(
         f"The loss falls from {run.objective[0].item():.3f} to {run.objective[-1].item():.4f}, "

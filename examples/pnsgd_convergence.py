@@ -15,7 +15,7 @@ import graphon_mv as gmv
 def main(sizes: Sequence[int] = (16, 32, 64, 128, 256), replicas: int = 4) -> dict[str, xr.Dataset]:
     problem = gmv.Problem(gmv.triangle() - gmv.edge(), gmv.ripple, sigma=0.25, box=(0, 1))
     times = [0.5, 1, 2]
-    limit = gmv.solve_fokker_planck(problem, times, resolution=sizes[-1] // 2, tolerance=1e-4)
+    limit = gmv.solve_limit(problem, times, tolerance=1e-4)
     studies = {
         noise: gmv.convergence_study(
             problem, times, sizes=sizes, replicas=replicas, noise=noise, limit=limit, rng=seed

@@ -12,7 +12,7 @@ from graphon_mv import __version__
 from graphon_mv.cli.output import Status
 
 _STATUSES = (
-    "Exit status: 0 if PNSGD converges and the cross-check agrees, 1 if either fails, "
+    "Exit status: 0 if PNSGD converges and both cross-checks agree, 1 if any fails, "
     "3 if unresolved, 2 for an error, 130 if interrupted."
 )
 
@@ -44,7 +44,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    about = "Solve a problem's limit, cross-check it, and test whether PNSGD converges to it."
+    about = (
+        "Solve a problem's limit, check it by particles, and test whether PNSGD converges to it."
+    )
     verify = commands.add_parser("verify", help=about, description=about, epilog=_STATUSES)
     verify.add_argument(
         "problem",

@@ -9,7 +9,7 @@ from graphon_mv.cli.failures import one_line
 from graphon_mv.cli.output import Output, Status
 
 _FILES = {
-    "verify": "study.nc limit.nc run.nc check.nc verify.png verify.pdf verify.txt",
+    "verify": "study.nc limit.nc run.nc particles.nc check.nc verify.png verify.pdf verify.txt",
     "figures": "descent.nc descent.png descent.pdf noisy_sgd.nc noisy_sgd.png noisy_sgd.pdf "
     "noisy_sgd_limit.nc figures.txt",
 }

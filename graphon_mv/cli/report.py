@@ -11,9 +11,14 @@ from graphon_mv.studies.cross_check import STANDARD_ERRORS
 
 
 def verify_report(
-    problem: Problem, step: Step, limit: xr.Dataset, check: xr.Dataset, study: xr.Dataset
+    problem: Problem,
+    step: Step,
+    limit: xr.Dataset,
+    particles: xr.Dataset,
+    check: xr.Dataset,
+    study: xr.Dataset,
 ) -> str:
-    """The settings, a table of gaps, and the two verdicts."""
+    """The settings, a table of gaps, and the verdicts."""
     times = ", ".join(f"{t:g}" for t in study["time"].to_numpy())
     refined = ", interpolated" if "interpolated_resolution" in limit.attrs else ""
     settings = {
@@ -25,7 +30,8 @@ def verify_report(
     }
     verdicts = {
         "Rate": _rate(study),
-        "Check": _check(check),
+        "Engine": _particles(particles),
+        "Check": _torchsde(check),
         "Verdict": f"{study.attrs['verdict']}. {study.attrs['reason']}",
     }
     return "\n\n".join([_labelled(settings), _table(study), _labelled(verdicts)])
@@ -53,7 +59,19 @@ def _rate(study: xr.Dataset) -> str:
     return f"{rate:.2f}, " + ("from one replica" if lone else "from runs without noise")
 
 
-def _check(check: xr.Dataset) -> str:
+def _particles(check: xr.Dataset) -> str:
+    verdict, engine = check.attrs["verdict"], check.attrs["limit_engine"]
+    if verdict == "unresolved":
+        return f"unresolved. simulate_limit gave no result: {check.attrs['reason']}"
+    other = "a finer run of its own" if engine == "simulate_limit" else engine
+    return (
+        f"simulate_limit {verdict} with {other} on {_cells(check)}, by {check.attrs['particles']} "
+        f"particles a cell in each of {check.attrs['replicas']} replicas. The RMS gap is "
+        f"{float(check['gap']):.2g}, against {float(check['allowance']):.2g} allowed."
+    )
+
+
+def _torchsde(check: xr.Dataset) -> str:
     verdict, where = check.attrs["verdict"], f"on {_cells(check)} up to t = {check.time.max():.3g}"
     if verdict == "unresolved":
         return f"unresolved. torchsde's replicas split near an unstable state, {where}."

@@ -18,10 +18,10 @@ from graphon_mv.graphons.convert import coarsen
 from graphon_mv.metrics.cut_norm import require_size
 from graphon_mv.studies.common.algorithm import Pnsgd
 from graphon_mv.studies.common.arguments import study_times
-from graphon_mv.studies.common.default_step import measure_pace, step_scale, steps_for
+from graphon_mv.studies.common.default_step import measure_scales, step_constant, steps_for
 from graphon_mv.studies.convergence.default_limit import default_limit
 from graphon_mv.studies.convergence.study import convergence_study
-from graphon_mv.studies.cross_check import cross_check
+from graphon_mv.studies.cross_check import particle_check, torchsde_check
 
 #: The third panel averages W⁽ⁿ⁾ over this many blocks a side.
 _BLOCKS = 32
@@ -32,8 +32,8 @@ def verify(options: Namespace) -> Outcome:
     problem = turan(0.25) if options.problem is None else load_problem(options.problem)
     times, sizes, seed = study_times(options.times), options.sizes, options.seed
     require_size(sizes[-1], f"--sizes {sizes[-1]}")
-    pace = measure_pace(problem, times)
-    step = options.step or Step(step_scale(problem, times, sizes[0], pace), over_n=True)
+    scales = measure_scales(problem, times, sizes)
+    step = options.step or Step(step_constant(problem, times, sizes[0], scales), over_n=True)
     algorithm = Pnsgd(problem, times, steps_for(step, problem, sizes, times), {})
     limit = default_limit(algorithm, sizes, seed)
     study = convergence_study(
@@ -41,20 +41,21 @@ def verify(options: Namespace) -> Outcome:
     )
     # A study keeps no matrices, so its first replica at the largest size is replayed.
     run = algorithm.run(sizes[-1], task_rng(seed, sizes[-1], 0))
-    check = cross_check(problem, times, pace, seed)
+    particles = particle_check(problem, times, seed)
+    check = torchsde_check(problem, times, scales, seed)
     return Outcome(
-        verify_report(problem, step, limit, check, study),
-        {"study": study, "limit": limit, "run": run, "check": check},
+        verify_report(problem, step, limit, particles, check, study),
+        {"study": study, "limit": limit, "run": run, "particles": particles, "check": check},
         {"verify": verify_figure(limit, run, study)},
-        status_of(study.attrs["verdict"], check.attrs["verdict"]),
+        status_of(*(result.attrs["verdict"] for result in (study, particles, check))),
     )
 
 
-def status_of(study: str, check: str) -> Status:
-    """The exit status for the verdicts of the study and of the cross-check."""
-    if study == "does not converge" or check == "disagrees":
+def status_of(*verdicts: str) -> Status:
+    """The exit status for the verdicts of the study and of the cross-checks."""
+    if "does not converge" in verdicts or "disagrees" in verdicts:
         return Status.FAILED
-    return Status.UNRESOLVED if "unresolved" in (study, check) else Status.PASSED
+    return Status.UNRESOLVED if "unresolved" in verdicts else Status.PASSED
 
 
 def verify_figure(limit: xr.Dataset, run: xr.Dataset, study: xr.Dataset) -> Figure:

@@ -13,12 +13,12 @@ from graphon_mv.batch.checkpoint import Checkpoint, Folder
 from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.checks import Array, Seed
 from graphon_mv.graphons.step import block_of, block_widths, midpoints
+from graphon_mv.limit.solve import solve_block_model
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
 from graphon_mv.studies.common.algorithm import Pnsgd
 from graphon_mv.studies.common.arguments import as_sizes, checked_options, study_times
 from graphon_mv.studies.common.default_step import steps_for
-from graphon_mv.studies.common.reference import solve_limit
 from graphon_mv.studies.entry_statistics import (
     law_distances,
     pooled_correlations,
@@ -28,7 +28,8 @@ from graphon_mv.studies.entry_statistics import (
 _OPTIONS = "batch", "gradient", "noise", "scheme", "dtype", "device"
 #: An odd count keeps round numbers, such as a start of 0.5, off the bins' edges.
 _BINS = 251
-#: Replicas run in groups, whose spread gives the correlations' errors.
+#: Replicas run in groups: enough for their spread to give the correlations' errors, and small
+#: enough to bound a task's memory.
 _FEWEST_GROUPS, _LARGEST_GROUP = 16, 64
 
 
@@ -132,7 +133,7 @@ def _limit_law(
     problem: Problem, times: Array, resolution: int | None, cell: Array, seed: int
 ) -> xr.Dataset:
     tolerance, rng = 4e-4 * problem.width, task_rng(seed, 0)
-    limit = solve_limit(
+    limit = solve_block_model(
         problem, times, resolution=resolution, tolerance=tolerance, rng=rng, density=_BINS
     )
     return limit[["density"]].isel(x=cell[0], y=cell[1]).reset_coords(drop=True)
@@ -153,7 +154,14 @@ def _group(algorithm: Pnsgd, n: int, pair: Array, count: int, seed: int, k: int)
             "covariance": (("shared", "time"), pooled_covariances(weights)),
         },
         {"time": algorithm.times, "shared": [2, 1, 0]},
-        provenance("chaos_study", algorithm.problem, seed=seed, n=n, group=k),
+        provenance(
+            "chaos_study",
+            algorithm.problem,
+            seed=seed,
+            n=n,
+            group=k,
+            dtype=algorithm.options.get("dtype"),
+        ),
     )
 
 

@@ -1,37 +1,65 @@
-"""The limit's engine against stock torchsde, on a small grid."""
-
-import math
+"""The limit against our own particle engine, and against stock torchsde, on small grids."""
 
 import numpy as np
 import xarray as xr
 
+from graphon_mv.batch.tasks import task_rng
 from graphon_mv.checks import Array
-from graphon_mv.errors import UnstableStateError
+from graphon_mv.errors import EngineLimitError, UnstableStateError
 from graphon_mv.limit.engines import simulate_limit
+from graphon_mv.limit.solve import solve_block_model
 from graphon_mv.problem import Problem
 from graphon_mv.results.provenance import provenance
-from graphon_mv.studies.common.default_step import Pace, small_limit, small_resolution
+from graphon_mv.studies.common.default_step import Scales
+from graphon_mv.studies.common.reference import small_resolution, worst_rms
 
 STANDARD_ERRORS = 4.5
-_REPLICAS = 16
-_FEWEST_STEPS, _MOST_STEPS = 100, 4000
-#: Particle steps in the finer run, and the range of particles in a cell of each replica.
-_WORK, _PARTICLES = 3e7, (128, 1024)
+#: The most cells a side for each check, and for torchsde the replicas, the range of steps, the
+#: particle steps in the finer run, and the range of particles in a cell of each replica. All are
+#: chosen so that a check of the ripple takes a few seconds.
+_PARTICLE_CELLS, _TORCHSDE_CELLS = 32, 4
+_REPLICAS, _FEWEST_STEPS, _MOST_STEPS, _WORK, _PARTICLES = 16, 100, 4000, 3e7, (128, 1024)
+#: The reference's tolerance as a share of the box: under a third of the particles' default.
+_TOLERANCE = 3e-4
 
 
-def cross_check(problem: Problem, times: Array, pace: Pace, seed: int) -> xr.Dataset:
-    """Γ by Euler's method in torchsde at two steps, judged against the limit's own engine.
+def particle_check(problem: Problem, times: Array, seed: int) -> xr.Dataset:
+    """`simulate_limit` with its default tolerance, judged against `solve_limit` on the same cells.
+
+    It agrees if the RMS ``gap`` at the worst time is within the ``allowance``: its tolerance, or
+    three times the two results' estimated errors if that is more.
+    """
+    resolution = small_resolution(problem, _PARTICLE_CELLS)
+    reference = _reference(problem, times, resolution, seed)
+    attrs = {"limit_engine": reference.attrs["engine"]}
+    try:
+        particles = simulate_limit(problem, times, resolution=resolution, rng=task_rng(seed, 2))
+    except EngineLimitError as refusal:
+        attrs |= provenance("particle_check", problem, seed=seed)
+        result = reference[["gamma"]].rename(gamma="reference_gamma").drop_attrs(deep=False)
+        return result.assign_attrs(attrs, verdict="unresolved", reason=refusal.fault)
+    gap = worst_rms((particles["gamma"] - reference["gamma"].to_numpy()) ** 2)
+    errors = particles.attrs["estimated_error"] + reference.attrs["estimated_error"]
+    allowance = max(3 * errors, particles.attrs["tolerance"])
+    result = particles.assign(reference_gamma=reference["gamma"], gap=gap, allowance=allowance)
+    return result.assign_attrs(attrs, verdict="agrees" if gap <= allowance else "disagrees")
+
+
+def torchsde_check(problem: Problem, times: Array, scales: Scales, seed: int) -> xr.Dataset:
+    """Γ by Euler's method in torchsde at two steps, judged against `solve_limit`.
 
     A horizon that would take too many steps is shortened, with its times in proportion.
     """
+    # A step is a tenth of the stability limit, and drifts 0.4% and diffuses 5% of the box at most.
     dt = min(
         times[-1] / _FEWEST_STEPS,
-        0.2 / max(pace.stiffness, 1e-300),
-        0.004 * problem.width / max(pace.speed, 1e-300),
-        (0.05 * problem.width / max(pace.sigma, 1e-100)) ** 2,
+        0.2 / max(scales.stiffness, 1e-300),
+        0.004 * problem.width / max(scales.speed, 1e-300),
+        (0.05 * problem.width / max(scales.sigma, 1e-100)) ** 2,
     )
     times = times * min(1, _MOST_STEPS * dt / times[-1])
-    reference = small_limit(problem, times, seed)
+    resolution = small_resolution(problem, _TORCHSDE_CELLS)
+    reference = _reference(problem, times, resolution, seed)
     rows = _REPLICAS * reference.sizes["cell"]
     particles = int(np.clip(_WORK * dt / times[-1] / rows, *_PARTICLES))
     attrs = provenance(
@@ -49,7 +77,7 @@ def cross_check(problem: Problem, times: Array, pace: Pace, seed: int) -> xr.Dat
             simulate_limit(
                 problem,
                 times,
-                resolution=small_resolution(problem),
+                resolution=resolution,
                 particles=particles,
                 replicas=_REPLICAS,
                 dt=step,
@@ -60,11 +88,11 @@ def cross_check(problem: Problem, times: Array, pace: Pace, seed: int) -> xr.Dat
         )
     except UnstableStateError:
         return reference[["gamma"]].drop_attrs(deep=False).assign_attrs(attrs, verdict="unresolved")
-    result = judge(reference, fine, coarse, pace.speed * dt)
+    result = _judged(reference, fine, coarse, scales.speed * dt)
     return result.assign_attrs(attrs)
 
 
-def judge(reference: xr.Dataset, fine: xr.Dataset, coarse: xr.Dataset, move: float) -> xr.Dataset:
+def _judged(reference: xr.Dataset, fine: xr.Dataset, coarse: xr.Dataset, move: float) -> xr.Dataset:
     """``fine`` agrees if gap ≤ 4.5·stderr + allowance, each an RMS over cells at the worst time.
 
     The allowance is the reference's own error plus Euler's bias. At order 1, that bias is the part
@@ -72,9 +100,9 @@ def judge(reference: xr.Dataset, fine: xr.Dataset, coarse: xr.Dataset, move: flo
     safe. To it is added ``move``, one step's drift, by which a particle chatters at a wall.
     """
     noise = fine["gamma_stderr"] ** 2 + coarse["gamma_stderr"] ** 2
-    bias = 2 * _worst_rms((fine["gamma"] - coarse["gamma"]) ** 2 - noise) + move
-    gap = _worst_rms((fine["gamma"] - reference["gamma"]) ** 2)
-    stderr = _worst_rms(fine["gamma_stderr"] ** 2)
+    bias = 2 * worst_rms((fine["gamma"] - coarse["gamma"]) ** 2 - noise) + move
+    gap = worst_rms((fine["gamma"] - reference["gamma"]) ** 2)
+    stderr = worst_rms(fine["gamma_stderr"] ** 2)
     allowance = bias + reference.attrs["estimated_error"] + 1e-6 * np.ptp(fine.attrs["box"])
     agrees = gap <= STANDARD_ERRORS * stderr + allowance
     return xr.Dataset(
@@ -90,5 +118,6 @@ def judge(reference: xr.Dataset, fine: xr.Dataset, coarse: xr.Dataset, move: flo
     )
 
 
-def _worst_rms(squares: xr.DataArray) -> float:
-    return math.sqrt(max(squares.to_numpy().mean(axis=(1, 2)).max(), 0))
+def _reference(problem: Problem, times: Array, resolution: int | None, seed: int) -> xr.Dataset:
+    tolerance = _TOLERANCE * problem.width
+    return solve_block_model(problem, times, resolution=resolution, tolerance=tolerance, rng=seed)

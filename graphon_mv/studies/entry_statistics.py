@@ -5,6 +5,7 @@ import numpy as np
 from graphon_mv.checks import Array
 from graphon_mv.studies.common.estimates import jackknife_variance
 
+#: Samples from the limit's own law, enough to give a mean distance to a few percent.
 _NULL_DRAWS = 256
 
 

@@ -12,13 +12,14 @@ from graphon_mv.batch.checkpoint import Checkpoint, Folder
 from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.checks import Array, Seed
 from graphon_mv.comparison import gaps
+from graphon_mv.limit.solve import solve_block_model
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
 from graphon_mv.stepping.clock import as_times
 from graphon_mv.studies.common.arguments import as_sizes, kernels_at
-from graphon_mv.studies.common.reference import label_errors, solve_limit
+from graphon_mv.studies.common.reference import label_errors
 
-#: The default tolerance, as a share of the box's width.
+#: The default tolerance, as a share of the box's width: under the ripple's gap at 64 cells.
 _TOLERANCE = 4e-4
 
 
@@ -45,7 +46,7 @@ def resolution_study(
         The values of m.
     tolerance : float, optional
         The most RMS error that each solution may have on its own cells. By default 0.04% of the
-        box's width. The engine is chosen as in `convergence_study`.
+        box's width. The engine is chosen as in `solve_limit`.
     executor, checkpoint, rng
         As in `convergence_study`. Only particles use ``rng``.
 
@@ -86,5 +87,5 @@ def resolution_study(
 
 def _solve(problem: Problem, times: Array, size: int, tolerance: float, seed: int) -> xr.Dataset:
     rng = task_rng(seed, size)
-    limit = solve_limit(problem, times, resolution=size, tolerance=tolerance, rng=rng)
+    limit = solve_block_model(problem, times, resolution=size, tolerance=tolerance, rng=rng)
     return limit[["gamma", "objective"]]

@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import Executor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from graphon_mv import checks
 from graphon_mv.batch.checkpoint import Checkpoint, Folder
 from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.checks import Array, Seed
+from graphon_mv.errors import UndefinedError
 from graphon_mv.finite.pnsgd import pnsgd
 from graphon_mv.finite.start import vertex_count
 from graphon_mv.problem import Problem, require_problem
@@ -29,6 +31,7 @@ from graphon_mv.studies.common.estimates import (
 
 _OPTIONS = "batch", "gradient", "noise", "labels", "dtype", "device"
 _DEFAULT_SIZE = 64
+#: The default steps are those of a default `convergence_study`, at these sizes.
 _DIVISORS = [32, 64, 128, 256, 512]
 
 
@@ -145,17 +148,18 @@ def _differences(algorithm: Pnsgd, replicas: int, seed: int, index: int) -> xr.D
 
     reflected = stack(problem, scheme="bridge", noise="gaussian")
     (lo, hi), extra = problem.box, algorithm.widening(tau)
-    try:
-        box = lo - extra, hi + extra
-        wider = problem.replace(box=box)
-        widened = stack(wider, scheme="bridge", noise="gaussian")
-    except ValueError:  # There is no one widening, or the objective is not defined that far out.
-        widened = np.full_like(reflected, np.nan)
+    widened = np.full_like(reflected, np.nan)
+    if not math.isnan(extra):
+        with suppress(UndefinedError):  # The objective may not be defined that far out.
+            wider = problem.replace(box=(lo - extra, hi + extra))
+            widened = stack(wider, scheme="bridge", noise="gaussian")
     dims = "replica", "time", "block_x", "block_y"
     return xr.Dataset(
         {"clipped": (dims, stack(problem) - reflected), "widened": (dims, widened - reflected)},
         {"time": times},
-        provenance("step_study", problem, seed=seed, n=n, step=tau),
+        provenance(
+            "step_study", problem, seed=seed, n=n, step=tau, dtype=algorithm.options.get("dtype")
+        ),
     )
 
 

@@ -11,9 +11,9 @@ import graphon_mv as gmv
 from graphon_mv.cli.arguments import parse
 from graphon_mv.cli.verify import status_of, verify_figure
 from graphon_mv.studies import cross_check as checking
-from graphon_mv.studies.common.default_step import measure_pace, small_limit
+from graphon_mv.studies.common.default_step import measure_scales
 
-from reference import turan
+from reference import ripple_gamma, turan, worst_rms
 
 HEADER = "import graphon_mv as gmv\n"
 
@@ -44,6 +44,11 @@ def test_the_report_the_files_and_the_figure_are_those_of_the_study(command):
     assert f"{float(direct.rate):.2f}, with 95% interval {float(direct.rate_ci_low):.2f}" in out
     assert "Verdict  converges" in out
     assert "torchsde agrees" in out
+    assert "simulate_limit agrees with solve_fokker_planck" in out
+    particles = gmv.load("particles.nc")
+    error = particles.gamma.sel(time=0.5).data - ripple_gamma()[0]
+    assert particles.engine == "simulate_limit"
+    assert worst_rms(error) == pytest.approx(particles.gap.item(), abs=1e-4)
     # The study may refine the limit's grid, which moves the gap by far less than a new run would.
     first = study.l2.sel(n=64, replica=0, time=0.5).item()
     assert gmv.compare(run, limit).l2[-1].item() == pytest.approx(first, rel=0.003)
@@ -102,12 +107,12 @@ def test_a_users_file_in_a_process_whose_output_is_ascii(tmp_path):
     ],
 )
 def test_exit_status(study, check, status):
-    assert status_of(study, check) == status
+    assert status_of(study, check, "agrees") == status_of(study, "agrees", check) == status
 
 
 def checked(problem, time):
     times = np.array([time])
-    return checking.cross_check(problem, times, measure_pace(problem, times), 0)
+    return checking.torchsde_check(problem, times, measure_scales(problem, times, [32]), 0)
 
 
 @pytest.mark.parametrize(
@@ -124,12 +129,14 @@ def test_torchsde_agrees_within_a_narrow_margin(problem, time):
     assert 4.5 * check.stderr + check.allowance < 0.025
 
 
-def test_torchsde_catches_a_limit_that_takes_the_entropy_at_the_mean(monkeypatch):
+def test_both_checks_catch_a_limit_that_takes_the_entropy_at_the_mean(monkeypatch):
     def problem(entropy):
         return gmv.Problem(entropy - gmv.edge(), 0.7, sigma=0.5, box=(0.01, 0.99))
 
     wrong = problem(gmv.entropy().at_mean())
-    monkeypatch.setattr(checking, "small_limit", lambda _, *rest: small_limit(wrong, *rest))
+    solve = checking.solve_block_model
+    monkeypatch.setattr(checking, "solve_block_model", lambda _, *a, **k: solve(wrong, *a, **k))
+    assert checking.particle_check(problem(gmv.entropy()), np.ones(1), 0).verdict == "disagrees"
     assert checked(problem(gmv.entropy()), 1).verdict == "disagrees"
 
 

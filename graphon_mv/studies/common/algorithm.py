@@ -4,15 +4,17 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
 
 from graphon_mv.checks import ROUNDING, Array, brief
 from graphon_mv.finite.pnsgd import pnsgd
+from graphon_mv.graphons.convert import coarsen
 from graphon_mv.graphons.laws import Dirac
 from graphon_mv.graphons.step import StepGraphon
+from graphon_mv.objectives.functional import Functional
 from graphon_mv.problem import Problem
 from graphon_mv.stepping.clock import iterations_at
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
@@ -27,6 +29,8 @@ class Pnsgd:
     times: Array
     steps: dict[int, float]
     options: dict[str, Any]
+    #: Whether τ tends to 0 as n grows.
+    step_vanishes: bool = True
 
     def __post_init__(self) -> None:
         iterations_at(self.times, min(self.steps.values()))
@@ -41,11 +45,27 @@ class Pnsgd:
         return fixed and not sampled and str(self.options.get("labels")) != "random"
 
     @property
+    def calls_python(self) -> bool:
+        """Whether each step of each replica calls a function of the user's."""
+        parts = self.problem.objective.walk()
+        own = "gradient" in self.options or any(isinstance(part, Functional) for part in parts)
+        return own or self.problem.diffusion.depends_on_graphon
+
+    @property
     def lasting_widening(self) -> float:
-        """The `widening` at the largest size if the step has stopped shrinking, and otherwise 0."""
-        *_, before, last = self.steps.values()
-        clipped = self.options.get("scheme", "projection") == "projection"
-        return self.widening(last) if clipped and last >= before else 0.0
+        """The `widening` at the largest size if the step does not tend to 0, and otherwise 0."""
+        return 0.0 if self.step_vanishes else self.widening([*self.steps.values()][-1])
+
+    @property
+    def passing_widening(self) -> float:
+        """The `widening` at the largest size if the step tends to 0, and otherwise NaN."""
+        return self.widening([*self.steps.values()][-1]) if self.step_vanishes else math.nan
+
+    @property
+    def relative_steps(self) -> Array:
+        """τ at each size, over τ at the largest."""
+        steps = np.array([*self.steps.values()])
+        return steps / steps[-1]
 
     @property
     def on_grid(self) -> bool:
@@ -53,16 +73,17 @@ class Pnsgd:
         return str(self.options.get("labels", "grid")) == "grid"
 
     def passing_lags(self, n: int) -> Array:
-        """t - τ·⌊t/τ⌋ at each time. It is 0 if the step stops shrinking, since such a lag stays."""
-        *_, before, last = self.steps.values()
+        """t - τ·⌊t/τ⌋ at each time. It is 0 unless the step vanishes, since such a lag stays."""
         lags = self.times - self.steps[n] * iterations_at(self.times, self.steps[n])
-        return lags * (lags > ROUNDING * self.times) * (last < before)
+        return lags * (lags > ROUNDING * self.times) * self.step_vanishes
 
     def widening(self, tau: float) -> float:
         """c·σ·√τ, by which clipping seems to move each wall outward. NaN if σ is a function."""
-        sigma, law = (
-            self.problem.diffusion.constant,
+        if self.options.get("scheme", "projection") != "projection":
+            return 0.0
+        law, sigma = (
             NOISE_LAWS[self.options.get("noise", "gaussian")],
+            self.problem.diffusion.constant,
         )
         return math.nan if sigma is None else law.overshoot * sigma * math.sqrt(tau)
 
@@ -76,6 +97,10 @@ class Pnsgd:
         """W⁽ⁿ⁾ at each time."""
         return [StepGraphon(w) for w in self.run(n, rng)["weights"].to_numpy()]
 
+    def matrices(self, n: int, runs: int, rng: np.random.Generator) -> Array:
+        """Independent runs, of shape (run, time, n, n)."""
+        return self.run(n, rng, replicas=runs)["weights"].to_numpy().astype(np.float64, copy=False)
+
 
 @dataclass(frozen=True)
 class UserAlgorithm:
@@ -85,13 +110,19 @@ class UserAlgorithm:
     times: Array
     sizes: list[int]
     simulate: Callable[..., Any]
-    deterministic, lasting_widening, on_grid = False, 0.0, True
+    deterministic, on_grid, calls_python, step_vanishes = False, True, True, True
+    lasting_widening, passing_widening = 0.0, math.nan
 
     def __post_init__(self) -> None:
         try:
             inspect.signature(self.simulate).bind("n", "times", "rng")
         except TypeError as error:
             raise TypeError(f"simulate must be a function of (n, times, rng): {error}.") from error
+
+    @property
+    def relative_steps(self) -> Array:
+        """As if τ fell like 1/n, since the steps are not known."""
+        return self.sizes[-1] / np.array(self.sizes)
 
     def passing_lags(self, n: int) -> Array:
         """Zeros, since the steps are not known."""
@@ -114,6 +145,10 @@ class UserAlgorithm:
             raise ValueError(f"{name} gave matrices of {kernels[0].size} rows. They must have n.")
         return kernels
 
+    def matrices(self, n: int, runs: int, rng: np.random.Generator) -> Array:
+        """Independent runs, of shape (run, time, n, n)."""
+        return np.array([as_matrices(self.kernels(n, own)) for own in rng.spawn(runs)])
+
     def require_repeatable(self) -> None:
         """Refuse at the start an algorithm whose checkpoint could never be resumed."""
         runs = [self.kernels(self.sizes[0], np.random.default_rng(0)) for _ in range(2)]
@@ -122,3 +157,11 @@ class UserAlgorithm:
                 "simulate gave two results for one rng, so a checkpoint could not be resumed. "
                 "Draw all of its randomness from rng."
             )
+
+
+Algorithm: TypeAlias = Pnsgd | UserAlgorithm
+
+
+def as_matrices(kernels: list[StepGraphon]) -> Array:
+    """The kernels of one run on equal cells, of shape (time, n, n)."""
+    return np.array([(k if k.has_equal_blocks else coarsen(k, k.size)).values for k in kernels])

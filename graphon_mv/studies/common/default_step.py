@@ -1,29 +1,34 @@
-"""How fast a problem moves, which sets the steps of explicit schemes."""
+"""The default step of a study, from the time scales that a small pilot run shows."""
 
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xarray as xr
+from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
-from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.step import StepGraphon, block_widths, midpoints
+from graphon_mv.finite.pnsgd import pnsgd
+from graphon_mv.limit.linearisation import Linearisation
 from graphon_mv.problem import Problem
-from graphon_mv.studies.common.arguments import kernels_at
-from graphon_mv.studies.common.reference import mean_start, roughly, solve_limit
 
-_SMALL_RESOLUTION = 4
-#: Where the limit is examined, as shares of the last time.
+#: The pilot has at most this many vertices, and its step is c over at least the second number.
+#: Both trade what it resolves against its cost, which stays a small share of a study's.
+_PILOT_SIZE, _PILOT_DIVISOR = 64, 16
+#: Where the pilot is examined, as shares of the last time.
 _SHARES = np.array([0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 1])
-#: Keeps the last digits of a measured pace from deciding a step.
+_MOST_PILOTS, _POWER_ITERATIONS = 12, 8
+#: An entrywise term's curvature is a secant over at least this share of the box to each side, so
+#: that a kink has a finite one.
+_SECANT = 0.01
+#: Keeps the last digits of a measurement from deciding a step.
 _SLACK = 1.001
 
 
-class Pace(NamedTuple):
-    """The largest values along the limit."""
+class Scales(NamedTuple):
+    """The largest values along a run."""
 
     #: The spectral radius of DR's derivative. A step τ is unstable past 2/stiffness.
     stiffness: float
@@ -33,64 +38,81 @@ class Pace(NamedTuple):
 
 
 def steps_for(step: Any, problem: Problem, sizes: list[int], times: Array) -> dict[int, float]:
-    """τ at each size. By default `step_scale` over n."""
+    """τ at each size. By default `step_constant` over n."""
     if step is None:
-        scale = step_scale(problem, times, sizes[0], measure_pace(problem, times))
-        return {n: scale / n for n in sizes}
+        c = step_constant(problem, times, sizes[0], measure_scales(problem, times, sizes))
+        return {n: c / n for n in sizes}
     if callable(step):
         return {n: checks.positive(f"step({n})", step(n)) for n in sizes}
     return dict.fromkeys(sizes, checks.positive("step", step))
 
 
-def step_scale(problem: Problem, times: Array, smallest: int, pace: Pace) -> float:
+def step_vanishes(step: Any, steps: dict[int, float]) -> bool:
+    """Whether τ tends to 0, so that its biases may be discounted. ``step`` is asked far ahead."""
+    *_, (_, before), (n, last) = steps.items()
+    if callable(step):
+        with suppress(LookupError, TypeError):  # It may be a table of the given sizes.
+            return bool(step(n * 2**20) < last / 8)
+    return last < before
+
+
+def step_constant(problem: Problem, times: Array, smallest: int, scales: Scales) -> float:
     """The c of τ = c/n: 1, unless the horizon is shorter or the problem has another time scale.
 
     Dividing the horizon by a whole number, or halving, keeps round times on the grid of steps.
     """
-    horizon, diffusion = float(times[-1]), (4 * pace.sigma / problem.width) ** 2
-    rate = max(pace.stiffness / 4, pace.speed / problem.width, diffusion) / _SLACK
-    scale = horizon / max(math.ceil(horizon * rate), 1) if rate < 1 / 4 else min(horizon, 1)
+    horizon, diffusion = float(times[-1]), (4 * scales.sigma / problem.width) ** 2
+    rate = max(scales.stiffness / 4, scales.speed / problem.width, diffusion) / _SLACK
+    c = horizon / max(math.ceil(horizon * rate), 1) if rate < 1 / 4 else min(horizon, 1)
     # At the smallest size a step must be stable, and its noise a quarter of the box at most.
-    excess = scale / smallest * max(pace.stiffness, diffusion) / _SLACK
-    return scale / 2 ** math.ceil(math.log2(max(excess, 1)))
+    excess = c / smallest * max(scales.stiffness, diffusion) / _SLACK
+    return c / 2 ** math.ceil(math.log2(max(excess, 1)))
 
 
-def small_resolution(problem: Problem) -> int | None:
-    """A start's own blocks if they are few, and else a few equal cells."""
-    widths = problem.initial.widths
-    return None if widths is not None and len(widths) <= _SMALL_RESOLUTION else _SMALL_RESOLUTION
+def measure_scales(problem: Problem, times: Array, sizes: list[int]) -> Scales:
+    """Run PNSGD at a small size, again with shorter steps until its scales allow its step.
 
-
-def small_limit(problem: Problem, times: Array, seed: int) -> xr.Dataset:
-    """Γ on the small grid, by the engine that a study would choose."""
-    resolution, tolerance = small_resolution(problem), 1e-3 * problem.width
-    return solve_limit(problem, times, resolution=resolution, tolerance=tolerance, rng=seed)
-
-
-def measure_pace(problem: Problem, times: Array) -> Pace:
-    """Examine DR and σ along the limit on the small grid. No seed of the user's changes it."""
-    first = times[times > 0][0]
+    No seed of the user's changes the result.
+    """
+    first, n = times[times > 0][0], min(sizes[-1], _PILOT_SIZE)
     examined = np.unique(np.append(_SHARES * times[-1], first).astype(np.float32)).astype(float)
-    widths = block_widths(None, _SMALL_RESOLUTION)
-    try:
-        kernels = kernels_at(small_limit(roughly(problem, times), examined, 0), examined, "limit")
-    except ValueError:  # A problem that no engine takes can still be studied against a given limit.
-        kernels = [mean_start(problem.initial, widths)] * len(examined)
-    cells, labels, rows = Cells(kernels[0].widths), midpoints(widths), []
-    for t, kernel in zip(examined, kernels, strict=True):
-        gamma, slope = cells.pack(kernel.values), _slope(problem, cells, kernel.values)
-        speed = np.sqrt(np.mean(slope**2)) * (t > 0.999 * first)
-        sigma = problem.diffusion(t, torch.from_numpy(kernel(labels[:, None], labels))[None]).max()
-        rows.append((_stiffness(problem, cells, gamma, slope), speed, float(sigma)))
-    return Pace(*np.max(rows, axis=0).tolist())
+    divisor = max(sizes[0], _PILOT_DIVISOR)
+
+    def pilot(at: Array, tau: float) -> Scales:
+        run = torch.from_numpy(pnsgd(problem, at, n=n, step=tau, rng=0)["weights"].to_numpy())
+        rows = np.array([_scales(problem, t, w, tau) for t, w in zip(at, run, strict=True)])
+        rows[at < min(0.999 * first, at[-1]), 1] = 0
+        return Scales(*rows.max(axis=0).tolist())
+
+    c = step_constant(problem, times, divisor, pilot(examined[:1], min(times[-1], 1) / divisor))
+    for _ in range(_MOST_PILOTS):
+        scales = pilot(examined, c / divisor)
+        if (allowed := step_constant(problem, times, divisor, scales)) >= c:
+            break
+        # An unstable run visits stiffer states than a stable one, so it may ask for too much.
+        c = max(allowed, c / 4)
+    return scales
 
 
-def _slope(problem: Problem, cells: Cells, values: Array) -> Array:
-    return cells.pack(problem.objective.derivative(StepGraphon(values, cells.widths)).numpy())
+def _scales(problem: Problem, t: float, w: Tensor, tau: float) -> Scales:
+    """Those of one matrix. The stiffness is that of the mean field plus that of single entries."""
+    drift, entries = problem.drift, w.reshape(-1, 1)
+
+    def partials(moments: Tensor) -> Tensor:
+        kernels = dict(zip(drift.features, moments.view(-1, *w.shape), strict=True))
+        found = drift.potential.partials_at(kernels, None)
+        return torch.stack([(found.get(f, 0) + 0 * w).ravel() for f in drift.features])
+
+    moments = torch.stack([w, *(feature(w) for feature in drift.entrywise)]).flatten(1)
+    forces, sigma = partials(moments), float(problem.diffusion(t, w[None]).max())
+    noise = torch.from_numpy(np.random.default_rng(0).normal(0.5, 1, w.shape))
+    linear = Linearisation(problem, partials, moments)
+    stiffness, _ = linear.stiffness(entries, (noise + noise.T).view(-1, 1), _POWER_ITERATIONS)
+    reach = max(sigma * math.sqrt(tau), _SECANT * problem.width)
+    left, right = ((entries + shift).clamp(*problem.box) for shift in (-reach, reach))
+    curvature = (drift(forces, right) - drift(forces, left)) / (right - left)
+    return Scales(stiffness + _rms(curvature), _rms(drift(forces, entries)), sigma)
 
 
-def _stiffness(problem: Problem, cells: Cells, gamma: Array, slope: Array) -> float:
-    """By finite differences in each cell, which step away from the nearer wall."""
-    nudges = 1e-5 * problem.width * np.where(gamma < np.mean(problem.box), 1, -1)
-    moved = [_slope(problem, cells, values) for values in cells.unpack(gamma + np.diag(nudges))]
-    return float(np.abs(np.linalg.eigvals((moved - slope) / nudges[:, None])).max())
+def _rms(values: Tensor) -> float:
+    return float(values.detach().square().mean().sqrt())

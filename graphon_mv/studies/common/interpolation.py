@@ -1,23 +1,34 @@
-"""Finer cells for a smooth kernel, far more cheaply than by solving on them."""
+"""A kernel between its nodes, far more cheaply than by solving on finer cells."""
 
 import numpy as np
+from scipy.interpolate import make_interp_spline
 
-from graphon_mv.graphons.step import StepGraphon
+from graphon_mv.checks import Array
+from graphon_mv.graphons.step import StepGraphon, block_of, block_widths, midpoints
+
+#: Two rows have a jump between them if the slope there is this many times that on either side.
+#: A smooth kernel that its cells resolve has ratios near 1.
+_JUMP = 4
 
 
-def interpolated(kernel: StepGraphon, size: int) -> StepGraphon:
-    """The bilinear function through the midpoints of equal cells, on ``size`` cells a side.
+def interpolated(kernel: StepGraphon, size: int, nodes: Array | None = None) -> StepGraphon:
+    """The bicubic spline through a kernel's values, at the midpoints of ``size`` cells a side.
 
-    For a smooth kernel on m cells it errs like 1/m², where the step kernel errs like 1/m.
+    The values are taken at ``nodes``, by default the midpoints of the kernel's blocks. A jump
+    between two blocks is kept, with a spline on each side.
     """
-    return kernel if size <= kernel.size else resampled(kernel, size)
-
-
-def resampled(kernel: StepGraphon, size: int) -> StepGraphon:
-    """That bilinear function at the midpoints of ``size`` cells a side, even if they are fewer."""
-    places = (np.arange(size) + 0.5) * (kernel.size / size) - 0.5
-    left = np.floor(places).astype(int).clip(0, kernel.size - 2)
-    share, values = (places - left)[:, None], kernel.values
+    nodes = midpoints(kernel.widths) if nodes is None else nodes
+    labels, values = midpoints(block_widths(None, size)), kernel.values
+    if len(nodes) == size and np.allclose(nodes, labels):
+        return kernel
+    slopes = np.linalg.norm(np.diff(values, axis=0), axis=1) / np.diff(nodes)
+    beside = np.pad(slopes, 1)
+    piece = np.cumsum([0, *(slopes > _JUMP * np.maximum(beside[:-2], beside[2:]))])
+    piece_of_label = piece[block_of(kernel.widths, labels)]
     for _ in "xy":
-        values = (values[left] * (1 - share) + values[left + 1] * share).T
+        rows = []
+        for k in np.unique(piece_of_label):
+            own, at = piece == k, labels[piece_of_label == k]
+            rows.append(make_interp_spline(nodes[own], values[own], min(own.sum() - 1, 3))(at))
+        values = np.concatenate(rows).T
     return StepGraphon((values + values.T) / 2)

@@ -1,4 +1,4 @@
-"""Solving the limit with the engine that suits it, and how far any reference may be from Γ."""
+"""The limit that a study measures against, and how far it may be from Γ."""
 
 import math
 from collections.abc import Iterator
@@ -8,28 +8,24 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from graphon_mv.checks import Array, Seed
-from graphon_mv.errors import TooLittleNoiseError
+from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.convert import block_averages, coarsen
+from graphon_mv.graphons.convert import as_step_graphon, block_averages, coarsen
 from graphon_mv.graphons.laws import Law
 from graphon_mv.graphons.step import StepGraphon, block_widths, common_refinement, difference
-from graphon_mv.limit.engines import gradient_flow, simulate_limit, solve_fokker_planck
+from graphon_mv.limit.engines import simulate_limit
+from graphon_mv.limit.solve import solve_block_model
 from graphon_mv.metrics.cut_norm import cut_bracket
 from graphon_mv.problem import Problem
 from graphon_mv.studies.common.arguments import kernels_at
 from graphon_mv.studies.common.interpolation import interpolated
 
-#: A grid never needs to be more than this many times finer than the matrix beside it.
+#: On a grid this many times finer than a matrix's, the cells' error is a quarter of the matrix's.
 FINEST = 4
 #: The start is sampled on about this many cells a side, to see what a grid misses of it.
 _FINE = 1024
 #: Below this resolution a kernel says too little about its own smoothness.
 _COARSE = 8
-#: Engines that do not sample reach this share of the box's width at little cost.
-_CHEAP_TOLERANCE = 1e-4
-#: Noise is faint if it spreads an entry over less than this share of the box.
-_FAINT = 0.05
 
 
 @dataclass(frozen=True)
@@ -37,66 +33,63 @@ class Reference:
     """The claimed limit at each time, with the cut norms by which it may be wrong."""
 
     kernels: list[StepGraphon]
-    #: The most cells a side to which the kernels are interpolated; 0 if they are not.
+    #: The labels at which the kernels sample a function; None if they are step graphons.
+    nodes: Array | None
+    #: The most cells a side to which the kernels are interpolated for a gap; 0 if they are not.
     resolution: int
     solver_error: float
     label_error: float
 
+    @property
+    def error(self) -> float:
+        """The sum of the two errors."""
+        return self.solver_error + self.label_error
+
     def beside(self, n: int) -> Iterator[StepGraphon]:
-        """The kernels that a matrix of size ``n`` is measured against."""
-        return (interpolated(kernel, min(self.resolution, FINEST * n)) for kernel in self.kernels)
+        """The kernels that the gaps of a matrix of size ``n`` are measured against."""
+        size = min(self.resolution, FINEST * n)
+        return (interpolated(k, size, self.nodes) if size > k.size else k for k in self.kernels)
+
+    def at_labels(self, n: int) -> Iterator[StepGraphon]:
+        """Γ((i + ½)/n, (j + ½)/n), whose blocks end where those of an n×n matrix do."""
+        if self.nodes is None:
+            return (as_step_graphon(kernel, n) for kernel in self.kernels)
+        return (interpolated(kernel, n, self.nodes) for kernel in self.kernels)
 
 
-def as_reference(problem: Problem, limit: Any, kernels: list[StepGraphon]) -> Reference:
-    """A limit in any form, whose ``kernels`` have been read, with its errors."""
-    attrs, size = limit.attrs if isinstance(limit, xr.Dataset) else {}, kernels[0].size
-    finest = int(attrs.get("interpolated_resolution", 0))
+def as_reference(problem: Problem, limit: Any, kernels: list[StepGraphon], n: int) -> Reference:
+    """A limit in any form, whose ``kernels`` have been read, for matrices of size up to ``n``."""
+    attrs, first = limit.attrs if isinstance(limit, xr.Dataset) else {}, kernels[0]
+    finest, error = int(attrs.get("interpolated_resolution", 0)), solver_error(problem, limit)
+    sampled = problem.initial.widths is None and first.size >= _COARSE
+    nodes = Cells(first.widths).nodes if sampled and first.has_equal_blocks else None
+    counted = attrs.get("label_error", math.inf) <= attrs.get("estimated_error", 0)
+    if sampled and "label_error" in attrs and first.size < n and (counted or nodes is None):
+        # Cells that an engine chose are accurate at their nodes, but too few for a step graphon.
+        nodes, finest = limit["x"].to_numpy(), 2 * n
+        fine = [interpolated(kernel, finest, nodes) for kernel in kernels]
+        return Reference(kernels, nodes, finest, error, label_errors(problem.initial, fine).max())
     labels = float(label_errors(problem.initial, kernels).max())
     if finest:
-        labels = labels * size / finest + float(attrs["interpolation_error"])
-    return Reference(kernels, finest, solver_error(problem, limit), labels)
-
-
-def solve_limit(
-    problem: Problem,
-    times: Array,
-    *,
-    resolution: int | None,
-    tolerance: float,
-    rng: Seed,
-    density: int = 0,
-) -> xr.Dataset:
-    """Γ by the gradient flow at σ = 0, by Fokker-Planck where it can, and else by particles."""
-    try:
-        return solve_without_sampling(problem, times, resolution, tolerance, density)
-    except TooLittleNoiseError:
-        settings: dict[str, Any] = {"resolution": resolution, "density": density or False}
-        return simulate_limit(problem, times, tolerance=tolerance, rng=rng, **settings)
-
-
-def solve_without_sampling(
-    problem: Problem, times: Array, resolution: int | None, tolerance: float, density: int = 0
-) -> xr.Dataset:
-    """Γ by the gradient flow or by Fokker-Planck, which may raise `TooLittleNoiseError`."""
-    tight = min(tolerance / 4, _CHEAP_TOLERANCE * problem.width)
-    if problem.diffusion.is_zero and not density:
-        return gradient_flow(problem, times, resolution=resolution, tolerance=tight)
-    return solve_fokker_planck(
-        problem, times, resolution=resolution, tolerance=tight, density=density or False
-    )
-
-
-def roughly(problem: Problem, times: Array) -> Problem:
-    """``problem``, without a noise so faint that it is slow to solve for and moves Γ little."""
-    sigma = problem.diffusion.constant
-    if sigma is None or sigma * math.sqrt(times[-1]) > _FAINT * problem.width:
-        return problem
-    return problem.replace(sigma=0)
+        labels = labels * first.size / finest + float(attrs["interpolation_error"])
+    return Reference(kernels, nodes, finest, error, labels)
 
 
 def cut_gap(first: StepGraphon, second: StepGraphon) -> float:
     """The lower bound on ‖first - second‖□."""
     return cut_bracket(*difference(first, second), tight=False).lower
+
+
+def worst_rms(squares: xr.DataArray) -> float:
+    """`Cells.norm_from_squares` at the worst time, for a variable of a limit's result."""
+    cells = Cells(squares["width"].to_numpy())
+    return float(cells.norm_from_squares(cells.pack(squares.to_numpy())).max())
+
+
+def small_resolution(problem: Problem, size: int) -> int | None:
+    """For a solution that must be cheap: the start's own blocks if few, and else ``size``."""
+    widths = problem.initial.widths
+    return None if widths is not None and len(widths) <= size else size
 
 
 def label_errors(start: Law, kernels: list[StepGraphon]) -> Array:
@@ -127,7 +120,7 @@ def solver_error(problem: Problem, limit: Any) -> float:
         return 0.0
     sampling = attrs.get("sampling_error", math.nan)
     if math.isnan(sampling):  # One replica has no error bars. Independent particles would do this.
-        sampling = math.sqrt(limit["variance"].mean(("x", "y")).max() / attrs["particles"])
+        sampling = worst_rms(limit["variance"] / attrs["particles"])
     return math.hypot(sampling, _step_error(problem, limit) if "dt" in attrs else 0)
 
 
@@ -142,15 +135,13 @@ def l2_level(limit: Any, times: Array) -> Array:
 def _step_error(problem: Problem, limit: xr.Dataset) -> float:
     """A run with a given ``dt`` does not know its bias, so measure it on a small grid."""
     times, scheme = np.atleast_1d(limit["time"]), limit.attrs["scheme"]
-    own = problem.initial.widths is not None and len(problem.initial.widths) <= _COARSE
-    settings: dict[str, Any] = {"resolution": None if own else _COARSE, "rng": 0}
-    exact = solve_limit(problem, times, tolerance=2e-4 * problem.width, **settings)
+    settings: dict[str, Any] = {"resolution": small_resolution(problem, _COARSE), "rng": 0}
+    exact = solve_block_model(problem, times, tolerance=2e-4 * problem.width, **settings)
     scheme = "mirror" if scheme == "torchsde" else scheme  # Folding is mirroring.
     stepped = simulate_limit(
         problem, times, dt=limit.attrs["dt"], scheme=scheme, particles=4096, replicas=4, **settings
     )
-    squares, widths = ((stepped["gamma"] - exact["gamma"]) ** 2).to_numpy(), exact["width"].data
-    return math.sqrt((squares @ widths @ widths).max())
+    return worst_rms((stepped["gamma"] - exact["gamma"]) ** 2)
 
 
 def missed_by_midpoints(start: Law, widths: Array) -> float:

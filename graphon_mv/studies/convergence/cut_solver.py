@@ -1,7 +1,7 @@
 """Solving the limit on one grid after another, each to a tolerance in the cut norm.
 
-The cells' sampling errors are nearly independent, so on m×m cells their cut norm is about m^(-½)
-of their RMS. A tolerance for the RMS would ask for far more particles than a study needs.
+Particles' sampling errors are nearly independent between cells, so on m×m cells their cut norm is
+about m^(-½) of their RMS. A tolerance for the RMS would ask for far more than a study needs.
 """
 
 import math
@@ -11,72 +11,84 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv.checks import Array
-from graphon_mv.errors import TooLittleNoiseError
 from graphon_mv.limit.engines import simulate_limit
+from graphon_mv.limit.refinement import Refined, refine
+from graphon_mv.limit.solve import solve_block_model
 from graphon_mv.problem import Problem
 from graphon_mv.studies.common.arguments import kernels_at
-from graphon_mv.studies.common.reference import cut_gap, solve_without_sampling
+from graphon_mv.studies.common.reference import cut_gap
 
 #: On fewer cells a side, one difference of two runs is too unsteady an estimate of their error.
 _MANY_CELLS = 16
+#: A grid and a share of the box on which either engine is quick.
+_TRIAL_CELLS, _TRIAL_TOLERANCE = 4, 3e-3
 _REPLICAS, _FEWEST_PARTICLES, _FEWEST_STEPS = 2, 16, 16
-#: The sampling error falls like this power of the particles.
+#: The lattice's sampling error falls like this power of the particles. It only guides their number.
 _LATTICE_RATE = 0.85
 #: After this many runs on one grid the error stands as it is, and the study counts it.
 _MOST_RUNS = 8
-#: With this many modes, and past this much work over all cells, particles are faster.
+#: Past this many modes, and modes × steps × cells, Fokker-Planck takes seconds on one core.
 _MANY_MODES, _MOST_WORK = 48, 10**7
 
 
 @dataclass
 class CutSolver:
-    """`solve_limit` for a tolerance in the cut norm. What one grid shows is kept for the next."""
+    """`solve_block_model` for a tolerance in the cut norm. Each grid guides the next."""
 
     problem: Problem
     times: Array
     rng: np.random.Generator
-    _needs_particles: bool = False
-    #: Modes times steps in the last Fokker-Planck solution, if its density was sharp.
-    _work: int = 0
+    #: For each cell of the last solution: modes × steps, 0 if it was cheap, and ∞ for particles.
+    _work: float | None = None
     _steps: int = _FEWEST_STEPS
     #: The RMS sampling error that one particle in a cell would have.
     _noise: float = 0
 
     def __call__(self, resolution: int | None, tolerance: float) -> xr.Dataset:
         """The limit. Its error is in the attribute ``cut_error``, or else ``estimated_error``."""
-        problem, times = self.problem, self.times
-        cells = problem.cells(resolution)
-        if not self._needs_particles and self._work * cells.count <= _MOST_WORK:
-            try:
-                limit = solve_without_sampling(problem, times, resolution, tolerance)
-                modes = limit.attrs.get("modes", 0)
-                self._work = modes * limit.attrs["steps"] * (modes >= _MANY_MODES)
-                return limit
-            except TooLittleNoiseError:
-                self._needs_particles = True
-        share = math.sqrt(cells.widths @ cells.widths)
-        if share**2 * _MANY_CELLS > 1.001:
-            return simulate_limit(
-                problem, times, resolution=resolution, tolerance=tolerance, rng=self.rng
-            )
-        return self._by_halving(resolution, tolerance, share)
+        cells = self.problem.cells(resolution)
+        cut_per_rms = math.sqrt(cells.widths @ cells.widths)
+        if cut_per_rms**2 * _MANY_CELLS < 1.001:
+            if self._work is None:  # A rough solution shows whether it takes particles.
+                self._solve(_TRIAL_CELLS, _TRIAL_TOLERANCE * self.problem.width)
+            if (self._work or 0) * cells.count > _MOST_WORK:
+                return self._by_halving(resolution, tolerance, cut_per_rms)
+        return self._solve(resolution, tolerance)
 
-    def _by_halving(self, resolution: int | None, tolerance: float, share: float) -> xr.Dataset:
+    def _solve(self, resolution: int | None, tolerance: float) -> xr.Dataset:
+        limit = solve_block_model(
+            self.problem, self.times, resolution=resolution, tolerance=tolerance, rng=self.rng
+        )
+        modes = limit.attrs.get("modes", 0)
+        self._work = modes * limit.attrs["steps"] if modes >= _MANY_MODES else 0
+        if limit.attrs["engine"] == "simulate_limit":
+            self._work = math.inf
+        return limit
+
+    def _by_halving(
+        self, resolution: int | None, tolerance: float, cut_per_rms: float
+    ) -> xr.Dataset:
         """Halve the step until two independent runs agree. Their gap holds both kinds of error."""
-        # The gap is √2 times a sampling error, and more than that times a bias of order 1.5.
-        # With an entrywise term the order may be only 1.
-        excess = 1 if self.problem.drift.depends_on_entry else math.sqrt(2)
-        fine = self._run(resolution, self._steps, tolerance / share)
-        for run in range(_MOST_RUNS):
-            coarse, self._steps = fine, int(self._steps * 2 ** bool(run))
+
+        def finer(state: Refined[xr.Dataset]) -> xr.Dataset | None:
+            if (done := len(state.errors)) == _MOST_RUNS:
+                return None
+            self._steps = max(self._steps * 2 ** bool(done), state.fine.attrs["steps"])
             # If gaps stay, the cells' errors may be moving together, so trust their sum less.
-            allowed = tolerance / min(share * 2 ** max(run - 2, 0), 1)
-            fine = self._run(resolution, 2 * max(self._steps, coarse.attrs["steps"]), allowed)
-            pair = (kernels_at(limit, self.times, "limit") for limit in (coarse, fine))
-            error = max(map(cut_gap, *pair)) / excess
-            if error <= tolerance:
-                break
-        return fine.assign_attrs(cut_error=error)
+            share = min(cut_per_rms * 2 ** max(done - 2, 0), 1)
+            return self._run(resolution, 2 * self._steps, tolerance / share)
+
+        def error(*pair: xr.Dataset) -> float:
+            # The gap is √2 times a sampling error, and more than that times a bias of order 1.5.
+            # With an entrywise term the order may be only 1.
+            excess = 1 if self.problem.drift.depends_on_entry else math.sqrt(2)
+            return (
+                max(map(cut_gap, *(kernels_at(run, self.times, "limit") for run in pair))) / excess
+            )
+
+        first = self._run(resolution, self._steps, tolerance / cut_per_rms)
+        refined = refine(first, finer, error, tolerance)
+        return refined.fine.assign_attrs(cut_error=refined.errors[-1])
 
     def _run(self, resolution: int | None, steps: int, sampling_error: float) -> xr.Dataset:
         particles = max(_FEWEST_PARTICLES, (self._noise / sampling_error) ** (1 / _LATTICE_RATE))

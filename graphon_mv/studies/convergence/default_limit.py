@@ -7,7 +7,8 @@ import xarray as xr
 from graphon_mv.batch.tasks import task_rng
 from graphon_mv.graphons.convert import coarsen
 from graphon_mv.graphons.step import StepGraphon
-from graphon_mv.studies.common.algorithm import Pnsgd, UserAlgorithm
+from graphon_mv.limit.refinement import richardson_factor
+from graphon_mv.studies.common.algorithm import Algorithm
 from graphon_mv.studies.common.arguments import kernels_at, require_solvable_blocks
 from graphon_mv.studies.common.interpolation import interpolated
 from graphon_mv.studies.common.reference import (
@@ -22,15 +23,16 @@ from graphon_mv.studies.convergence.cut_solver import CutSolver
 
 #: The cut norm of n×n independent entries of variance 1 is a little over this times n^(-½).
 _CUT_NORM_OF_NOISE = 0.43
-#: The shares of the expected gap that are left to each error.
+#: The shares of the expected gap that are left to each error. Their sum is under the third that a
+#: verdict allows, and the labels get most because their error is the dearest to lower.
 _LABEL_SHARE, _SOLVER_SHARE, _INTERPOLATION_SHARE = 1 / 5, 1 / 14, 1 / 20
-#: Shares of the box's width.
+#: Shares of the box's width: the first solution's tolerance, and a gap that counts as none.
 _ROUGH, _NO_GAP = 1e-3, 1e-7
 #: Grids up to the second are cheap enough to solve on. From the first on, they may be interpolated.
 _ROUGH_RESOLUTION, _CHEAP_RESOLUTION = 32, 128
 
 
-def default_limit(algorithm: Pnsgd | UserAlgorithm, sizes: list[int], seed: int) -> xr.Dataset:
+def default_limit(algorithm: Algorithm, sizes: list[int], seed: int) -> xr.Dataset:
     """The limit, with an error under a third of the gap that is expected at the largest size.
 
     A rough solution foretells that gap. It is at least that of the entries' noise, that of the
@@ -53,7 +55,7 @@ def default_limit(algorithm: Pnsgd | UserAlgorithm, sizes: list[int], seed: int)
     gap = _CUT_NORM_OF_NOISE * l2_level(limit, times).max() / math.sqrt(largest)
     if gap * _LABEL_SHARE <= grid_gap or gap < _ROUGH * problem.width:
         gap = max(gap, _pilot_gap(algorithm, sizes[0], kernels, seed) * sizes[0] / largest)
-    changes = [math.inf]
+    changes: list[float] = []
     while True:
         expected = max(gap, grid_gap, _NO_GAP * problem.width)
         finer = min(max(grid_gap / (_LABEL_SHARE * expected), 1 / largest), FINEST)
@@ -62,9 +64,9 @@ def default_limit(algorithm: Pnsgd | UserAlgorithm, sizes: list[int], seed: int)
         accurate = min(tolerance, solver_error(problem, limit)) <= _SOLVER_SHARE * expected
         if accurate and wanted <= resolution:
             return limit
-        if accurate and wanted > _CHEAP_RESOLUTION and resolution >= _ROUGH_RESOLUTION:
+        if accurate and wanted > _CHEAP_RESOLUTION and resolution >= _ROUGH_RESOLUTION and changes:
             missed = missed_by_midpoints(problem.initial, kernels[0].widths)
-            error = max(_remaining(changes), missed)
+            error = max(changes[-1] * richardson_factor(changes, 4), missed)
             if error <= _INTERPOLATION_SHARE * expected:
                 return limit.assign_attrs(interpolated_resolution=wanted, interpolation_error=error)
         doubled, coarse = wanted > resolution, kernels
@@ -75,16 +77,7 @@ def default_limit(algorithm: Pnsgd | UserAlgorithm, sizes: list[int], seed: int)
             changes.append(max(cut_gap(interpolated(old, resolution), new) for old, new in pairs))
 
 
-def _remaining(changes: list[float]) -> float:
-    """The sum of the changes still to come, if they go on shrinking at between 2 and 4 times."""
-    if len(changes) < 3 or not changes[-1]:
-        return changes[-1]
-    return changes[-1] / (min(max(changes[-2] / changes[-1], 2), 4) - 1)
-
-
-def _pilot_gap(
-    algorithm: Pnsgd | UserAlgorithm, n: int, limit: list[StepGraphon], seed: int
-) -> float:
+def _pilot_gap(algorithm: Algorithm, n: int, limit: list[StepGraphon], seed: int) -> float:
     """The gap of one run, on the cells of ``limit`` so that their error does not count."""
     run = algorithm.kernels(n, task_rng(seed, 1))
     if algorithm.problem.initial.widths is None:

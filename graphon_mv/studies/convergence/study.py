@@ -11,26 +11,27 @@ import xarray as xr
 from graphon_mv import checks
 from graphon_mv.batch.checkpoint import Checkpoint, Folder
 from graphon_mv.batch.tasks import require_executor, run_tasks
-from graphon_mv.checks import ROUNDING, Array, Seed
+from graphon_mv.checks import Array, Seed
 from graphon_mv.metrics.cut_norm import require_size
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
-from graphon_mv.studies.common.algorithm import Pnsgd, UserAlgorithm
+from graphon_mv.studies.common.algorithm import Algorithm, Pnsgd, UserAlgorithm
 from graphon_mv.studies.common.arguments import (
     as_sizes,
     checked_options,
     kernels_at,
     study_times,
 )
-from graphon_mv.studies.common.default_step import steps_for
+from graphon_mv.studies.common.default_step import step_vanishes, steps_for
 from graphon_mv.studies.common.estimates import CONFIDENCE
 from graphon_mv.studies.common.reference import Reference, as_reference, l2_level
 from graphon_mv.studies.convergence.default_limit import default_limit
-from graphon_mv.studies.convergence.rounding import rounding_bias, rounding_shifts
-from graphon_mv.studies.convergence.summary import summarise_run
-from graphon_mv.studies.convergence.verdict import Evidence, judge
+from graphon_mv.studies.convergence.evidence import Evidence
+from graphon_mv.studies.convergence.runs import Budget, group_task, replica_task
+from graphon_mv.studies.convergence.verdict import judge
 
 _OPTIONS = "batch", "gradient", "noise", "scheme", "labels", "dtype", "device"
+_GAPS = "cut_lower", "cut_upper", "l2"
 _LIMIT_SETTINGS = (
     "engine",
     "objective",
@@ -69,7 +70,8 @@ def convergence_study(
     step : float or callable, optional
         τ, or ``step(n)``. By default c/n, with c = 1 unless the problem is short, stiff or slow.
     replicas : int
-        Independent runs at each size. A verdict on a random algorithm takes at least 3.
+        Runs at each size whose gaps are measured. A verdict on a random algorithm takes at least 3.
+        It also takes further runs, mostly at the smaller sizes, within a budget in proportion.
     limit : optional
         The claimed limit: a result, or a trajectory in any form that `compare` takes. By default
         the limit of ``problem``, as accurate as the largest size needs.
@@ -77,7 +79,7 @@ def convergence_study(
         Your own algorithm in place of `pnsgd`. ``simulate(n, times, rng)`` gets a NumPy generator,
         and gives one n×n matrix for each time, with the vertices in the order of their labels.
     executor : concurrent.futures.Executor, optional
-        Runs the tasks, one for each size and replica.
+        Runs the tasks: one for each size and replica, and then groups of further runs.
     checkpoint : path, optional
         A folder that keeps each finished task, so that the same call resumes.
     rng : int or numpy.random.Generator, optional
@@ -93,7 +95,8 @@ def convergence_study(
         ``rate_ci_low`` to ``rate_ci_high``, which is NaN if no run is random. ``l2`` should tend
         to ``l2_predicted``.
         ``attrs["verdict"]`` is ``"converges"``, ``"does not converge"`` or ``"unresolved"``.
-        It rests on ``bias``, ``floor_z`` and ``reference_error``, as ``attrs["reason"]`` says.
+        ``attrs["reason"]`` says why. ``floor_bound`` is an upper confidence bound on the RMS error
+        of the claimed limit, and ``"converges"`` requires it to be under ``floor_margin``.
     """
     problem, times = require_problem(problem), study_times(times)
     sizes, replicas = as_sizes("sizes", sizes), checks.count("replicas", replicas)
@@ -113,21 +116,10 @@ def convergence_study(
     if limit is None:
         solve = partial(default_limit, algorithm, sizes, store.seed)
         [limit] = run_tasks("limit", {"limit": solve}, None, store)
-    reference = as_reference(problem, limit, claimed or kernels_at(limit, times, "limit"))
-    runs = 1 if algorithm.deterministic else replicas
-    tasks = {
-        f"n{n}-replica{replica}": partial(
-            summarise_run, algorithm, reference, n, replica, store.seed
-        )
-        for n in sizes
-        for replica in range(runs)
-    }
-    summaries = run_tasks("convergence", tasks, executor, store)
-
-    order = np.arange(len(sizes))[:, None] * runs + np.arange(replicas) % runs
-    stacked = {name: np.array([s[name] for s in summaries])[order] for name in summaries[0]}
-    stacked["block_difference"] -= rounding_shifts(algorithm, sizes)[:, None]
-    result = _judged(algorithm, sizes, stacked, reference)
+    reference = as_reference(problem, limit, claimed or kernels_at(limit, times, "limit"), n)
+    run = partial(run_tasks, executor=executor, store=store)
+    is_own = claimed is None and simulate is None
+    result = _measured(algorithm, reference, sizes, replicas, run, store.seed, is_own)
     result["l2_predicted"] = "time", l2_level(limit, times)
     known = limit.attrs if isinstance(limit, xr.Dataset) else {}
     return result.assign_attrs(
@@ -146,10 +138,11 @@ def convergence_study(
 
 def _algorithm(
     problem: Problem, times: Array, sizes: list[int], step: Any, simulate: Any, options: Any
-) -> Pnsgd | UserAlgorithm:
+) -> Algorithm:
     options = checked_options(options, _OPTIONS, convergence_study)
     if simulate is None:
-        return Pnsgd(problem, times, steps_for(step, problem, sizes, times), options)
+        steps = steps_for(step, problem, sizes, times)
+        return Pnsgd(problem, times, steps, options, step_vanishes(step, steps))
     if step is not None or options:
         raise ValueError(
             f"simulate replaces pnsgd, so {next(iter(options), 'step')} would do nothing. "
@@ -158,34 +151,52 @@ def _algorithm(
     return UserAlgorithm(problem, times, sizes, simulate)
 
 
-def _judged(
-    algorithm: Pnsgd | UserAlgorithm,
-    sizes: list[int],
-    runs: dict[Any, Array],
+def _measured(
+    algorithm: Algorithm,
     reference: Reference,
+    sizes: list[int],
+    replicas: int,
+    run: Callable[..., list[xr.Dataset]],
+    seed: int,
+    is_own: bool,
 ) -> xr.Dataset:
-    gap, error = runs["cut_lower"].max(axis=-1), reference.solver_error + reference.label_error
-    rounding = ROUNDING * algorithm.problem.width
-    # A size that happens to round well is still compared with those that do not.
-    passing = float((rounding_bias(algorithm, reference, sizes) * sizes).max() / sizes[-1])
-    known = algorithm.deterministic, algorithm.lasting_widening, passing
-    judgement = judge(
-        Evidence(np.array(sizes), gap, runs["block_difference"], error, rounding, *known)
-    )
+    """Run the replicas, and then further runs until the verdict is clear or the budget is spent."""
+    distinct = 1 if algorithm.deterministic else replicas
+    tasks = {
+        f"n{n}-replica{k}": partial(replica_task, algorithm, reference, n, k, seed)
+        for n in sizes
+        for k in range(distinct)
+    }
+    summaries = run("convergence", tasks)
+    order = np.arange(len(sizes))[:, None] * distinct + np.arange(replicas) % distinct
+    columns = {name: np.array([s[name] for s in summaries])[order] for name in _GAPS}
+    columns["gap"] = columns["cut_lower"].max(axis=-1)
+    evidence = Evidence(algorithm, reference, sizes, columns["gap"], looks_at_detail=not is_own)
+    evidence.add(summaries)
+    columns["block_difference"] = np.concatenate(evidence.differences)[order]
+
+    judgement, budget = judge(evidence), Budget(algorithm, sizes, replicas)
+    for allowed, is_reserve in budget.rounds():
+        if judgement.error is None or (is_reserve and not judgement.is_close):
+            break
+        groups = budget.spend(allowed, judgement.error)
+        tasks = {f"n{n}-group{k}": partial(group_task, algorithm, n, k, seed) for n, k in groups}
+        evidence.add(run("floor", tasks))
+        judgement = judge(evidence)
+
     dims = "n", "replica", "time", "block_x", "block_y"
     result = xr.Dataset(
-        {name: (dims[: values.ndim], values) for name, values in (runs | {"gap": gap}).items()},
-        {"n": sizes, "replica": np.arange(gap.shape[1]), "time": algorithm.times},
+        {name: (dims[: values.ndim], values) for name, values in columns.items()},
+        {"n": sizes, "replica": np.arange(replicas), "time": algorithm.times},
         {"verdict": judgement.verdict, "reason": judgement.reason},
     )
     if isinstance(algorithm, Pnsgd):
         result.coords["step"] = "n", list(algorithm.steps.values())
-    result["bias"] = "n", judgement.bias
-    scores = {"floor_z": judgement.floor_z, "slowness_z": judgement.slowness_z}
-    errors = {
-        "rounding_bias": passing,
-        "reference_error": error,
-        "reference_solver_error": reference.solver_error,
-        "reference_label_error": reference.label_error,
-    }
-    return result.assign(judgement.rate._asdict() | scores | errors)
+    return result.assign(judgement.statistics | evidence.rate._asdict()).assign(
+        bias=("n", evidence.bias),
+        runs=("n", [len(own) for own in evidence.differences]),
+        rounding_bias=evidence.rounding_bias,
+        reference_error=reference.error,
+        reference_solver_error=reference.solver_error,
+        reference_label_error=reference.label_error,
+    )

@@ -1,7 +1,7 @@
 """The verdict of a convergence study.
 
 A falling gap does not show convergence: with a wrong limit or a fixed step, the gap still falls
-for as long as noise is most of it. So the rule looks for a floor, a bias that stays as n grows.
+for as long as noise is most of it. So the rule bounds the floor, the bias that stays as n grows.
 """
 
 import math
@@ -12,133 +12,138 @@ from typing import NamedTuple
 import numpy as np
 
 from graphon_mv.checks import Array
-from graphon_mv.studies.common.estimates import Rate, fitted_rate, jackknife_variance, squared_bias
+from graphon_mv.studies.convergence.evidence import Evidence
+from graphon_mv.studies.convergence.extrapolation import Floor
 
-#: When n is quadrupled, a floor shrinks by less than the first, and n^(-½) by the second.
-_LEAST_SHRINKAGE, _USUAL_SHRINKAGE = 1.5, 2
-#: In standard errors.
-_CLEAR, _DOUBTFUL = 3, 2
+#: In standard errors: for `floor_bound`, for a floor that is shown, and for one that is suspected.
+#: These and the next two were set on the seeds below 100 of tests/stress/verdicts.py.
+_BOUND, _CLEAR, _DOUBTFUL = 2, 4, 2.5
+#: The multiples of the extrapolation's expected error that the bound adds, and that a floor must
+#: exceed to be shown.
+_MODEL_IN_BOUND, _MODEL_IN_TEST = 1, 2
+#: A smooth error's RMS over 8×8 blocks is up to about this many times its cut norm.
+_RMS_PER_CUT = 3
+#: A gap that falls more slowly than n to this power, half the slowest rate of the theorems, is
+#: not taken to vanish.
 _SLOWEST_RATE = -1 / 4
-_REFERENCE_SHARE = 1 / 3
-_NEGLIGIBLE_SHARE = 1 / 10
 _FEWEST_REPLICAS = 3
 
 
-class Evidence(NamedTuple):
-    """What the runs showed, and what is known beforehand."""
-
-    sizes: Array
-    #: The largest cut gap over time, of shape (n, replica).
-    gaps: Array
-    #: Block means of the differences from the reference, of shape (n, replica, time, 8, 8).
-    blocks: Array
-    reference_error: float
-    #: A gap of at most this is zero.
-    rounding: float
-    #: Whether all replicas are known to be equal.
-    deterministic: bool = False
-    #: How far clipping widens the box, if the step does not shrink with n.
-    lasting_widening: float = 0
-    #: The bias of order 1/n that rounding labels and times may leave at the largest size.
-    rounding_bias: float = 0
-
-
 class Judgement(NamedTuple):
-    """The verdict, a sentence that says why, and the statistics behind it."""
+    """The verdict, a sentence that says why, and the numbers behind it."""
 
     verdict: str
     reason: str
-    rate: Rate
-    #: The RMS over blocks of the mean difference, at the worst time, for each size.
-    bias: Array
-    #: By how many standard errors the bias shrinks more slowly than a floor may, and than n^(-½).
-    floor_z: float
-    slowness_z: float
+    statistics: dict[str, float]
+    #: What further runs should lower, given their counts; None if they would change nothing.
+    error: Callable[[Array], float] | None = None
+
+    @property
+    def is_close(self) -> bool:
+        """Whether it is unresolved, but so narrowly that halving the noise may settle it."""
+        bound, margin = self.statistics["floor_bound"], self.statistics["floor_margin"]
+        return self.verdict == "unresolved" and bound < 1.5 * margin
 
 
 def judge(evidence: Evidence) -> Judgement:
-    """Fit the rate, test for a floor, and decide."""
-    sizes, gaps, blocks = evidence[:3]
-    if evidence.deterministic or (gaps.shape[1] > 1 and (blocks == blocks[:, :1]).all()):
-        copies = [0] * _FEWEST_REPLICAS
-        gaps, blocks = gaps[:, copies], blocks[:, copies]
-    replicas = gaps.shape[1]
-    visible = (gaps > evidence.rounding).all(axis=1)
-    logs = np.log(gaps[visible])
-    spread = (logs - logs[:, :1]).var(axis=1, ddof=1) if replicas > 1 else np.nan * logs[:, 0]
-    rate = fitted_rate(np.log(sizes[visible]), logs.mean(axis=1), spread / replicas, replicas)
-    squares = [squared_bias(runs).max() if replicas > 1 else np.nan for runs in blocks]
-    floor, slowness = (
-        _persistence(sizes, blocks, factor) if replicas >= _FEWEST_REPLICAS else math.nan
-        for factor in (_LEAST_SHRINKAGE, _USUAL_SHRINKAGE)
-    )
-    found = Judgement("", "", rate, np.sqrt(np.maximum(squares, 0)), floor, slowness)
-    verdict, reason = _decide(evidence, found)
-    return found._replace(verdict=verdict, reason=reason)
+    """Bound the floor, test whether there is one, and decide."""
+    n, gap, error = evidence.sizes[-1], evidence.gaps[-1].mean(), evidence.reference.error
+    margin = _margin(evidence)
+    the_error, the_gap = f"reference's error of {error:.2g}", f"the gap of {gap:.2g} at n = {n}"
+    numbers = dict.fromkeys(["floor", "floor_bound", "floor_z", "slowness_z"], math.nan)
+    numbers["floor_margin"] = margin
+    too_few = evidence.is_random and evidence.gaps.shape[1] < _FEWEST_REPLICAS
+    if not too_few:
+        (floors, cautious), details = evidence.floors(), evidence.detail_floors()
+        bounds = [floor.upper(_BOUND) + _MODEL_IN_BOUND * floor.model_error for floor in floors]
+        known = _RMS_PER_CUT * error + evidence.rounding_bias
+        numbers |= {
+            "floor": math.sqrt(max(0, *(floor.square for floor in floors))),
+            "floor_bound": float(np.hypot(bounds, details).max()),
+            "floor_z": _z_score(cautious, evidence.rounding + known),
+            "slowness_z": _z_score(cautious, evidence.rounding),
+        }
 
-
-def _persistence(sizes: Array, blocks: Array, factor: float) -> float:
-    """(factor·b - c) over its standard error, for b = ‖bias at N‖², c = ⟨bias at N, at N/4⟩."""
-    middle = int(np.abs(np.log(4 * sizes[:-1] / sizes[-1])).argmin())
-    factor **= math.log(sizes[-1] / sizes[middle], 4)
-    z = _z_score(partial(_by_overlap, factor), blocks[-1], blocks[middle])
-    # Rounding t/τ, or labels to a grid, gives a bias of order 1/n whose shape and sign jump about.
-    # Its overlaps say nothing, so a clear fall in size from any earlier n counts too.
-    scaled = [blocks[k] * sizes[k] / sizes[middle] for k in range(middle + 1)]
-    fall = min(_z_score(partial(_by_size, factor), blocks[-1], earlier) for earlier in scaled)
-    return min(z, fall) if fall < -_CLEAR else z
-
-
-def _by_overlap(factor: float, last: Array, earlier: Array) -> float:
-    return factor * squared_bias(last).mean() - (last.mean(axis=0) * earlier.mean(axis=0)).mean()
-
-
-def _by_size(factor: float, last: Array, earlier: Array) -> float:
-    return factor**2 * squared_bias(last).mean() - squared_bias(earlier).mean()
-
-
-def _z_score(statistic: Callable[..., float], *samples: Array) -> float:
-    """Without noise, any value but 0 is infinitely many standard errors."""
-    value, error = float(statistic(*samples)), math.sqrt(jackknife_variance(statistic, *samples))
-    return value / error if error else math.copysign(math.inf, value) if value else 0.0
-
-
-def _decide(evidence: Evidence, found: Judgement) -> tuple[str, str]:
-    n, gap, error = evidence.sizes[-1], evidence.gaps[-1].mean(), evidence.reference_error
-    z, bias, (rate, _, slowest) = found.floor_z, found.bias[-1], found.rate
-    slowest = rate if math.isnan(slowest) else slowest  # Equal replicas give no interval.
-    score = "in runs without noise" if math.isinf(z) else f"z = {z:.1f}"
-    the_bias, the_gap = f"A bias of {bias:.2g} at n = {n}", f"the gap of {gap:.2g} at n = {n}"
-    the_error, remedy = f"reference's error of {error:.2g}", "Pass a more accurate limit."
     if max(evidence.gaps[-1].max(), error) <= evidence.rounding:
-        return "converges", f"The gap at n = {n} is zero, up to rounding."
-    if not error <= _REFERENCE_SHARE * gap:
-        return "unresolved", f"The {the_error} is over a third of {the_gap}. {remedy}"
-    if math.isnan(z):
-        return "unresolved", f"It takes {_FEWEST_REPLICAS} replicas to tell a bias from noise."
-    if math.isinf(z) and bias <= max(evidence.rounding, min(error, _NEGLIGIBLE_SHARE * gap)):
-        z = -math.inf  # The runs are exact at their labels, and what stays is the reference's.
-    if z > _CLEAR and error < bias <= error + evidence.rounding_bias:
-        return "unresolved", (
-            f"{the_bias} stays, but rounding the labels to a grid or the times to iterates could "
-            "explain it. Add larger sizes."
-        )
-    if z > _CLEAR and bias > error:
-        return "does not converge", f"{the_bias} is a floor: it hardly shrinks with n ({score})."
+        return Judgement("converges", f"The gap at n = {n} is zero, up to rounding.", numbers)
+    if not error <= gap / 3:
+        reason = f"The {the_error} is over a third of {the_gap}. Pass a more accurate limit."
+        return Judgement("unresolved", reason, numbers)
+    if too_few:
+        reason = f"It takes {_FEWEST_REPLICAS} replicas to tell a bias from noise."
+        return Judgement("unresolved", reason, numbers)
+    verdict, reason = _decide(evidence, numbers, float(details.max()))
+    # Each look is a chance to err, so an early one must pass its threshold with room to spare.
+    is_small = numbers["floor_bound"] <= min(0.7 * margin, gap) and numbers["floor"] <= margin / 4
+    settled = is_small or numbers["floor_z"] > 2 * _CLEAR
+    worst, counts = int(np.argmax(bounds)), np.array([len(runs) for runs in evidence.differences])
+    # Sizes may be too small for any number of runs. The replicas alone cannot show that.
+    is_hopeless = (
+        counts.max() > evidence.gaps.shape[1]
+        and floors[worst].expected_error(1e9 * counts) > margin**2
+        and numbers["floor_z"] < 0
+    )
+    if settled or is_hopeless or not evidence.is_random:
+        return Judgement(verdict, reason, numbers)
+    return Judgement(verdict, reason, numbers, partial(_error, floors[worst], cautious[worst]))
+
+
+def _error(best: Floor, cautious: Floor, counts: Array) -> float:
+    """The cautious estimate's error is about ten times the other's, so this serves both alike."""
+    return best.expected_error(counts) + cautious.expected_error(counts) / 10
+
+
+def _margin(evidence: Evidence) -> float:
+    """The size under which a floor counts as small.
+
+    It is 0.01 of the box up to n = 128 and 0.004 at 512, which the budget resolves for most
+    problems. So that distant walls excuse nothing, it is also at most a few times the gap.
+    """
+    n, gaps = evidence.sizes[-1], evidence.gaps.mean(axis=1)
+    share, gap = 0.01 * min(128 / n, 1) ** (2 / 3), (gaps * evidence.sizes).max() / n
+    return min(share * evidence.algorithm.problem.width, _RMS_PER_CUT * gap)
+
+
+def _z_score(floors: list[Floor], allowance: float) -> float:
+    return max(floor.z_score(allowance + _MODEL_IN_TEST * floor.model_error) for floor in floors)
+
+
+def _decide(evidence: Evidence, numbers: dict[str, float], detail: float) -> tuple[str, str]:
+    floor, bound, margin, z = (numbers[f"floor{x}"] for x in ("", "_bound", "_margin", "_z"))
+    n, gap, (rate, fastest, _) = evidence.sizes[-1], evidence.gaps[-1].mean(), evidence.rate
+    score = f"z = {z:.1f}" if math.isfinite(z) else "in runs without noise"
+    at_most = f"(floor_bound = {bound:.2g})"
+    remedy = "Add replicas or larger sizes." if evidence.is_random else "Add larger sizes."
     if z > _CLEAR:
-        return "unresolved", f"{the_bias} stays, but the {the_error} could explain it. {remedy}"
-    if z >= _DOUBTFUL or (z > 0 and found.slowness_z > _DOUBTFUL):
-        return "unresolved", f"{the_bias} may be a floor ({score}). Add replicas or larger sizes."
-    if evidence.lasting_widening > gap:
+        return "does not converge", f"A floor of {floor:.2g} stays as n grows, {score} {at_most}."
+    if z > _DOUBTFUL:
+        return "unresolved", f"There may be a floor of {floor:.2g}, {score} {at_most}. {remedy}"
+    if bound > margin and detail > margin / 2:
         return "unresolved", (
-            f"No floor shows yet, but step does not shrink, and clipping widens the box by "
-            f"{evidence.lasting_widening:.2g}, more than {the_gap}. Let step shrink with n."
+            f"A bias of {detail:.2g} stays in detail finer than 8x8 blocks {at_most}. The limit is "
+            "wrong there, or its cells are too coarse."
         )
-    if math.isinf(z) and not rate < _SLOWEST_RATE:
-        return "unresolved", f"No floor shows, but the rate is only {rate:.2f}. Add larger sizes."
-    if not slowest < _SLOWEST_RATE:
+    if bound > margin and numbers["slowness_z"] > _CLEAR:
         return "unresolved", (
-            f"No floor shows ({score}), but the rate may be as slow as {slowest:.2f}. "
-            "Add replicas or larger sizes."
+            f"A bias of {floor:.2g} stays {at_most}, but the reference's error or rounding could "
+            "explain it. Pass a more accurate limit, or add larger sizes."
         )
-    return "converges", f"No floor shows ({score}), and {the_gap} is falling like n^{rate:.2f}."
+    if not bound <= margin:
+        return "unresolved", (
+            f"A floor could hide {at_most}, and it takes a bound of {margin:.2g} to converge. "
+            f"{remedy}"
+        )
+    if (widening := evidence.algorithm.lasting_widening) > gap:
+        return "unresolved", (
+            f"No floor shows yet {at_most}, but step does not tend to 0, and clipping widens the "
+            f"box by {widening:.2g}, more than the gap. Let step shrink with n."
+        )
+    if not np.fmin(rate, fastest) < _SLOWEST_RATE or not evidence.spread_rate < _SLOWEST_RATE:
+        return "unresolved", (
+            f"No floor shows in the mean {at_most}, but the gap falls only like n^{rate:.2f}. "
+            f"{remedy}"
+        )
+    return "converges", (
+        f"Any floor is under floor_bound = {bound:.2g}, and the gap of {gap:.2g} at n = {n} is "
+        f"falling like n^{rate:.2f}."
+    )

@@ -28,7 +28,7 @@ from graphon_mv.stepping.walls import WALL_RULES
 _RULE = WALL_RULES["bridge"]
 
 
-class Companions:
+class ContinuousLimits:
     """S and X, from symmetric matrices ``start`` of shape (replicas, n, n)."""
 
     def __init__(

@@ -11,11 +11,11 @@ from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.finite.pnsgd import pnsgd
 from graphon_mv.problem import Problem
-from graphon_mv.studies.coupling.continuous_time import Companions
+from graphon_mv.studies.coupling.continuous_time import ContinuousLimits
 
 #: The limits take at least this many steps in all, and this many for each of PNSGD's shortest.
 _FEWEST_STEPS, _REFINEMENT = 128, 2
-#: Mostly the Brownian object's cache.
+#: Bytes for each entry of each replica, most of them in the Brownian object's cache.
 _WORKING_BYTES_PER_ENTRY = 600
 
 
@@ -48,8 +48,8 @@ def couple(
     bm = torchsde.BrownianInterval(0.0, horizon, size, torch.float32, entropy=entropy)
     run = partial(pnsgd, problem, n=n, replicas=replicas, bm=bm, rng=seed)
     start = torch.from_numpy(run(0, step=steps[0])["weights"].to_numpy()[:, 0])
-    companions = Companions(problem, start, bm, horizon, rng)
+    limits = ContinuousLimits(problem, start, bm, horizon, rng)
     results = [run(times, step=step) for step in steps]
     dt = min(min(steps) / _REFINEMENT, horizon / _FEWEST_STEPS)
-    reflected, particles = companions.paths(times, dt)
+    reflected, particles = limits.paths(times, dt)
     return results, reflected, particles

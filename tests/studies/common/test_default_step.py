@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
 import graphon_mv as gmv
-from graphon_mv.studies.common.default_step import measure_pace, steps_for
+from graphon_mv.studies.common.default_step import measure_scales, steps_for
 
 from reference import turan
 
@@ -25,7 +26,7 @@ def test_a_slow_problem_takes_the_steps_of_its_fast_twin():
 
 
 def test_a_stiff_penalty_shortens_the_step_until_it_is_stable():
-    assert measure_pace(STIFF, TIMES).stiffness == pytest.approx(200, rel=1e-4)
+    assert measure_scales(STIFF, TIMES, [32]).stiffness == pytest.approx(200, rel=1e-4)
     assert 0.5 < 200 * scale(STIFF) / 32 <= 1
 
 
@@ -45,6 +46,23 @@ def test_the_other_studies_share_the_default():
     assert gmv.step_study(STIFF, 0.2, n=2, replicas=3, rng=0).step.max() * 200 <= 1
 
 
-def test_a_problem_that_the_engines_refuse_is_paced_at_its_start():
+def test_a_problem_that_the_engines_refuse_has_a_step_too():
     hidden = gmv.Problem(gmv.functional(lambda w: 50 * (w**2).mean()), 0.5, sigma=0, box=(0, 1))
-    assert measure_pace(hidden, TIMES).stiffness == pytest.approx(100, rel=1e-4)
+    assert measure_scales(hidden, TIMES, [32]).stiffness == pytest.approx(100, rel=1e-4)
+
+
+def test_a_stiffness_that_only_fine_cells_show():
+    def penalty(w):
+        mode = torch.cos(8 * torch.pi * (torch.arange(len(w), dtype=w.dtype) + 0.5) / len(w))
+        return 400 * (mode @ w @ mode / len(w) ** 2) ** 2
+
+    # The mode is 0 at the midpoints of 4 cells. Its rate is 2·400·(∫mode²)² = 200.
+    problem = gmv.Problem(gmv.functional(penalty), 0.5, sigma=0.1, box=(0, 1))
+    assert 0.5 < 200 * scale(problem, [0.25]) / 32 <= 1
+
+
+def test_a_stiffness_that_only_entries_far_from_their_mean_feel():
+    wells = gmv.entrywise(lambda w: 40 * (w - 0.5) ** 4)
+    problem = gmv.Problem(wells, gmv.Bernoulli(0.5), sigma=0, box=(0, 1))
+    # The curvature is 0 at the mean, and 120 at both starting values.
+    assert 0.4 < 120 * scale(problem, [0.25]) / 32 <= 1

@@ -5,7 +5,6 @@ import pytest
 from scipy import stats
 
 from graphon_mv.studies.common.estimates import fitted_rate, jackknife_variance, squared_bias
-from graphon_mv.studies.convergence.verdict import Evidence, judge
 
 SIZES = np.array([32, 64, 128, 256, 512])
 
@@ -38,21 +37,3 @@ def test_the_jackknife_of_a_difference_of_means_is_exact():
     a, b = np.random.default_rng(0).normal(size=(2, 6))
     variance = jackknife_variance(lambda a, b: a.mean() - b.mean(), a, b)
     assert variance == pytest.approx((a.var(ddof=1) + b.var(ddof=1)) / 6)
-
-
-@pytest.mark.parametrize(
-    ("bias", "reference_error", "verdict"),
-    [
-        (0 * SIZES, 0, "converges"),
-        (SIZES**-0.5, 0, "converges"),
-        (SIZES**-0.5 * (-1) ** np.array([0, 0, 1, 0, 0]), 0, "converges"),
-        (0.02 + 0 * SIZES, 0, "does not converge"),
-        (0.02 + 0 * SIZES, 0.03, "unresolved"),
-        (0 * SIZES, np.nan, "unresolved"),
-    ],
-)
-def test_the_verdict_follows_the_bias_and_not_the_falling_gap(bias, reference_error, verdict):
-    rng = np.random.default_rng(0)
-    gaps = 3 * SIZES[:, None] ** -0.5 * rng.uniform(0.95, 1.05, (5, 4))
-    blocks = (bias + rng.normal(size=(8, 8, 3, 4, 5)) / SIZES).T
-    assert judge(Evidence(SIZES, gaps, blocks, reference_error, 1e-7)).verdict == verdict

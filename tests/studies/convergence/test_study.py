@@ -37,6 +37,8 @@ def test_the_default_study_converges_at_the_rate_of_noise(tmp_path):
     assert result.l2_predicted.sel(time=2) == pytest.approx(0.2527, abs=1e-4)
     # Clipping widens the box by 1.3% at n = 512.
     np.testing.assert_allclose(result.l2.sel(n=512).mean("replica"), result.l2_predicted, rtol=0.02)
+    assert result.floor_bound < result.floor_margin < 0.004
+    assert f"floor_bound = {result.floor_bound:.2g}" in result.reason
     assert result.nbytes < 100_000
     gmv.save(result, tmp_path / "study.nc")
     xr.testing.assert_identical(gmv.load(tmp_path / "study.nc"), result)
@@ -71,6 +73,31 @@ class TestWrongClaims:
     @pytest.mark.parametrize("sigma", [0, 0.35])
     def test_the_limit_of_another_sigma(self, sigma):
         assert study(sizes=MEDIUM, limit=ripple_limit(sigma)).verdict == "does not converge"
+
+    def test_a_limit_that_is_only_slightly_off(self):
+        def problem(sigma):
+            objective = gmv.cycle(4) + 0.5 * gmv.star(2) - 0.8 * gmv.edge()
+            return gmv.Problem(objective, lambda x, y: x * y, sigma=sigma, box=(0, 1))
+
+        true, wrong = (gmv.solve_limit(problem(sigma), [0.5, 1]) for sigma in (0.3, 0.36))
+        assert study(problem(0.3), [0.5, 1], limit=true).verdict == "converges"
+        result, off = study(problem(0.3), [0.5, 1], limit=wrong), gmv.compare(true, wrong).l2.max()
+        assert result.verdict == "does not converge"
+        assert result.floor.item() == pytest.approx(off.item(), abs=0.003)
+        assert result.floor_bound > off
+
+    def test_an_error_that_averages_out_over_the_blocks(self):
+        problem, signs = turan(0.5), (-1.0) ** np.arange(32)
+        true = gmv.solve_limit(problem, 0.5).gamma.item()
+        result = study(problem, 0.5, limit=([0.5], true + 0.02 * np.outer(signs, signs)[None]))
+        assert result.verdict == "unresolved"
+        assert result.floor_bound == pytest.approx(0.02, rel=0.3)
+
+    def test_a_step_that_shrinks_but_not_to_zero(self):
+        problem = gmv.Problem(-gmv.edge(), 0.9, sigma=0.5, box=(0, 1))
+        assert study(problem, 0.25, step=lambda n: 0.005 + 1 / n).verdict != "converges"
+        table = {n: 1 / n for n in SMALL}
+        assert study(problem, 0.25, step=table.get).verdict == "converges"
 
     def test_a_fixed_step_is_caught_although_the_gap_falls(self):
         result = gmv.convergence_study(turan(), TIMES, step=0.1, limit=ripple_limit(), rng=0)
@@ -191,6 +218,14 @@ class TestWithoutNoise:
 def test_particles_are_the_reference_where_sigma_is_too_small_for_a_density():
     result = study(turan(BLOCKS, 0.002), sizes=[10, 20, 40, 80])
     assert (result.limit_engine, result.verdict) == ("simulate_limit", "converges")
+
+
+def test_a_faint_noise_beside_a_stable_state_converges():
+    """p′ = 10(0.3 - 3p² + 3p³) stops at its first root, which a long step leaps over."""
+    objective = 10 * (gmv.triangle() - 0.75 * gmv.cycle(4) - 0.3 * gmv.edge())
+    result = study(gmv.Problem(objective, 0, sigma=0.002, box=(0, 1)), 20, sizes=[16, 32, 64])
+    assert result.verdict == "converges"
+    assert result.gap.max() < 1e-3
 
 
 def test_the_l2_level_is_the_standard_deviation_of_the_reflected_walk():

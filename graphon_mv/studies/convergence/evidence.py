@@ -1,0 +1,130 @@
+"""What the runs of a convergence study have shown so far."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from graphon_mv.checks import ROUNDING, Array
+from graphon_mv.graphons.convert import block_averages
+from graphon_mv.graphons.step import block_widths
+from graphon_mv.studies.common.algorithm import Algorithm
+from graphon_mv.studies.common.estimates import BLOCKS, Rate, fitted_rate, squared_bias
+from graphon_mv.studies.common.reference import Reference
+from graphon_mv.studies.convergence.detail import DETAIL_RUNS, detail_blocks, detail_floor
+from graphon_mv.studies.convergence.extrapolation import Floor, extrapolate
+from graphon_mv.studies.convergence.known_bias import (
+    clipping_shift,
+    fitted_share,
+    rounding_bias,
+    rounding_shifts,
+)
+
+
+class Evidence:
+    """The replicas' ``gaps``, of shape (n, replica), and the block means of every run.
+
+    ``looks_at_detail`` is for a claim or an algorithm of the user's, which may err at any scale.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        reference: Reference,
+        sizes: list[int],
+        gaps: Array,
+        *,
+        looks_at_detail: bool,
+    ) -> None:
+        self.algorithm, self.reference, self.sizes, self.gaps = algorithm, reference, sizes, gaps
+        #: A gap of at most this is zero.
+        self.rounding = ROUNDING * algorithm.problem.width
+        self.rounding_bias = rounding_bias(algorithm, reference, sizes)
+        #: W⁽ⁿ⁾ - Γ less the effect of rounding, of shape (run, time, 8, 8) at each size.
+        self.differences = [np.empty((0, len(algorithm.times), BLOCKS, BLOCKS)) for _ in sizes]
+        self._claimed = rounding_shifts(algorithm, sizes) + [self._claim(n, BLOCKS) for n in sizes]
+        detailed = sizes[-2:] if looks_at_detail and algorithm.on_grid else []
+        self._details: dict[int, list[Array]] = {n: [] for n in detailed}
+
+    def add(self, summaries: list[xr.Dataset]) -> None:
+        """Take in the results of tasks."""
+        for k, n in enumerate(self.sizes):
+            own = [summary for summary in summaries if summary.attrs["n"] == n]
+            new = [summary["blocks"].to_numpy() - self._claimed[k] for summary in own]
+            self.differences[k] = np.concatenate([self.differences[k], *new])
+            if n in self._details:
+                self._details[n] += [run for summary in own for run in summary["detail"].to_numpy()]
+                del self._details[n][DETAIL_RUNS:]
+
+    @property
+    def is_random(self) -> bool:
+        """Whether runs differ, or may: one run of a user's algorithm does not tell."""
+        if len(self.differences[0]) == 1:
+            return not self.algorithm.deterministic
+        return any((runs != runs[0]).any() for runs in self.differences)
+
+    @cached_property
+    def rate(self) -> Rate:
+        """The slope of the gap on log axes, without the sizes at which it is zero."""
+        replicas, visible = self.gaps.shape[1], (self.gaps > self.rounding).all(axis=1)
+        logs = np.log(self.gaps[visible])
+        spread = (logs - logs[:, :1]).var(axis=1, ddof=1) if replicas > 1 else 0 * logs[:, 0]
+        x = np.log(self.sizes)[visible]
+        return fitted_rate(x, logs.mean(axis=1), spread / replicas, replicas)
+
+    @property
+    def spread_rate(self) -> float:
+        """The slope on log axes of the runs' spread about their mean; -∞ if they have none."""
+        spreads = np.array([runs.var(axis=0).mean() ** 0.5 for runs in self.differences])
+        if spreads.min() <= self.rounding:
+            return -np.inf
+        weights = np.sqrt([len(runs) for runs in self.differences])
+        return float(np.polyfit(np.log(self.sizes), np.log(spreads), 1, w=weights)[0])
+
+    @property
+    def bias(self) -> Array:
+        """The RMS over blocks of the mean difference at each size, at the worst time."""
+        if len(self.differences[0]) > 1:
+            squares = np.array([squared_bias(runs) for runs in self.differences])
+        else:
+            squares = np.square(self.differences).mean(axis=(1, 3, 4))
+            squares += np.nan if self.is_random else 0
+        return np.sqrt(np.maximum(squares.max(axis=1), 0))
+
+    def floors(self) -> tuple[list[Floor], list[Floor]]:
+        """The floor at each time: the best estimate, and a cautious one to reject a claim by."""
+        sizes, steps = np.array(self.sizes, float), self.algorithm.relative_steps
+        # A step that falls more slowly than 1/n sets the size of the vanishing terms.
+        h = steps if 1 < steps[0] < sizes[-1] / sizes[0] else sizes[-1] / sizes
+        runs, is_known = self.differences, not np.isnan(self.algorithm.passing_widening)
+        if (shift := self._clipping) is not None:
+            shares = np.sqrt(steps) * (1 if is_known else fitted_share(runs, shift, sizes, steps))
+            runs = [own - share * shift for own, share in zip(runs, shares, strict=True)]
+        # Random labels blur a jump over a width of order n^(-½), which nothing subtracts.
+        is_corrected = shift is not None and self.algorithm.on_grid
+        correction: Any = "none" if not is_corrected else "known" if is_known else "fitted"
+        by_time = [[own[:, t] for own in runs] for t in range(len(self.algorithm.times))]
+        pairs = [extrapolate(sizes, h, own, correction) for own in by_time]
+        return [best for best, _ in pairs], [cautious for _, cautious in pairs]
+
+    def detail_floors(self) -> Array:
+        """`detail_floor` at each time."""
+        if not self._details:
+            return np.zeros(len(self.algorithm.times))
+        pair = [
+            (runs - self._claim(n, detail_blocks(n))).swapaxes(0, 1)
+            for n, runs in self._details.items()
+        ]
+        growth = self.sizes[-1] / self.sizes[-2]
+        return np.array([detail_floor(a, b, growth) for a, b in zip(*pair, strict=True)])
+
+    @cached_property
+    def _clipping(self) -> Array | None:
+        return clipping_shift(self.algorithm, self.sizes[-1])
+
+    def _claim(self, n: int, blocks: int) -> Array:
+        """The reference as a matrix of size ``n`` should see it, on so many blocks a side."""
+        seen = self.reference.at_labels(n) if self.algorithm.on_grid else self.reference.beside(n)
+        target = block_widths(None, blocks)
+        return np.array([block_averages(kernel.values, kernel.widths, target) for kernel in seen])

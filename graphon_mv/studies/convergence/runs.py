@@ -1,0 +1,120 @@
+"""The tasks of a convergence study: its replicas, and the further runs that look for a floor."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import xarray as xr
+
+from graphon_mv.batch.tasks import task_rng
+from graphon_mv.checks import Array
+from graphon_mv.comparison import gaps
+from graphon_mv.graphons.convert import block_averages
+from graphon_mv.graphons.step import block_widths
+from graphon_mv.results.provenance import provenance
+from graphon_mv.studies.common.algorithm import Algorithm, as_matrices
+from graphon_mv.studies.common.estimates import block_means
+from graphon_mv.studies.common.reference import Reference
+from graphon_mv.studies.convergence.detail import DETAIL_RUNS, detail_blocks
+
+#: The last bits of an eigenvalue depend on the worker's threads, so a bound keeps only these.
+_BITS = 28
+#: The further runs may cost this share of what the replicas cost. Small studies, which take
+#: seconds, get at least the work of so many runs at n = 128 for each replica.
+_BUDGET_SHARE, _LEAST_RUNS = 0.6, 32
+#: The shares of that budget after which the study looks whether it can stop.
+_ROUNDS = 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1
+#: A small study that ends close to a verdict may go on to these multiples of its budget.
+_RESERVE = 2, 4
+#: A task holds the work of about two runs at n = 128, which dwarfs the cost of starting it, but at
+#: most this many runs, which bounds its memory.
+_LARGEST_GROUP = 256
+
+
+def replica_task(
+    algorithm: Algorithm, reference: Reference, n: int, replica: int, seed: int
+) -> xr.Dataset:
+    """The gaps of one run at each time, and its block means."""
+    run = algorithm.kernels(n, task_rng(seed, n, replica))
+    rows = [gaps(*pair) for pair in zip(run, reference.beside(n), strict=True)]
+    for row in rows:
+        if row["cut_upper"] > row["cut_lower"]:
+            fraction, exponent = math.frexp(row["cut_upper"])
+            row["cut_upper"] = math.ldexp(math.ceil(math.ldexp(fraction, _BITS)), exponent - _BITS)
+    return _summary(algorithm, as_matrices(run)[None], 1, seed).assign(
+        {name: ("time", [row[name] for row in rows]) for name in rows[0]}
+    )
+
+
+def group_task(algorithm: Algorithm, n: int, group: int, seed: int) -> xr.Dataset:
+    """The block means of several further runs. Their cut norms would cost more than they do."""
+    weights = algorithm.matrices(n, group_size(algorithm, n), task_rng(seed, n, group, 0))
+    return _summary(algorithm, weights, max(DETAIL_RUNS - group * len(weights), 0), seed)
+
+
+def _summary(algorithm: Algorithm, weights: Array, detailed: int, seed: int) -> xr.Dataset:
+    """The block means of all runs, and finer ones of the first ``detailed``."""
+    n, dtype = weights.shape[-1], getattr(algorithm, "options", {}).get("dtype")
+    widths, fine = block_widths(None, n), block_widths(None, detail_blocks(n))
+    return xr.Dataset(
+        {
+            "blocks": (("run", "time", "block_x", "block_y"), block_means(weights, widths)),
+            "detail": (
+                ("detailed_run", "time", "x", "y"),
+                block_averages(weights[:detailed], widths, fine).astype(np.float32),
+            ),
+        },
+        {"time": algorithm.times},
+        provenance("convergence_study", algorithm.problem, seed=seed, n=n, dtype=dtype),
+    )
+
+
+def group_size(algorithm: Algorithm, n: int) -> int:
+    """The runs in one `group_task`."""
+    return int(np.clip(2 * _work(128) / _work(n, algorithm), 1, _LARGEST_GROUP))
+
+
+def _work(n: int, algorithm: Algorithm | None = None) -> float:
+    """The time of one run with steps of 1/n, in units of one entry's step.
+
+    Fitted to the triangle density on one core: matrix products double an entry's cost at n = 128,
+    and a call of a user's Python function costs about as much as a step at n = 90.
+    """
+    calls_python = algorithm is not None and algorithm.calls_python
+    return n * (n**2 * (1 + n / 128) + (2**14 if calls_python else 2**7))
+
+
+class Budget:
+    """Shares out the further runs between the sizes. It counts work, so it is reproducible."""
+
+    def __init__(self, algorithm: Algorithm, sizes: list[int], replicas: int) -> None:
+        self._sizes, self._replicas = sizes, replicas
+        self._runs = np.array([group_size(algorithm, n) for n in sizes])
+        works = np.array([_work(n, algorithm) for n in sizes])
+        self._costs = np.maximum(self._runs * works, _work(128))
+        self._groups = np.zeros(len(sizes), int)
+        self._least = replicas * _LEAST_RUNS * _work(128)
+        self._total = max(replicas * _BUDGET_SHARE * works.sum(), self._least)
+
+    def rounds(self) -> list[tuple[float, bool]]:
+        """The work that may have been done by the end of each round, and whether it is reserve."""
+        reserve = [(k * self._least, True) for k in _RESERVE if k * self._least > self._total]
+        return [(share * self._total, False) for share in _ROUNDS] + reserve
+
+    def spend(self, allowed: float, error: Callable[[Array], float]) -> list[tuple[int, int]]:
+        """The sizes and numbers of new groups: in turn, the one that lowers ``error`` most cheaply.
+
+        ``error`` takes the number of runs at each size.
+        """
+        groups: list[tuple[int, int]] = []
+        while True:
+            counts = self._replicas + self._groups * self._runs
+            now = error(counts)
+            gains = np.array([now - error(more) for more in counts + np.diag(self._runs)])
+            gains *= self._groups @ self._costs + self._costs <= allowed
+            k = int((gains / self._costs).argmax())
+            # Stop once the whole budget, spent at this rate, would not lower the error by a tenth.
+            if not gains[k] / self._costs[k] * max(allowed, self._total) > now / 10:
+                return sorted(groups)
+            groups.append((self._sizes[k], int(self._groups[k])))
+            self._groups[k] += 1
