@@ -42,7 +42,7 @@ def clipping_shift(algorithm: Algorithm, n: int) -> Array | None:
         return None
     if np.isnan(widening):
         middle = torch.full(
-            (1, BLOCKS, BLOCKS), np.mean(problem.box), dtype=torch.float64, device="cpu"
+            (1, BLOCKS, BLOCKS), sum(problem.box) / 2, dtype=torch.float64, device="cpu"
         )
         sigma = float(problem.diffusion(times[-1] / 2, middle).mean())
         widening = NOISE_LAWS["gaussian"].overshoot * sigma / np.sqrt(n)

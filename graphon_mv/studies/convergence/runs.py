@@ -80,8 +80,10 @@ def _work(n: int, algorithm: Algorithm | None = None) -> float:
     Fitted to the triangle density on one core: matrix products double an entry's cost at n = 128,
     and a call of a user's Python function costs about as much as a step at n = 90.
     """
-    calls_python = algorithm is not None and algorithm.calls_python
-    return n * (n**2 * (1 + n / 128) + (2**14 if calls_python else 2**7))
+    work = n**3 * (1 + n / 128)
+    if algorithm is not None and algorithm.calls_python:
+        return max(work + n * 2**14, 2**19)  # No such run takes less than a few milliseconds.
+    return work + n * 2**7
 
 
 class Budget:
