@@ -1,6 +1,5 @@
 """One step of many particles in the box [0, 1]: by torch on any device, or compiled."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from typing import Any
@@ -69,15 +68,14 @@ class Particles(ABC):
         ``sigma`` has one value for each row, in any shape, and ``gradient`` one for each row or
         for each particle.
         """
-        self._move(gradient, sigma, dt)
+        self._move(self.x, self.summary, gradient, sigma, dt)
         self._steps += 1
 
     def predict(self, gradient: Tensor, sigma: Tensor, dt: float) -> tuple[Tensor, Tensor]:
         """The ``x`` and ``summary`` that `advance` would give, on the noise that it will use."""
-        twin = copy.copy(self)
-        twin.x, twin.summary = self.x.clone(), self.summary.clone()
-        twin.advance(gradient, sigma, dt)
-        return twin.x, twin.summary
+        x, summary = self.x.clone(), self.summary.clone()
+        self._move(x, summary, gradient, sigma, dt)
+        return x, summary
 
     def save(self) -> None:
         """Keep a copy of ``x`` and ``summary`` for `restore`."""
@@ -89,16 +87,17 @@ class Particles(ABC):
         self.x.copy_(self._saved[0])
         self.summary.copy_(self._saved[1])
 
-    def summarise(self, x: Tensor) -> None:
-        """Note the mean and the variance of each row of ``x``."""
-        centre = x[:, :1]  # Deviations keep their digits, even where the particles coincide.
-        shift = (x - centre).mean(dim=1).double()
-        self.summary[MEAN] = centre[:, 0] + shift
-        self.summary[VARIANCE] = ((x - centre).square_().mean(dim=1) - shift**2).relu()
-
     @abstractmethod
-    def _move(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
+    def _move(self, x: Tensor, summary: Tensor, gradient: Tensor, sigma: Tensor, dt: float) -> None:
         """Update ``x`` and ``summary`` in place."""
+
+
+def summarise(x: Tensor, summary: Tensor) -> None:
+    """Write the mean and the variance of each row of ``x`` into ``summary``."""
+    centre = x[:, :1]  # Deviations keep their digits, even where the particles coincide.
+    shift = (x - centre).mean(dim=1).double()
+    summary[MEAN] = centre[:, 0] + shift
+    summary[VARIANCE] = ((x - centre).square_().mean(dim=1) - shift**2).relu()
 
 
 def particles_at(
@@ -133,11 +132,10 @@ class _Compiled(Particles):
                 space(FETCHED, dtype=torch.uint64),
             )
 
-    def _move(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
-        x, summary = self.x.numpy(), self.summary.numpy()
+    def _move(self, x: Tensor, summary: Tensor, gradient: Tensor, sigma: Tensor, dt: float) -> None:
         given = gradient.numpy().ravel().reshape(len(x), -1), sigma.numpy().ravel()
         scales = dt / self._width, math.sqrt(dt) / self._width
-        self._loop(x, summary, *given, *scales, self._steps, self._key, *self._rest)
+        self._loop(x.numpy(), summary.numpy(), *given, *scales, self._steps, self._key, *self._rest)
 
 
 class _OnTensors(Particles):
@@ -148,14 +146,13 @@ class _OnTensors(Particles):
         self._lattice, self._generator = lattice, torch_generator(rng, x.device)
         self._drawn: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def _move(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
-        x = self.x
+    def _move(self, x: Tensor, summary: Tensor, gradient: Tensor, sigma: Tensor, dt: float) -> None:
         drift = (gradient.reshape(len(x), -1) / -self._width).to(x.dtype)
         level = (sigma.reshape(-1, 1) / self._width).to(x.dtype)
         end, push_up, push_down = particle_step(x, drift, level, dt, self._noise(), self.rule)
         x.copy_(end)
-        self.summarise(x)
-        self.summary[LOCAL_TIME_LO:] += torch.stack([push_up.mean(dim=1), push_down.mean(dim=1)])
+        summarise(x, summary)
+        summary[LOCAL_TIME_LO:] += torch.stack([push_up.mean(dim=1), push_down.mean(dim=1)])
 
     def _noise(self) -> tuple[Tensor, Tensor]:
         """This step's normals and exponentials, which a prediction shares with it."""

@@ -7,7 +7,7 @@ import torch
 from graphon_mv.objectives.buffered.parts import Factors, Slope
 from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
-from graphon_mv.stepping.particle_step import particles_at
+from graphon_mv.stepping.particle_step import particles_at, summarise
 from graphon_mv.stepping.walls import WALL_RULES
 
 DTYPES = [torch.float32, torch.float64]
@@ -66,7 +66,7 @@ def test_a_particle_step_and_its_summary(count, lattice, dtype):
     def step(sigma):
         x, whole = fenced(start)
         particles = particles_at(x, WALL_RULES["bridge"], width, lattice, np.random.default_rng(0))
-        particles.summarise(particles.x)
+        summarise(particles.x, particles.summary)
         particles.advance(gradient, sigma, dt)
         assert whole.isnan().sum() == 128
         end = particles.x.double()

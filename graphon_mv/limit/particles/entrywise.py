@@ -27,7 +27,7 @@ class SlopeTable:
         self._variations = np.abs(np.diff(self._slopes, prepend=self._slopes[:, :1])).cumsum(axis=1)
 
     def examine(
-        self, partials: Tensor, way: list[Tensor], dt: float, allowance: float
+        self, partials: Array, way: list[Array], dt: float, allowance: float
     ) -> tuple[float, Array]:
         """Compare the drift's variation along each particle's way with the length of its move.
 
@@ -36,7 +36,7 @@ class SlopeTable:
         times ``dt`` to the move plus ``allowance``, and the largest |φₖ′| that a particle feels.
         """
         sizes, (lo, hi) = np.zeros(len(self._slopes)), self._box
-        forces, entries = partials.cpu().numpy().copy(), np.array([x.cpu().numpy() for x in way])
+        entries, forces = np.array(way, dtype=np.float64), partials.copy()
         table = self._slopes, self._variations, lo, _PARTS / (hi - lo)
         return dt * _worst_variation(entries, forces, allowance, sizes, *table), sizes
 

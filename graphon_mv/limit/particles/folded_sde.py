@@ -15,6 +15,7 @@ from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.system import ParticleSystem, Setup, Step, stratified_start
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.tensors import plain_torch
+from graphon_mv.stepping.particle_step import summarise
 
 
 class FoldedSDE:
@@ -119,7 +120,7 @@ class FoldedSystem(ParticleSystem):
         if self.field.entrywise:
             prediction = y, x, self._gradient(self.partials, x) - self._gradient(self.partials, y)
         self.particles.x = self.to_unit(x)
-        self.particles.summarise(self.particles.x)
+        summarise(self.particles.x, self.particles.summary)
         self.last = Step(dt, self.moments, self.partials, self.partials, sigma, prediction)
         self.time = end
         self._take_stock()

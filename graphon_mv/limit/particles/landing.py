@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import Array
 from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.system import ParticleSystem, Step
+from graphon_mv.native.compiling import compiled
 
 #: How far a wrong assumption may carry the particles in one step, as a share of the box's width.
 #: Two halvings divide an error of first order by 4, which brings this to the default tolerance.
@@ -34,6 +36,8 @@ class Landing:
         self._sigma_reads_gamma = (
             system.field.problem.diffusion.depends_on_time and not system.schedule.is_tabulated
         )
+        #: The largest |φₖ′| at the particles, which turns an error in DₖF into one in the drift.
+        self._slopes = np.ones(1)
         #: The largest change of Γ in the step that was judged last.
         self.move = 0.0
 
@@ -43,36 +47,32 @@ class Landing:
         noise = sigma * math.sqrt(dt)
         # Few particles make Γ jitter, and no shorter step would cure that.
         jitter = 2 * noise / self._root_particles
-        ratio, sizes = 0.0, None
-        if self._table is None:
-            self.move = float(system.moments.dist(step.moments, math.inf))
-        else:
-            assert step.prediction is not None
-            self.move = float(system.moments[0].dist(step.moments[0], math.inf))
-            way = [x[self._witnesses] for x in (*step.prediction, system.values)]
-            ratio, slopes = self._table.examine(step.assumed[:, 0], way, dt, noise + slip)
-            sizes = step.assumed.new_tensor(slopes).view(-1, 1, 1)
-        defect = _drift_gap(step.assumed, step.partials.lerp(system.partials, 0.5), sizes)
+        moments = _on_host(step.moments), _on_host(system.moments)
+        partials = _on_host(step.partials), _on_host(system.partials)
+        assumed, ratio = _on_host(step.assumed), 0.0
+        if self._table is not None and step.prediction is not None:
+            way = [_on_host(x[self._witnesses]) for x in (*step.prediction, system.values)]
+            ratio, self._slopes = self._table.examine(assumed[:, 0], way, dt, noise + slip)
+        defect = _defect(assumed, *partials, 0.5, self._slopes)
+        self.move = _largest_move(*moments)
         if not math.isfinite(ratio + defect + self.move):
             return math.nan
         if self.move > _SPACING * self._width + jitter:
-            defect = max(defect, self._defect_on_the_way(step, sizes))
+            defect = max(defect, self._defect_on_the_way(step, partials))
         error = defect * dt
         if self._sigma_reads_gamma:
-            # σ was taken at mid-step, where it is right to first order unless Γ made it jump.
+            # Taking σ at mid-step cancels a smooth change, and at worst leaves half of a jump.
             error = max(error, self._change_of_sigma(step) * math.sqrt(dt) / 4)
         return max(ratio, error / (slip + jitter))
 
-    def _defect_on_the_way(self, step: Step, sizes: Tensor | None) -> float:
+    def _defect_on_the_way(self, step: Step, partials: tuple[Array, Array]) -> float:
         """How far the mean field strays from the chord between the step's ends, in one replica."""
         system, parts = self._system, math.ceil(self.move / (_SPACING * self._width))
-        ends = (step.moments, system.moments), (step.partials, system.partials)
-        defects = []
+        start, end, defects = step.moments[:, 0], system.moments[:, 0], []
         for share in np.arange(1, parts) / parts:
-            moments, chord = (before[:, 0].lerp(after[:, 0], share) for before, after in ends)
-            found = system.field.partials(moments)
-            defects.append(_drift_gap(found[:, None], chord[:, None], sizes))
-        return float(np.nan_to_num(defects, nan=math.inf).max())
+            found = _on_host(system.field.partials(start.lerp(end, share)))
+            defects.append(_defect(found[:, None], *partials, share, self._slopes))
+        return float(np.max(defects))
 
     def _change_of_sigma(self, step: Step) -> float:
         system = self._system
@@ -81,8 +81,37 @@ class Landing:
         return float(before.dist(after, math.inf))
 
 
-def _drift_gap(first: Tensor, second: Tensor, sizes: Tensor | None) -> float:
-    """A bound on how far two sets of DₖF set the drift apart, given the ``sizes`` of the φₖ′."""
-    if sizes is None:
-        return float(first.dist(second, math.inf))
-    return float((first - second).abs_().mul_(sizes).sum(0).max())
+def _on_host(x: Tensor) -> Array:
+    return x.cpu().numpy()
+
+
+# These two run at every step, where torch's own overhead would be a quarter of a small step's time.
+
+
+@compiled
+def _defect(found: Array, start: Array, end: Array, share: float, slopes: Array) -> float:
+    """The largest Σₖ |φₖ′|·|``found`` - chord|, for the chord of DₖF from ``start`` to ``end``."""
+    worst = 0.0
+    for replica in range(found.shape[1]):
+        for cell in range(found.shape[2]):
+            total = 0.0
+            for k in range(len(slopes)):
+                chord = (1 - share) * start[k, replica, cell] + share * end[k, replica, cell]
+                total += slopes[k] * abs(found[k, replica, cell] - chord)
+            if not total < math.inf:
+                return math.inf
+            worst = max(worst, total)
+    return worst
+
+
+@compiled
+def _largest_move(start: Array, end: Array) -> float:
+    """The largest change of Γ between two sets of moments."""
+    worst = 0.0
+    for replica in range(start.shape[1]):
+        for cell in range(start.shape[2]):
+            move = abs(end[0, replica, cell] - start[0, replica, cell])
+            if not move < math.inf:
+                return math.inf
+            worst = max(worst, move)
+    return worst

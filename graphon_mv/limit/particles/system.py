@@ -13,7 +13,7 @@ from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import Feature
 from graphon_mv.stepping.particle_loop import MEAN, VARIANCE
-from graphon_mv.stepping.particle_step import Particles, particles_at
+from graphon_mv.stepping.particle_step import Particles, particles_at, summarise
 from graphon_mv.stepping.walls import WallRule, inner_walls
 
 #: A step more than this many times as long as the last does not extrapolate from it. It is above 2,
@@ -75,6 +75,7 @@ class ParticleSystem:
         self.shape = setup.replicas, self.field.cells.count, particles
         box = self.field.problem.box
         self._lo, self._hi = torch.tensor(box, dtype=torch.float64, device=self.field.device)
+        self._two = self._lo.new_tensor(2)
         self._walls = {dtype: inner_walls(box, dtype) for dtype in (torch.float32, torch.float64)}
         for_start, for_noise, for_tags = rng.spawn(3)
         start = torch.from_numpy(stratified_start(self.field, self.shape, for_start))
@@ -83,7 +84,7 @@ class ParticleSystem:
         self.particles = particles_at(
             x, self.rule, self.field.problem.width, setup.lattice, for_noise
         )
-        self.particles.summarise(start.expand(*self.shape[:2], -1).flatten(0, 1))
+        summarise(start.expand(*self.shape[:2], -1).flatten(0, 1), self.particles.summary)
         self._means = self.particles.summary[MEAN].view(1, *self.shape[:2])
         self.tagged = self._tag(setup, for_tags) if len(setup.tags) else None
         self._groups = [self.particles] + ([] if self.tagged is None else [self.tagged])
@@ -174,15 +175,16 @@ class ParticleSystem:
         b(X) + (b(X*) - b(X))/(2 + λ·dt). Heun's method leaves out λ·dt: it is unstable in a steep
         well, and it stalls wherever b(X*) = -b(X), as beside a kink or a wall.
         """
-        gradient = self._gradient(partials, values)
         if not self.field.entrywise:
-            particles.advance(gradient, sigma, dt)
+            particles.advance(partials, sigma, dt)
             return None
+        opposite = partials.flatten(1).neg().to(values.dtype)
+        gradient = self.field.drift(opposite, values)
         ahead = self._in_box(particles.predict(gradient, sigma, dt)[0])
-        change = self._gradient(partials, ahead).sub_(gradient)
+        change = self.field.drift(opposite, ahead).sub_(gradient)
         # A negative λ is left out too, since 2 + λ·dt could vanish. The order stays 2.
-        damping = (change / (ahead - values)).nan_to_num_().relu_().mul_(dt).add_(2)
-        particles.advance(gradient.addcdiv_(change, damping), sigma, dt)
+        damping = torch.addcdiv(self._two, change, ahead - values, value=dt)
+        particles.advance(gradient.addcdiv_(change, damping.nan_to_num_().clamp_min_(2)), sigma, dt)
         return values, ahead, change
 
     def _gradient(self, partials: Tensor, values: Tensor) -> Tensor:
