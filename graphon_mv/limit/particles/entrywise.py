@@ -23,8 +23,8 @@ class SlopeTable:
     def __init__(self, field: MeanField) -> None:
         self._box = field.problem.box
         grid = torch.tensor(np.linspace(*self._box, _PARTS + 1), device=field.device)
-        self._slopes = torch.stack([f.slope(grid) for f in field.features]).cpu().numpy()
-        self._variations = np.abs(np.diff(self._slopes, prepend=self._slopes[:, :1])).cumsum(axis=1)
+        self.slopes = torch.stack([f.slope(grid) for f in field.features]).cpu().numpy()
+        self._variations = np.abs(np.diff(self.slopes, prepend=self.slopes[:, :1])).cumsum(axis=1)
 
     def examine(
         self, partials: Array, way: list[Array], dt: float, allowance: float
@@ -35,16 +35,16 @@ class SlopeTable:
         the end, each of shape (cells, particles). The result is the largest ratio of the variation
         times ``dt`` to the move plus ``allowance``, and the largest |φₖ′| that a particle feels.
         """
-        sizes, (lo, hi) = np.zeros(len(self._slopes)), self._box
+        sizes, (lo, hi) = np.zeros(len(self.slopes)), self._box
         entries, forces = np.array(way, dtype=np.float64), partials.copy()
-        table = self._slopes, self._variations, lo, _PARTS / (hi - lo)
+        table = self.slopes, self._variations, lo, _PARTS / (hi - lo)
         return dt * _worst_variation(entries, forces, allowance, sizes, *table), sizes
 
     def has_rare_crossings(self, partials: Tensor, sigma: float) -> bool:
         """Whether, at ``partials`` of shape (features, cells), some cell has a slow barrier."""
         spacing = (self._box[1] - self._box[0]) / _PARTS
         for forces in np.unique(partials.cpu().numpy().T, axis=0):
-            slope = forces @ self._slopes
+            slope = forces @ self.slopes
             potential, rises = np.cumsum(slope) * spacing, slope > 0
             tops = potential[:-1][rises[:-1] & ~rises[1:]]
             if len(tops):

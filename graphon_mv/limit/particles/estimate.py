@@ -4,7 +4,6 @@ Replicas show the sampling error. They all share the bias of the time steps, so 
 against runs with longer steps: one for its size, and another for its order.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ import numpy as np
 from graphon_mv.checks import Array
 from graphon_mv.limit.particles.run import Run
 from graphon_mv.limit.refinement import richardson_factor
-from graphon_mv.limit.solution import Errors
+from graphon_mv.limit.solution import Errors, Solution
 
 
 @dataclass(frozen=True)
@@ -32,14 +31,20 @@ class Estimate:
         return {name: np.hypot(e, self.stepping[name]) for name, e in self.sampling.items()}
 
 
-def unsteadiness(run: Run, name: str) -> float:
-    """About how far the size of a sampling error strays from its mean, as a share of that.
+def noise_in_size(solution: Solution, variances: Array) -> Array:
+    """The size of an error that could hide, at each time, in noise of these ``variances``.
 
-    It is 1 for a single number, and small for a norm over many cells.
+    Its square is how far the noise's own squared size strays from its mean. So it is the whole
+    standard error of one number, and a small share of that of a norm over many cells.
     """
-    if name in run.solution.values:
-        return 1.0
-    return math.sqrt((run.solution.mean_field.cells.measures**2).sum(axis=0).max())
+    if variances.ndim == 1:
+        return np.sqrt(variances)
+    # Neighbouring bins trade their particles, so only half of them count as independent.
+    fourth = variances**2
+    if variances.ndim == 3:
+        fourth = fourth.mean(axis=2) * min(2 / variances.shape[2], 1)
+    weights = solution.mean_field.cells.measures
+    return np.einsum("tc,cm->tm", fourth, weights**2).max(axis=1) ** 0.25
 
 
 def step_errors(levels: Sequence[Run], order: float) -> Errors:
@@ -67,4 +72,4 @@ def _gap(first: Run, second: Run, name: str) -> tuple[Array, Array]:
     """The part of two runs' difference that is not noise, and the size that noise could hide."""
     size, noise = second.solution.size, first.variances[name] + second.variances[name]
     difference = second.solution.quantities[name] - first.solution.quantities[name]
-    return size(difference**2 - noise), size(noise * unsteadiness(second, name))
+    return size(difference**2 - noise), noise_in_size(second.solution, noise)

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.particles.entrywise import SlopeTable
@@ -22,11 +23,14 @@ _ROUNDING = 1e-12
 class _Window(NamedTuple):
     """The mean and the standard deviation of each cell over a stretch: shape (2, cells)."""
 
+    start: float
     middle: float
     average: Array
     #: The variance of the replicas' averages over the stretch, and that of single looks.
     between: Array
     scatter: Array
+    #: The rows' local times at the start.
+    local_times: Tensor
 
 
 class RestWatch:
@@ -73,13 +77,14 @@ class RestWatch:
         if error <= _SHARE * self._tolerance and not (
             self._table is not None and self._table.has_rare_crossings(system.partials[:, 0], sigma)
         ):
-            gained = system.particles.summary[LOCAL_TIME_LO:] - self._local_times
-            self.error, self._rates = error, gained / (system.time - self._opened)
+            assert previous is not None
+            gained = system.particles.summary[LOCAL_TIME_LO:] - previous.local_times
+            self.error, self._rates = error, gained / (system.time - previous.start)
         else:
             self._open_window()
 
     def skip_to(self, end: float) -> None:
-        """Let the time pass. The local times grow as they did in the last window."""
+        """Let the time pass. The local times grow as they did in the two windows."""
         system = self._system
         system.particles.summary[LOCAL_TIME_LO:] += self._rates * (end - system.time)
         system.time = end
@@ -93,7 +98,8 @@ class RestWatch:
         averages = self._sums / self._looks
         scatter = self._squares.mean(axis=1) / self._looks - averages.mean(axis=1) ** 2
         middle, average = (self._opened + self._system.time) / 2, self._origin + averages
-        return _Window(middle, average.mean(axis=1), averages.var(axis=1, ddof=1), scatter)
+        statistics = average.mean(axis=1), averages.var(axis=1, ddof=1), scatter
+        return _Window(self._opened, middle, *statistics, self._local_times)
 
     def _drift(self, early: _Window, late: _Window) -> float:
         """The change between two windows, carried on to the end. ∞ if the state is moving."""

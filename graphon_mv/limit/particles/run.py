@@ -7,7 +7,6 @@ import numpy as np
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
-from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.record import Record, last_law
 from graphon_mv.limit.particles.step_control import Grid, StepController
 from graphon_mv.limit.particles.system import ParticleSystem, Setup
@@ -43,13 +42,12 @@ class Runner:
         self, system: type[ParticleSystem], setup: Setup, request: Request, rng: np.random.Generator
     ) -> None:
         self.system, self.setup, self.request, self._rng = system, setup, request, rng
-        self._table = SlopeTable(setup.field) if setup.field.entrywise else None
 
     def __call__(self, particles: int, steps: float | Grid | None) -> Run:
         """Run with a longest step, or on a grid, or (None) on a coarse grid of its own."""
         self._require_memory(particles)
         system = self.system(self.setup, particles, self._rng.spawn(1)[0])
-        controller = StepController(system, self._table, self.request, steps)
+        controller = StepController(system, self.setup.table, self.request, steps)
         record, rest_error, times = Record(self.request), [], self.request.times.tolist()
         with progress(f"{particles:,} particles", times[-1], unit="t") as bar:
             for end in times:

@@ -9,7 +9,9 @@ import torch
 from graphon_mv import checks
 from graphon_mv.checks import Array, Seed
 from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.folded_sde import FoldedSystem
+from graphon_mv.limit.particles.kinks import find_kinks
 from graphon_mv.limit.particles.run import Runner
 from graphon_mv.limit.particles.system import ParticleSystem, Setup
 from graphon_mv.limit.particles.tolerance import default_replicas, reach_tolerance
@@ -59,7 +61,9 @@ class ParticleEngine:
         dtype = torch.float64 if folded else _particle_dtype(field, dt)
         rule = WALL_RULES["mirror" if folded else self.scheme]
         schedule, lattice = Schedule.of(field, request), self.sampling == "lattice"
-        setup = Setup(field, schedule, rule, lattice, replicas, dtype, tags)
+        table = SlopeTable(field) if field.entrywise else None
+        kinks = () if table is None else find_kinks(field, table.slopes)
+        setup = Setup(field, schedule, rule, lattice, replicas, dtype, tags, table, kinks)
         runner = Runner(FoldedSystem if folded else ParticleSystem, setup, request, self._rng)
         estimate = reach_tolerance(runner, self.particles, self.dt)
         run, solution = estimate.run, estimate.run.solution

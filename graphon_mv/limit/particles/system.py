@@ -1,6 +1,7 @@
 """Particles for dX = -DR(Γ) dt + σ dB + dL⁻ - dL⁺, where Γ is each replica's own mean."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.particles.entrywise import SlopeTable
+from graphon_mv.limit.particles.kinks import Kink
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import Feature
 from graphon_mv.stepping.particle_loop import MEAN, VARIANCE
@@ -33,6 +36,9 @@ class Setup:
     dtype: torch.dtype
     #: The labels of tagged particles, of shape (tags, 2).
     tags: Array
+    #: With entrywise terms: their slopes over the box, and where those jump.
+    table: SlopeTable | None = None
+    kinks: Sequence[Kink] = ()
 
 
 class Step(NamedTuple):
@@ -71,7 +77,7 @@ class ParticleSystem:
 
     def __init__(self, setup: Setup, particles: int, rng: np.random.Generator) -> None:
         self.field, self.rule, self.time = setup.field, setup.rule, 0.0
-        self.schedule = setup.schedule
+        self.schedule, self._kinks = setup.schedule, setup.kinks
         self.shape = setup.replicas, self.field.cells.count, particles
         box = self.field.problem.box
         self._lo, self._hi = torch.tensor(box, dtype=torch.float64, device=self.field.device)
@@ -184,7 +190,13 @@ class ParticleSystem:
         change = self.field.drift(opposite, ahead).sub_(gradient)
         # A negative λ is left out too, since 2 + λ·dt could vanish. The order stays 2.
         damping = torch.addcdiv(self._two, change, ahead - values, value=dt)
-        particles.advance(gradient.addcdiv_(change, damping.nan_to_num_().clamp_min_(2)), sigma, dt)
+        used = gradient.addcdiv(change, damping.nan_to_num_().clamp_min_(2))
+        for kink in self._kinks:
+            if found := kink.catch(partials, sigma, dt, values, values - gradient * dt, ahead):
+                caught, ends = found
+                used = torch.where(caught, gradient + (ahead - ends) / dt, used)
+                ahead, change = torch.where(caught, ends, ahead), change.masked_fill_(caught, 0)
+        particles.advance(used, sigma, dt)
         return values, ahead, change
 
     def _gradient(self, partials: Tensor, values: Tensor) -> Tensor:

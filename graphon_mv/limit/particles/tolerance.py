@@ -6,16 +6,19 @@ import numpy as np
 
 from graphon_mv.errors import EngineLimitError, UnstableStateError
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.limit.particles.estimate import Estimate, step_errors, unsteadiness
+from graphon_mv.limit.particles.estimate import Estimate, noise_in_size, step_errors
 from graphon_mv.limit.particles.run import Run, Runner
 from graphon_mv.limit.particles.step_control import MOST_CHOSEN_STEPS, Grid
+from graphon_mv.limit.particles.system import Setup
 from graphon_mv.limit.refinement import Refined, refine
+from graphon_mv.limit.solution import Errors
 
 #: The sampling error is aimed at this share of the tolerance, which leaves 0.8 for the steps.
 _AIM = 0.6
-#: Below this many particles in all, a step's time is mostly overhead. Entrywise terms make a
-#: particle about four times as dear, and then a quarter of these are taken.
+#: Below this many particles in all, a step's time is mostly overhead.
 _PILOT_PARTICLES = 2**15
+#: With fewer particles in a cell, the lattice gains little and the error is hard to extrapolate.
+_FEWEST = 32
 #: Replicas that split get four times the particles, this many times, before the run is refused.
 _RETRIES_AFTER_A_SPLIT = 3
 
@@ -39,9 +42,7 @@ class _Search:
         self._runner, self._tolerance = runner, runner.request.tolerance
         setup, self._is_given = runner.setup, particles is not None
         self._rows = setup.replicas * setup.field.cells.count
-        self._cost = 4 if setup.field.entrywise else 1
-        pilot = int(np.clip(_PILOT_PARTICLES // (self._cost * self._rows), 32, 1024))
-        self._fewest = particles or pilot
+        self._fewest = particles or _pilot_particles(setup, self._tolerance)
         self._retries = 0 if self._is_given else _RETRIES_AFTER_A_SPLIT
         #: The latest run at each length of step, from the longest.
         self._levels: list[Run] = []
@@ -96,15 +97,11 @@ class _Search:
         if len(self._levels) < 3:
             return math.inf
         run, stepping = self._levels[-1], self._estimate().stepping or {}
-        errors = {name: np.hypot(e, stepping[name]) for name, e in self._with_margin(run).items()}
+        errors = {name: np.hypot(e, stepping[name]) for name, e in _with_margin(run).items()}
         return run.solution.worst(errors) * self._tolerance / self._goal()
 
-    def _with_margin(self, run: Run) -> dict[str, np.ndarray]:
-        """The error of one number is a draw, which stays under 2.5 standard errors 98% of times."""
-        return {n: e * (1 + 1.5 * unsteadiness(run, n)) for n, e in run.sampling_errors.items()}
-
     def _sampling(self, run: Run) -> float:
-        return run.solution.worst(self._with_margin(run))
+        return run.solution.worst(_with_margin(run))
 
     def _enough_particles(self, run: Run) -> int:
         if self._is_given:
@@ -112,7 +109,7 @@ class _Search:
         # The power of the particles at which the error falls. Theory allows the lattice 1.
         rate = 0.85 if self._runner.setup.lattice else 0.5
         wanted = run.particles * (self._sampling(run) / (_AIM * self._tolerance)) ** (1 / rate)
-        particles = max(32 * math.ceil(wanted / 32), self._fewest)
+        particles = max(_FEWEST * math.ceil(wanted / _FEWEST), self._fewest)
         self._refuse_endless(particles, run.steps)
         return particles
 
@@ -129,7 +126,7 @@ class _Search:
                 self._fewest = particles = 4 * particles
 
     def _refuse_endless(self, particles: int, steps: float) -> None:
-        work = self._cost * self._rows * particles * steps
+        work = _cost(self._runner.setup) * self._rows * particles * steps
         if steps > MOST_CHOSEN_STEPS or (
             work > self._runner.system.most_work and not self._is_given
         ):
@@ -140,3 +137,35 @@ class _Search:
                 "Raise tolerance, insist by passing particles and dt, or use solve_limit, which "
                 "avoids sampling where it can.",
             )
+
+
+def _with_margin(run: Run) -> Errors:
+    """Sampling errors that a run seldom exceeds: 2.5 standard errors for one number, 1 for many."""
+    margins = {name: noise_in_size(run.solution, v) ** 2 for name, v in run.variances.items()}
+    return {n: e + 1.5 * margins[n] / (e + 1e-300) for n, e in run.sampling_errors.items()}
+
+
+def _pilot_particles(setup: Setup, tolerance: float) -> int:
+    """As many as come almost free, and enough to hold the start's rare values."""
+    field, rows = setup.field, setup.replicas * setup.field.cells.count
+    # Without noise, particles that start together stay together.
+    most = _FEWEST if field.problem.diffusion.is_zero else 1024
+    particles = int(np.clip(_PILOT_PARTICLES // (_cost(setup) * rows), _FEWEST, most))
+    if field.start.is_continuous:
+        return particles
+    # A value that no replica draws shows in no error bar, but it can be most of the variance.
+    values, weights = field.start.atoms(1)
+    parts = weights * (values - (weights * values).sum(axis=1, keepdims=True)) ** 2
+    std, allowed = np.sqrt(parts.sum(axis=1).clip(0)), _AIM * tolerance * field.problem.width
+    while particles < 2**30:
+        is_drawn = np.abs(weights).cumsum(axis=1) * particles >= 1
+        is_drawn &= np.abs(weights)[:, ::-1].cumsum(axis=1)[:, ::-1] * particles >= 1
+        if field.cells.norm(std - np.sqrt((parts * is_drawn).sum(axis=1).clip(0))) <= allowed:
+            break
+        particles *= 2
+    return particles
+
+
+def _cost(setup: Setup) -> int:
+    """The time of one particle's step: entrywise terms make it about four times as long."""
+    return 4 if setup.field.entrywise else 1
