@@ -45,6 +45,17 @@ def particle_step(
     return rule.step(x, increment, 2 * sigma**2 * dt * exponential, 0.0, 1.0)
 
 
+def summarise(x: Tensor, summary: Tensor) -> None:
+    """Γ(x, y) = E[X | x, y] and Var[X | x, y], as means over the particles of each cell.
+
+    Each row of ``x`` holds one cell's particles. The results go into ``summary``.
+    """
+    deviations = x - x[:, :1]  # They keep their digits, even where the particles coincide.
+    shift = deviations.mean(dim=1).double()
+    summary[MEAN] = x[:, 0] + shift
+    summary[VARIANCE] = (deviations.square_().mean(dim=1) - shift**2).relu()
+
+
 class Particles(ABC):
     """Rows of particles, each row in one cell, of a box whose ``width`` is scaled to 1.
 
@@ -90,14 +101,6 @@ class Particles(ABC):
     @abstractmethod
     def _move(self, x: Tensor, summary: Tensor, gradient: Tensor, sigma: Tensor, dt: float) -> None:
         """Update ``x`` and ``summary`` in place."""
-
-
-def summarise(x: Tensor, summary: Tensor) -> None:
-    """Write the mean and the variance of each row of ``x`` into ``summary``."""
-    centre = x[:, :1]  # Deviations keep their digits, even where the particles coincide.
-    shift = (x - centre).mean(dim=1).double()
-    summary[MEAN] = centre[:, 0] + shift
-    summary[VARIANCE] = ((x - centre).square_().mean(dim=1) - shift**2).relu()
 
 
 def particles_at(

@@ -17,8 +17,9 @@ from graphon_mv.stepping.clock import MOST_STEPS, steps_between
 
 #: The usual constants of a step controller: it aims below the limit, and changes dt by degrees.
 _SAFETY, _MOST_GROWTH, _MOST_SHRINKING = 0.8, 1.5, 0.2
-#: Steps between two reviews, and between two saved states. Either costs about as much as a step.
-_STEPS_BETWEEN_REVIEWS = 32
+#: The most steps between two saved states, and between two reviews of stability. A save costs
+#: up to half a step and a review about five, so each adds a few percent to a run.
+_STEPS_BETWEEN_SAVES, _STEPS_BETWEEN_REVIEWS = 32, 128
 #: Steps between two looks for rest. It is odd, since particles beside a kink go to and fro.
 _STEPS_BETWEEN_LOOKS = 3
 #: The most steps that a run takes of its own accord: a few minutes even with few particles.
@@ -90,7 +91,7 @@ class StepController:
             self._careful_until = stop
             return
         # Entrywise steps fail more often, and cost far more than saving does.
-        is_due = self._table is not None or self.taken >= self._saved[0] + _STEPS_BETWEEN_REVIEWS
+        is_due = self._table is not None or self.taken >= self._saved[0] + _STEPS_BETWEEN_SAVES
         if is_due or start <= self._careful_until:
             system.save()
             self._saved = self.taken, len(self.grid.ends)

@@ -180,6 +180,8 @@ class ParticleSystem:
         from X to X*, with slope -λ. The rule then moves X by the drift
         b(X) + (b(X*) - b(X))/(2 + λ·dt). Heun's method leaves out λ·dt: it is unstable in a steep
         well, and it stalls wherever b(X*) = -b(X), as beside a kink or a wall.
+
+        The result is `Step.prediction`.
         """
         if not self.field.entrywise:
             particles.advance(partials, sigma, dt)

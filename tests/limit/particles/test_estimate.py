@@ -1,0 +1,54 @@
+"""The tolerance and the reported errors cover everything that is returned."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import graphon_mv as gmv
+
+
+@pytest.mark.parametrize(("stiffness", "sigma", "time"), [(5, 0.5, 2), (40, 1, 0.02)])
+def test_the_variance_and_the_objective_are_right_where_gamma_shows_nothing(stiffness, sigma, time):
+    """Ornstein-Uhlenbeck from its centre: Γ is 0 with any steps."""
+    well = gmv.entrywise(lambda x: stiffness * x**2)
+    problem = gmv.Problem(well, 0, sigma=sigma, box=(-1, 1))
+    limit = gmv.simulate_limit(problem, time, observe={"fourth": gmv.entrywise(4)}, rng=0)
+    variance = sigma**2 / (4 * stiffness) * -math.expm1(-4 * stiffness * time)
+    assert abs(limit.variance.item() ** 0.5 - variance**0.5) < limit.attrs["tolerance"]
+    for name, exact in ("objective", stiffness * variance), ("fourth", 3 * variance**2):
+        error = limit[f"{name}_error"].item()
+        assert abs(limit[name].item() - exact) < 4 * error < 0.1 * exact
+
+
+def test_a_density_is_held_to_the_tolerance():
+    problem = gmv.Problem(0 * gmv.edge(), 0.5, sigma=0.05, box=(0, 1))
+    limit = gmv.simulate_limit(problem, 1, density=16, tolerance=3e-4, rng=0)
+    exact = np.diff(stats.norm.cdf(np.linspace(0, 1, 17), 0.5, 0.05))
+    error = np.sqrt(((limit.density.values.ravel() / 16 - exact) ** 2).mean())
+    assert error < min(3e-4, 3 * limit.attrs["estimated_error"])
+    plain = gmv.simulate_limit(problem, 1, tolerance=3e-4, rng=0)
+    assert limit.attrs["particles"] > plain.attrs["particles"]
+
+
+def test_local_times_are_held_to_the_tolerance():
+    """Γ has long forgotten how it left the wall, and the local time has not."""
+    problem = gmv.Problem(4 * (gmv.entrywise(2) - 0.2 * gmv.edge()), 0, sigma=0.4, box=(0, 1))
+    limit = gmv.simulate_limit(problem, 1.5, rng=0)
+    exact = gmv.solve_fokker_planck(problem, 1.5, tolerance=1e-5)
+    error = abs(limit.local_time_lo - exact.local_time_lo).item()
+    assert error < min(1e-3, 3 * limit.attrs["estimated_error"])
+
+
+def test_a_rare_value_of_the_start_is_drawn():
+    problem = gmv.Problem(0 * gmv.edge(), gmv.Bernoulli(1e-4), sigma=0, box=(0, 1))
+    limit = gmv.simulate_limit(problem, 1, rng=0)
+    assert limit.variance.item() ** 0.5 == pytest.approx(0.01, abs=1e-3)
+
+
+def test_a_wall_rule_of_low_order_knows_its_error():
+    problem = gmv.Problem(0 * gmv.edge(), 0, sigma=0.1, box=(0, 1))
+    limit = gmv.simulate_limit(problem, 1, scheme="projection", tolerance=4e-3, rng=0)
+    error = abs(limit.gamma.item() - 0.1 * math.sqrt(2 / math.pi))
+    assert error / 1.5 < limit.attrs["step_error"] < 1.5 * error < 1.5 * 4e-3
