@@ -8,10 +8,13 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
-from graphon_mv.native.compiling import compiled
+from graphon_mv.native.compiling import compiled, inlined
 
 #: Equal parts of the box. A well that is narrower than one of them can go unseen.
 _PARTS = 8192
+#: The largest λ·dt in a well of stiffness λ. The trapezoidal rule hardly damps a far longer step.
+#: Two halvings bring this to 4, where a displacement falls to a third in each step.
+_STIFFEST = 16
 #: Particles cross a barrier of height h·σ² at e^(-2h) times their well's own rate. Below the first
 #: height that is a common event, and above the second it does not happen in 10⁵ relaxation times.
 _LOW_BARRIER, _HIGH_BARRIER = 2, 12
@@ -27,18 +30,19 @@ class SlopeTable:
         self._variations = np.abs(np.diff(self.slopes, prepend=self.slopes[:, :1])).cumsum(axis=1)
 
     def examine(
-        self, partials: Array, way: list[Array], dt: float, allowance: float
+        self, partials: Array, way: list[Array], dt: float, noise: float, slip: float
     ) -> tuple[float, Array]:
-        """Compare the drift's variation along each particle's way with the length of its move.
+        """The worst ratio of a particle's error to what is allowed, and the largest |φₖ′| felt.
 
-        ``way`` holds X at the start, its prediction, the drift's change between them, and X at
-        the end, each of shape (cells, particles). The result is the largest ratio of the variation
-        times ``dt`` to the move plus ``allowance``, and the largest |φₖ′| that a particle feels.
+        ``way`` holds a `Prediction` and X at the step's end, each of shape (cells, particles).
+        A particle passes if the drift's variation along its way, times ``dt``, is less than its
+        move plus ``noise`` and ``slip``. A well that could stop it varies the drift by more.
+        In a steep well it also passes if it moved less than ``slip``, and the drift where it
+        landed is on the straight line that the step assumed.
         """
         sizes, (lo, hi) = np.zeros(len(self.slopes)), self._box
-        entries, forces = np.array(way, dtype=np.float64), partials.copy()
-        table = self.slopes, self._variations, lo, _PARTS / (hi - lo)
-        return dt * _worst_variation(entries, forces, allowance, sizes, *table), sizes
+        given = np.array(way, dtype=np.float64), partials.copy(), dt, noise, slip, sizes
+        return _worst_ratio(*given, self.slopes, self._variations, lo, _PARTS / (hi - lo)), sizes
 
     def has_rare_crossings(self, partials: Tensor, sigma: float) -> bool:
         """Whether, at ``partials`` of shape (features, cells), some cell has a slow barrier."""
@@ -57,30 +61,53 @@ class SlopeTable:
 
 
 @compiled
-def _worst_variation(
+def _worst_ratio(
     way: Array,
     partials: Array,
-    allowance: float,
+    dt: float,
+    noise: float,
+    slip: float,
     sizes: Array,
     slopes: Array,
     variations: Array,
     lo: float,
     parts_per_unit: float,
 ) -> float:
-    worst, last = 0.0, slopes.shape[1] - 1
+    worst = 0.0
     for cell in range(way.shape[1]):
         for i in range(way.shape[2]):
-            start, ahead, end = way[0, cell, i], way[1, cell, i], way[3, cell, i]
-            left = (min(start, ahead, end) - lo) * parts_per_unit
-            right = (max(start, ahead, end) - lo) * parts_per_unit
-            if not right >= left:
+            start, ahead, change = way[0, cell, i], way[1, cell, i], way[2, cell, i]
+            end = way[3, cell, i]
+            if not abs(start + ahead + change + end) < math.inf:
                 return math.nan
-            a, b = min(max(int(left), 0), last), min(max(int(right) + 1, 0), last)
-            variation = abs(way[2, cell, i])
+            a = _part((min(start, ahead, end) - lo) * parts_per_unit)
+            b = _part((max(start, ahead, end) - lo) * parts_per_unit) + 1
+            unseen, move = 0.0, abs(end - start)
             for k in range(len(slopes)):
                 # The two ends tell all about a monotone φₖ′. This is what they miss of another.
-                unseen = variations[k, b] - variations[k, a] - abs(slopes[k, b] - slopes[k, a])
-                variation += abs(partials[k, cell]) * unseen
+                turns = variations[k, b] - variations[k, a] - abs(slopes[k, b] - slopes[k, a])
+                unseen += abs(partials[k, cell]) * turns
                 sizes[k] = max(sizes[k], abs(slopes[k, a]))
-            worst = max(worst, variation / (abs(end - start) + allowance))
+            ratio = dt * (abs(change) + unseen) / (move + noise + slip)
+            if ratio > worst and change * (ahead - start) > 0:
+                rate = change / (ahead - start)
+                off_line = -rate * (end - start)
+                for k in range(len(slopes)):
+                    before = _interpolated(slopes[k], (start - lo) * parts_per_unit)
+                    after = _interpolated(slopes[k], (end - lo) * parts_per_unit)
+                    off_line += partials[k, cell] * (after - before)
+                slipped = max(move, dt * (abs(off_line) + unseen))
+                ratio = min(ratio, max(slipped / slip, rate * dt / _STIFFEST))
+            worst = max(worst, ratio)
     return worst
+
+
+@inlined
+def _part(place: float) -> int:
+    return min(max(int(place), 0), _PARTS - 1)
+
+
+@inlined
+def _interpolated(values: Array, place: float) -> float:
+    k = _part(place)
+    return values[k] + (place - k) * (values[k + 1] - values[k])

@@ -13,9 +13,10 @@ from graphon_mv.checks import Seed
 from graphon_mv.limit.labels.averaging import start_on
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.system import ParticleSystem, Setup, Step, stratified_start
+from graphon_mv.limit.particles.trapezoid import Prediction
 from graphon_mv.problem import Problem, require_problem
-from graphon_mv.tensors import plain_torch
 from graphon_mv.stepping.particle_step import summarise
+from graphon_mv.tensors import plain_torch
 
 
 class FoldedSDE:
@@ -97,14 +98,14 @@ class _OneStep(FoldedSDE):
 class FoldedSystem(ParticleSystem):
     """Replicas of the particle system, stepped by ``torchsde.sdeint`` with Euler's method."""
 
-    has_local_times = False
+    has_local_times = has_implicit_steps = False
     most_work = 2e10
 
     def __init__(self, setup: Setup, particles: int, rng: np.random.Generator) -> None:
         super().__init__(setup, particles, rng)
         self._rng = rng
 
-    def step_to(self, end: float) -> Step:
+    def step_to(self, end: float, implicit: bool = False) -> Step:
         import torchsde
 
         # Y may start again from X at every step, since fold(Y) is a Markov process.
@@ -118,7 +119,8 @@ class FoldedSystem(ParticleSystem):
         x = sde.values(torchsde.sdeint(sde, y, ts, bm=bm, method="euler", dt=2 * dt)[-1])
         prediction = None
         if self.field.entrywise:
-            prediction = y, x, self._gradient(self.partials, x) - self._gradient(self.partials, y)
+            before, after = (self.field.drift(self.partials.flatten(1), z) for z in (y, x))
+            prediction = Prediction(y, x, before - after)
         self.particles.x = self.to_unit(x)
         summarise(self.particles.x, self.particles.summary)
         self.last = Step(dt, self.moments, self.partials, self.partials, sigma, prediction)

@@ -52,12 +52,16 @@ class Landing:
         assumed, ratio = _on_host(step.assumed), 0.0
         if self._table is not None and step.prediction is not None:
             way = [_on_host(x[self._witnesses]) for x in (*step.prediction, system.values)]
-            ratio, self._slopes = self._table.examine(assumed[:, 0], way, dt, noise + slip)
+            ratio, self._slopes = self._table.examine(assumed[:, 0], way, dt, noise, slip)
         defect = _defect(assumed, *partials, 0.5, self._slopes)
         self.move = _largest_move(*moments)
         if not math.isfinite(ratio + defect + self.move):
             return math.nan
-        if self.move > _SPACING * self._width + jitter:
+        if step.is_solved is not None:
+            # A chord leaves the surface that a stiff penalty holds, so moves stay short instead.
+            ratio = max(ratio, self.move / (2 * _SPACING * self._width + jitter))
+            ratio = ratio if step.is_solved else max(ratio, 4)
+        elif self.move > _SPACING * self._width + jitter:
             defect = max(defect, self._defect_on_the_way(step, partials))
         error = defect * dt
         if self._sigma_reads_gamma:

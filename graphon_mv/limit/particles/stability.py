@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from torch import Tensor
 
 from graphon_mv.errors import UnstableStateError
 from graphon_mv.limit.linearisation import Linearisation
@@ -13,24 +14,52 @@ from graphon_mv.stepping.particle_loop import VARIANCE
 _STABLE = 0.8
 #: Particles of a cell that stand for its law in the stiffness.
 _TYPICAL = 8
+#: One for each of a few penalties, and enough more to find the extremes of the other rates.
+_ARNOLDI_ITERATIONS = 10
 
 
 class StableStep:
-    """The longest stable step, by a power iteration that goes on from one call to the next."""
+    """The longest step that the mean field allows. Its power iteration goes on between calls."""
 
     def __init__(self, system: ParticleSystem) -> None:
         self._system = system
         direction = np.random.default_rng(0).uniform(0, 1, (system.shape[1], 1))
         self._direction = system.moments.new_tensor(direction)
 
-    def __call__(self, iterations: int) -> float:
-        """At the present state of the first replica."""
+    def explicit(self, iterations: int) -> float:
+        """For extrapolated forces, at the present state of the first replica."""
+        linearised, typical = self._linearised(exact=False)
+        rate, self._direction = linearised.stiffness(typical, self._direction, iterations)
+        return _STABLE / rate if rate else math.inf
+
+    def implicit(self) -> float:
+        """For implicit steps. They are always stable, so a long one would damp a growing mode.
+
+        The fastest growth is the largest Ritz value from Arnoldi's iteration.
+        """
+        linearised, typical = self._linearised(exact=True)
+        shape = len(typical), typical.shape[1] if self._system.field.entrywise else 1
+        vector = np.random.default_rng(0).normal(size=math.prod(shape))
+        basis, images = np.empty((0, len(vector))), []
+        while len(basis) < _ARNOLDI_ITERATIONS:
+            size = np.linalg.norm(vector)
+            for _ in range(2):  # Stiffness leaves too much rounding for one pass.
+                vector = vector - (basis @ vector) @ basis
+            if not np.linalg.norm(vector) > 1e-12 * size:
+                break
+            basis = np.vstack([basis, vector / np.linalg.norm(vector)])
+            direction = typical.new_tensor(basis[-1]).view(shape)
+            rate, image = linearised.stiffness(typical, direction, 1)
+            images.append(vector := rate * image.cpu().numpy().ravel())
+        growth = np.linalg.eigvals(basis @ np.transpose(images)).real.max()
+        return float(_STABLE / growth) if growth > 0 else math.inf
+
+    def _linearised(self, exact: bool) -> tuple[Linearisation, Tensor]:
         system, field = self._system, self._system.field
         _, cells, particles = system.shape
         typical = system.values[:cells, :: -(-particles // _TYPICAL)].double()
-        linearised = Linearisation(field.problem, field.partials, system.moments[:, 0])
-        rate, self._direction = linearised.stiffness(typical, self._direction, iterations)
-        return _STABLE / rate if rate else math.inf
+        moments = system.moments[:, 0]
+        return Linearisation(field.problem, field.partials, moments, exact=exact), typical
 
 
 def refuse_split_replicas(system: ParticleSystem) -> None:

@@ -22,6 +22,9 @@ _SAFETY, _MOST_GROWTH, _MOST_SHRINKING = 0.8, 1.5, 0.2
 _STEPS_BETWEEN_SAVES, _STEPS_BETWEEN_REVIEWS = 32, 128
 #: Steps between two looks for rest. It is odd, since particles beside a kink go to and fro.
 _STEPS_BETWEEN_LOOKS = 3
+#: An implicit step costs about ten others, and a run needs some hundreds of them. So it pays only
+#: if it may be this many times as long, and if this many explicit steps would be left.
+_GAIN, _MOST_EXPLICIT_STEPS = 16, 3000
 #: The most steps that a run takes of its own accord: a few minutes even with few particles.
 MOST_CHOSEN_STEPS = 2_000_000
 #: Steps that a run is given to come to rest, before it is refused for those that lie ahead.
@@ -34,10 +37,12 @@ class Grid:
 
     ends: list[float] = field(default_factory=list)
     lengths: list[float] = field(default_factory=list)
+    #: The time from which steps are implicit in the mean field.
+    implicit_from: float = math.inf
 
     def halved(self) -> "Grid":
         """The same stretches, with steps of half the length."""
-        return Grid(self.ends, [length / 2 for length in self.lengths])
+        return Grid(self.ends, [length / 2 for length in self.lengths], self.implicit_from)
 
 
 class StepController:
@@ -72,6 +77,8 @@ class StepController:
         self._may_rest = not isinstance(steps, float) and system.tagged is None
         self._rest: RestWatch | None = None
         self.grid, self.taken, self.rest_error = Grid(), 0, 0.0
+        if isinstance(steps, Grid):
+            self.grid.implicit_from = steps.implicit_from
         # The longest steps that the last landing, stability and the wall rule allow.
         self._accurate = self._stable = self._quiet = math.inf
         # Up to this time the state is saved before every step.
@@ -88,11 +95,12 @@ class StepController:
         if self._rest is not None and self._rest.error is not None:
             self._rest.skip_to(stop)
             self._record(max(self.grid.lengths[-2:]))
-            self._careful_until = stop
+            self._careful_until = max(self._careful_until, stop)
             return
-        # Entrywise steps fail more often, and cost far more than saving does.
-        is_due = self._table is not None or self.taken >= self._saved[0] + _STEPS_BETWEEN_SAVES
-        if is_due or start <= self._careful_until:
+        # Entrywise and implicit steps fail more often, and cost far more than saving does.
+        is_dear = self._table is not None or start >= self.grid.implicit_from
+        is_due = self.taken >= self._saved[0] + _STEPS_BETWEEN_SAVES
+        if is_dear or is_due or start <= self._careful_until:
             system.save()
             self._saved = self.taken, len(self.grid.ends)
         if self._stands(self._next_time(start, stop)):
@@ -125,7 +133,8 @@ class StepController:
 
     def _stands(self, end: float) -> bool:
         """Take a step to ``end`` and judge it. If it fails, go back."""
-        system, step = self._system, self._system.step_to(end)
+        system = self._system
+        step = system.step_to(end, implicit=system.time >= self.grid.implicit_from)
         if self._sigma_varies:
             self._note_sigma(step.sigma)
         ratio = self._landing.error_ratio(step, self._sigma)
@@ -170,9 +179,28 @@ class StepController:
             self._refuse_endless()
 
     def _review(self, iterations: int) -> None:
-        if not isinstance(self._steps, Grid):  # A grid comes from a run that kept its steps stable.
-            self._stable = self._stable_step(iterations)
-        self._moved, self._review_time = 0.0, self._system.time + 8 * self._stable
+        now = self._system.time
+        if isinstance(self._steps, Grid):
+            pass  # It comes from a run that kept its steps stable.
+        elif now >= self.grid.implicit_from:
+            self._stable = self._stable_step.implicit()
+        else:
+            stable = self._stable = self._stable_step.explicit(iterations)
+            if self._is_stiff() and (longest := self._stable_step.implicit()) > _GAIN * stable:
+                self.grid.implicit_from, self._stable, self._accurate = now, longest, 2 * stable
+        self._moved, self._review_time = 0.0, now + 8 * self._stable
+
+    def _is_stiff(self) -> bool:
+        """Whether stability alone holds the steps far back, for long enough to go implicit."""
+        steps, stable = self._steps, self._stable
+        others = min(steps if isinstance(steps, float) else math.inf, self._quiet)
+        return (
+            self._system.has_implicit_steps
+            and self.taken >= 32  # The stiff part of the start has relaxed by then.
+            and self._horizon - self._system.time > _MOST_EXPLICIT_STEPS * stable
+            and self._accurate > stable
+            and others > _GAIN * stable
+        )
 
     def _look_for_rest(self) -> None:
         system, until = self._system, min(self._break, self._horizon)

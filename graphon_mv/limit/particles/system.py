@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.entrywise import SlopeTable
+from graphon_mv.limit.particles.implicit import solve_forces
 from graphon_mv.limit.particles.kinks import Kink
+from graphon_mv.limit.particles.trapezoid import Prediction, trapezoid
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import Feature
 from graphon_mv.stepping.particle_loop import MEAN, VARIANCE
@@ -51,9 +54,9 @@ class Step(NamedTuple):
     #: The DₖF and the σ that moved the particles.
     assumed: Tensor
     sigma: Tensor
-    #: With entrywise terms: X at the start, the predicted X at the end, and the drift's change
-    #: between the two. X is in the box's units.
-    prediction: tuple[Tensor, Tensor, Tensor] | None
+    prediction: Prediction | None
+    #: For an implicit step, whether its equation was solved.
+    is_solved: bool | None = None
 
 
 class ParticleSystem:
@@ -71,7 +74,8 @@ class ParticleSystem:
         Single particles that feel the replicas' mean field, and do not act on it.
     """
 
-    has_local_times = True
+    partials: Tensor
+    has_local_times = has_implicit_steps = True
     #: The most particle steps in a run whose size the engine chose: about ten minutes' work.
     most_work = 5e11
 
@@ -81,7 +85,6 @@ class ParticleSystem:
         self.shape = setup.replicas, self.field.cells.count, particles
         box = self.field.problem.box
         self._lo, self._hi = torch.tensor(box, dtype=torch.float64, device=self.field.device)
-        self._two = self._lo.new_tensor(2)
         self._walls = {dtype: inner_walls(box, dtype) for dtype in (torch.float32, torch.float64)}
         for_start, for_noise, for_tags = rng.spawn(3)
         start = torch.from_numpy(stratified_start(self.field, self.shape, for_start))
@@ -122,31 +125,44 @@ class ParticleSystem:
             return self.moments[self.field.features.index(feature)]
         return feature(self.to_box(self.particles.x)).view(self.shape).mean(-1)
 
-    def step_to(self, end: float) -> Step:
+    def step_to(self, end: float, implicit: bool = False) -> Step:
         """Take a step that crosses no break of σ. It is of second order in time."""
-        dt = end - self.time
-        partials, sigma = self._at_mid_step(end)
-        prediction = self._advance(self.particles, self.values, partials, sigma, dt)
+        dt, last = end - self.time, self.last
+        if implicit and last is not None:
+            weight = (dt + last.dt) / (2 * dt + last.dt)
+            sigma = self._sigma_at_mid_step(end, last.moments, -dt / (2 * last.dt))
+            landing = partial(self._landing, sigma, dt)
+            given = last.assumed, weight, dt, self.particles.x.dtype
+            partials, is_solved = solve_forces(self.field, landing, *given)
+        else:
+            (partials, sigma), is_solved = self._at_mid_step(end), None
+        gradient, prediction = self._mean_gradient(self.particles, self.values, partials, sigma, dt)
+        self.particles.advance(gradient, sigma, dt)
         if self.tagged is not None:
-            felt = partials.mean(1)[:, self._tag_cells], sigma.mean(0)[self._tag_cells]
-            self._advance(self.tagged, self._in_box(self.tagged.x), *felt, dt)
-        self.last = Step(dt, self.moments, self.partials, partials, sigma, prediction)
+            felt, level = partials.mean(1)[:, self._tag_cells], sigma.mean(0)[self._tag_cells]
+            values = self._in_box(self.tagged.x)
+            own = self._mean_gradient(self.tagged, values, felt, level, dt)[0]
+            self.tagged.advance(own, level, dt)
+        self.last = Step(dt, self.moments, self.partials, partials, sigma, prediction, is_solved)
         self.time = end
         self._take_stock()
+        if implicit and last is not None:
+            # DₖF(M) would multiply the solver's last error by the stiffness.
+            self.partials = last.assumed.lerp(partials, 1 / weight)
         return self.last
 
     def save(self) -> None:
         """Keep the present state for `restore`."""
-        self._saved = self.time, self.last
+        self._saved = self.time, self.last, self.partials
         for group in self._groups:
             group.save()
 
     def restore(self) -> None:
         """Go back to the last `save`."""
-        self.time, self.last = self._saved
         for group in self._groups:
             group.restore()
         self._take_stock()
+        self.time, self.last, self.partials = self._saved
 
     def sigma_until(self, end: float, gamma: Tensor) -> Tensor:
         """The root mean square of σ(t, ``gamma``) from now to ``end``."""
@@ -159,53 +175,38 @@ class ParticleSystem:
 
     def _at_mid_step(self, end: float) -> tuple[Tensor, Tensor]:
         """DₖF and σ half a step ahead: extrapolated from the last step, or else by a trial step."""
-        dt, gamma, last = end - self.time, self.moments[0], self.last
+        dt, last = end - self.time, self.last
         if last is not None and dt <= _LONGEST_EXTRAPOLATION * last.dt:
             moments, partials, weight = last.moments, last.partials, -dt / (2 * last.dt)
         else:
-            gradient = self._gradient(self.partials, self.values)
-            x, summary = self.particles.predict(gradient, self.sigma_until(end, gamma), dt)
-            moments = self._moments(summary[MEAN].view_as(self._means), self._entries(x))
+            moments = self._landing(self.sigma_until(end, self.moments[0]), dt, self.partials)
             partials, weight = self.field.partials(moments), 0.5
-        if self.field.problem.diffusion.depends_on_time:
-            gamma = gamma.lerp(moments[0], weight).clamp_(*self.field.problem.box)
-        return self.partials.lerp(partials, weight), self.sigma_until(end, gamma)
+        return self.partials.lerp(partials, weight), self._sigma_at_mid_step(end, moments, weight)
 
-    def _advance(
+    def _sigma_at_mid_step(self, end: float, moments: Tensor, weight: float) -> Tensor:
+        """σ for the Γ that lies at ``weight`` on the line from here to ``moments``."""
+        if not self.field.problem.diffusion.depends_on_time:
+            return self._sigma
+        gamma = self.moments[0].lerp(moments[0], weight).clamp_(*self.field.problem.box)
+        return self.sigma_until(end, gamma)
+
+    def _landing(self, sigma: Tensor, dt: float, partials: Tensor) -> Tensor:
+        """The moments at which a step with these forces would land."""
+        gradient = self._mean_gradient(self.particles, self.values, partials, sigma, dt)[0]
+        x, summary = self.particles.predict(gradient, sigma, dt)
+        return self._moments(summary[MEAN].view_as(self._means), self._entries(x))
+
+    def _mean_gradient(
         self, particles: Particles, values: Tensor, partials: Tensor, sigma: Tensor, dt: float
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
-        """Move ``particles``, by the trapezoidal rule if their drift b depends on X itself.
-
-        That rule is implicit. Euler's step on the same noise predicts X*, and b is taken as linear
-        from X to X*, with slope -λ. The rule then moves X by the drift
-        b(X) + (b(X*) - b(X))/(2 + λ·dt). Heun's method leaves out λ·dt: it is unstable in a steep
-        well, and it stalls wherever b(X*) = -b(X), as beside a kink or a wall.
-
-        The result is `Step.prediction`.
-        """
+    ) -> tuple[Tensor, Prediction | None]:
+        """Minus the drift over a step, for each row or, with entrywise terms, each particle."""
         if not self.field.entrywise:
-            particles.advance(partials, sigma, dt)
-            return None
-        opposite = partials.flatten(1).neg().to(values.dtype)
-        gradient = self.field.drift(opposite, values)
-        ahead = self._in_box(particles.predict(gradient, sigma, dt)[0])
-        change = self.field.drift(opposite, ahead).sub_(gradient)
-        # A negative λ is left out too, since 2 + λ·dt could vanish. The order stays 2.
-        damping = torch.addcdiv(self._two, change, ahead - values, value=dt)
-        used = gradient.addcdiv(change, damping.nan_to_num_().clamp_min_(2))
-        for kink in self._kinks:
-            if found := kink.catch(partials, sigma, dt, values, values - gradient * dt, ahead):
-                caught, ends = found
-                used = torch.where(caught, gradient + (ahead - ends) / dt, used)
-                ahead, change = torch.where(caught, ends, ahead), change.masked_fill_(caught, 0)
-        particles.advance(used, sigma, dt)
-        return values, ahead, change
+            return partials, None
 
-    def _gradient(self, partials: Tensor, values: Tensor) -> Tensor:
-        """Minus the drift, for each row or, with entrywise terms, each particle."""
-        if not self.field.entrywise:
-            return partials
-        return self.field.drift(partials.flatten(1).neg().to(values.dtype), values)
+        def euler(gradient: Tensor) -> Tensor:
+            return self._in_box(particles.predict(gradient, sigma, dt)[0])
+
+        return trapezoid(self.field.drift, self._kinks, euler, values, partials, sigma, dt)
 
     def _entries(self, x: Tensor) -> Tensor:
         """What the features read: ``x`` in the box, or ``x`` as it is if none will read it."""

@@ -94,10 +94,10 @@ def test_replicas_that_split_are_not_averaged(options):
 
 
 def test_a_hopeless_number_of_steps_is_refused(monkeypatch):
+    """The wall rule allows steps of 10⁻⁹, and a path has to be followed through all of them."""
     monkeypatch.setattr("graphon_mv.limit.particles.step_control._PATIENCE", 500)
-    stiff = gmv.Problem(1e6 * (gmv.edge() - 0.5) ** 2, 0.4, sigma=0.25, box=(0, 1))
     with pytest.raises(EngineLimitError, match="more than 2,000,000 steps"):
-        gmv.simulate_limit(stiff, 10, rng=0)
+        gmv.simulate_limit(gmv.Problem(TURAN, 0, sigma=5, box=(0, 1e-3)), 1, paths=1, rng=0)
 
 
 @st.composite
