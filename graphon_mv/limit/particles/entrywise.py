@@ -36,7 +36,8 @@ class SlopeTable:
 
         ``way`` holds a `Prediction` and X at the step's end, each of shape (cells, particles).
         A particle passes if the drift's variation along its way, times ``dt``, is less than its
-        move plus ``noise`` and ``slip``. A well that could stop it varies the drift by more.
+        move plus ``noise`` and ``slip``. A well that could stop it varies the drift by more. The
+        drift's bend, as at a kink, must also carry it less far than ``noise`` and ``slip``.
         In a steep well it also passes if it moved less than ``slip``, and the drift where it
         landed is on the straight line that the step assumed.
         """
@@ -89,13 +90,14 @@ def _worst_ratio(
                 unseen += abs(partials[k, cell]) * turns
                 sizes[k] = max(sizes[k], abs(slopes[k, a]))
             ratio = dt * (abs(change) + unseen) / (move + noise + slip)
+            table = slopes, partials[:, cell], lo, parts_per_unit
+            if dt * abs(change) > worst * (noise + slip):  # Otherwise it cannot bend enough.
+                ends = _gradient(start, *table) + _gradient(ahead, *table)
+                bend = 2 * _gradient((start + ahead) / 2, *table) - ends
+                ratio = max(ratio, dt * min(abs(bend), abs(change)) / (noise + slip))
             if ratio > worst and change * (ahead - start) > 0:
                 rate = change / (ahead - start)
-                off_line = -rate * (end - start)
-                for k in range(len(slopes)):
-                    before = _interpolated(slopes[k], (start - lo) * parts_per_unit)
-                    after = _interpolated(slopes[k], (end - lo) * parts_per_unit)
-                    off_line += partials[k, cell] * (after - before)
+                off_line = _gradient(end, *table) - _gradient(start, *table) - rate * (end - start)
                 slipped = max(move, dt * (abs(off_line) + unseen))
                 ratio = min(ratio, max(slipped / slip, rate * dt / _STIFFEST))
             worst = max(worst, ratio)
@@ -108,6 +110,10 @@ def _part(place: float) -> int:
 
 
 @inlined
-def _interpolated(values: Array, place: float) -> float:
-    k = _part(place)
-    return values[k] + (place - k) * (values[k + 1] - values[k])
+def _gradient(x: float, slopes: Array, partials: Array, lo: float, parts_per_unit: float) -> float:
+    """Σₖ DₖF·φₖ′(x), by linear interpolation."""
+    place, total = (x - lo) * parts_per_unit, 0.0
+    i = _part(place)
+    for k in range(len(slopes)):
+        total += partials[k] * (slopes[k, i] + (place - i) * (slopes[k, i + 1] - slopes[k, i]))
+    return total

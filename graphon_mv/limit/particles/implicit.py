@@ -45,7 +45,7 @@ def solve_forces(
         answers = torch.stack([landing(forces + nudge * unit) - moments for unit in units]) / nudge
         jacobian = _jacobian(field, moments, partials, weight * answers)
         residual = previous.lerp(partials, weight) - forces
-        correction, left = _solve(jacobian, residual, allowed / 1000)
+        correction, left = _solve(jacobian, residual, nudge * 1e-4)
         forces = forces + correction
         if not float(correction.abs().max()) + left > allowed:
             return forces, True

@@ -83,7 +83,9 @@ class _Search:
         return self._levels[-1]
 
     def _estimate(self) -> Estimate:
-        run, order = self._levels[-1], self._runner.setup.rule.order
+        run, setup = self._levels[-1], self._runner.setup
+        # The error of crossing a kink depends on where in a step that falls, so gaps mislead.
+        order = min(setup.rule.order, 1 if setup.kinks else 2)
         return Estimate(run, run.sampling_errors, step_errors(self._levels, order))
 
     def _goal(self) -> float:

@@ -19,7 +19,8 @@ def test_the_variance_and_the_objective_are_right_where_gamma_shows_nothing(stif
     assert abs(limit.variance.item() ** 0.5 - variance**0.5) < limit.attrs["tolerance"]
     for name, exact in ("objective", stiffness * variance), ("fourth", 3 * variance**2):
         error = limit[f"{name}_error"].item()
-        assert abs(limit[name].item() - exact) < 4 * error < 0.1 * exact
+        assert abs(limit[name].item() - exact) < 4 * error
+        assert error < limit.attrs["tolerance"]
 
 
 def test_a_density_is_held_to_the_tolerance():

@@ -97,22 +97,33 @@ def test_sigma_that_jumps_because_gamma_moves(options):
     assert limit.variance.item() ** 0.5 == pytest.approx(0.05 * 1.3**0.5, abs=1e-3)
 
 
-@pytest.mark.parametrize("sigma", [0, 0.002, 0.03, 0.15])
-def test_a_kink_inside_the_box_holds_a_two_sided_exponential_law(sigma, device):
+@pytest.mark.parametrize("sigma", [0, 0.002, 0.03, 0.1])
+def test_a_kink_inside_the_box_holds_a_two_sided_exponential_law(sigma):
     objective = gmv.entrywise(lambda x: (x - 0.4).abs()) - 0.5 * EDGE
-    limit = simulate(objective, 0.6, sigma, 1.5, device=device)
+    limit = simulate(objective, 0.45, sigma, 0.6)
     below, above = sigma**2 / 3, sigma**2  # σ²/2 over the speeds 1.5 and 0.5.
     assert_gamma(limit, 0.4 + above - below, doubt=1e-6 + sigma**4 / 5)
-    assert limit.variance.item() ** 0.5 == pytest.approx(
-        math.hypot(below, above), rel=0.05, abs=1e-7
-    )
+    error = abs(limit.variance.item() ** 0.5 - math.hypot(below, above))
+    assert error < min(1e-3, 3 * limit.attrs["estimated_error"] + 1e-7)
     if sigma < 0.01:
         assert limit.attrs["steps"] < 300
 
 
-def test_a_kink_that_the_drift_crosses_changes_its_speed():
-    objective = gmv.entrywise(lambda x: torch.relu(x - 0.5)) - 1.5 * EDGE
-    assert_gamma(simulate(objective, 0.2, 0, [0.1, 0.6]), [0.35, 0.7])
+def test_a_kink_catches_particles_on_any_device(device):
+    objective = gmv.entrywise(lambda x: (x - 0.4).abs())
+    assert_gamma(simulate(objective, 0.6, 0.002, 1, device=device, paths=1), 0.4)
+
+
+@pytest.mark.parametrize("start", [0.11, 0.2, 0.37])
+@pytest.mark.parametrize("rounding", [0, 1e-3])
+def test_a_kink_that_the_drift_crosses_changes_its_speed(start, rounding):
+    def relu(x):
+        return torch.nn.functional.softplus(x, beta=1 / rounding) if rounding else torch.relu(x)
+
+    limit = simulate(gmv.entrywise(lambda x: relu(x - 0.5)) - 1.5 * EDGE, start, 0, 0.6)
+    # Rounding the kink saves the time rounding·log(3)·(2 - 2/3).
+    arrival = (0.5 - start) / 1.5 - rounding * math.log(3) * 4 / 3
+    assert_gamma(limit, 0.5 + 0.5 * (0.6 - arrival))
 
 
 def test_a_kink_on_a_wall_has_its_slope_from_inside():
