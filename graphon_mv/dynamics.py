@@ -120,8 +120,11 @@ class Diffusion:
         if (level := self.without_graphon(t)) is not None:
             return gamma.new_full((len(gamma), 1, 1), level)
         levels = torch.stack([self.unchecked(t, kernel) for kernel in gamma])
-        _check_level(levels.numpy(force=True), t)
-        return levels
+        if levels.is_cpu:
+            _check_level(levels.numpy(), t)
+            return levels
+        # Reading a GPU's values would stall it. A NaN stops the run at its next check.
+        return levels.where(levels >= 0, torch.nan)
 
     def unchecked(self, t: float, gamma: Tensor) -> Tensor:
         """σ for one kernel, with shape (1, 1) or its own, even if it is negative or not finite."""

@@ -250,7 +250,7 @@ def test_values_on_the_device_are_checked(accelerator):
     with pytest.raises(ValueError, match="not symmetric"):
         gmv.edge()(kernel(accelerator).triu())
     fading = plain("cpu").replace(sigma=lambda t, gamma: gamma.mean() - t)
-    with pytest.raises(ValueError, match="must stay finite and at least 0"):
+    with pytest.raises(ValueError, match="stay finite and at least 0"):
         gmv.pnsgd(fading, 1, step=0.1, device=accelerator, rng=0)
 
 

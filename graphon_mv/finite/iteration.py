@@ -53,12 +53,16 @@ class Iteration:
                         self._gradient(inside(self.w)), scale, t + piece * dt, dt
                     )
                 if (k % period == 0 or k + 1 == iteration) and not self._matrices.stayed_finite():
-                    raise UndefinedError(
-                        f"The gradient turned NaN or infinite by iteration {k} (t = {t:g}).",
-                        "Choose a box on which the objective, and any gradient=, has a derivative.",
-                    )
+                    raise self._undefined(k, t)
             bar.update(stop - self.done)
             self.done = stop
+
+    def _undefined(self, iteration: int, t: float) -> UndefinedError:
+        fault = f"The gradient turned NaN or infinite by iteration {iteration} (t = {t:g})"
+        if self._problem.diffusion.depends_on_graphon and not self.w.is_cpu:
+            fault += ", or sigma did not stay finite and at least 0"
+        remedy = "Choose a box on which the objective, and any gradient=, is differentiable."
+        return UndefinedError(f"{fault}.", remedy)
 
     def _noise_at(self, t: float) -> tuple[int, Tensor]:
         """The pieces into which the wall rule splits a step, and σ·√dt for each."""

@@ -131,7 +131,7 @@ class _OnTensors(Matrices):
             z = scheme.noise.from_uniform(self._uniforms()) if scheme.noisy else scale * 0
         if scheme.rule.uses_spread:
             spread = 2 * scale**2 * exponential(self._uniforms())
-        self._total += (tau * g).triu().sum()
+        self._total += (tau * g).triu().sum() + scale.sum()
         self.w.copy_(pnsgd_step(self.w, g, z, tau, level, self._walls, scheme.rule, spread))
 
     def seek(self, step: int) -> None:
