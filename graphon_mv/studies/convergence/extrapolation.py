@@ -30,6 +30,8 @@ _FREEDOM = 4
 _LEFT_BY_CORRECTION = 0.1
 #: A free term may be this many times the bias at the largest size, which is as good as unbounded.
 _FREE = 30
+#: A size is left out only if that divides the expected square error by this, so noise seldom decides.
+_DROP = 3
 
 _CELLS = Cells(block_widths(None, BLOCKS))
 
@@ -101,12 +103,20 @@ def extrapolate(
             variances,
         )
 
-    terms = _vanishing_terms(sizes, h, means, variances / counts, correction != "none")
-    best = estimate(terms)
+    def without(dropped: int) -> Floor:
+        """The estimate if the smallest sizes do not follow the model. They get no weight."""
+        kept, terms = slice(dropped, None), np.diag(np.full(len(h), 1e4 * (means**2).sum()))
+        noises, corrected = (variances / counts)[kept], correction != "none"
+        terms[kept, kept] = _vanishing_terms(sizes[kept], h[kept], means[kept], noises, corrected)
+        return estimate(terms)
+
+    # Small systems can be in another regime, as when they alone leave an unstable state.
+    options = [without(dropped) for dropped in range(max(len(h) - 2, 1))]
+    best = options[np.argmin([o.expected_error(counts) * _DROP**k for k, o in enumerate(options)])]
     if correction == "known":
         return best, best
     free = np.array([(h / h[-1]) ** p for p in _POWERS[: min(len(h) - 1, 2)]])
-    cautious = estimate(terms + _FREE**2 * (means[-1] @ means[-1]) * free.T @ free)
+    cautious = estimate(best.terms + _FREE**2 * (means[-1] @ means[-1]) * free.T @ free)
     if correction == "fitted":  # That fit has the cautious estimate's noise, in one direction.
         best = best._replace(model_error=math.sqrt(best.model_error**2 + cautious.noise_along))
     return best, cautious
