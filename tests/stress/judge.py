@@ -25,6 +25,8 @@ TOLERANCES = {
     "gradient_flow": 1e-6,
 }
 LABEL_GOAL = 1e-3
+#: A named engine may meet a problem that does not suit it, so it gets this many times less time.
+NAMED_SHARE = 6
 
 
 class OutOfTime(BaseException):
@@ -104,7 +106,7 @@ def _on_function(case, engines, seed, limit):
 def _reference(case, where, limit, **goals):
     began = time.process_time()
     try:
-        with time_limit(2 * limit):
+        with time_limit(limit):
             references = solve(case, where, **goals)
     except (StalledError, OutOfTime):
         references = None
@@ -114,6 +116,7 @@ def _reference(case, where, limit, **goals):
 def _call(case, engine, seed, limit, options):
     options = options | ({"density": case.bins} if case.bins else {})
     options |= {"rng": seed} if engine in ("solve_limit", "simulate_limit") else {}
+    limit /= 1 if engine == "solve_limit" else NAMED_SHARE
     record, result, began = {"engine": engine, "options": options}, None, time.process_time()
     try:
         with time_limit(limit), warnings.catch_warnings(record=True) as caught:
@@ -153,6 +156,10 @@ def _measure(case, result, references, tolerance):
     for other in at_labels:
         gaps["gamma_at"] = other.gaps({"gamma": read("gamma_at", other.places)})["gamma"]
         doubts["gamma_at"] = other.errors["gamma"]
+    # One quantity's estimate can vanish by accident, so each takes the largest. Only the bins'
+    # stays their own, since it can be far larger where a sharp density meets an edge.
+    shared = max(doubts[name] for name in gaps if name != "bins")
+    doubts = {name: max(doubt, shared) for name, doubt in doubts.items()}
     errors = {name: float(np.nan_to_num(gap - doubts[name], nan=1)) for name, gap in gaps.items()}
     worst, doubt = max(errors, key=errors.get), max(doubts[name] for name in gaps)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.special import erf
 
 from stress.function_starts import ripple
 from stress.regenerate import CASES
@@ -36,6 +37,13 @@ def test_its_error_covers_the_distance_from_a_series(method):
     assert max(gaps.values()) < found.error < (2e-7 if method is FixedVolumes else 2e-5)
     pushed = found.values["local_time_lo"] - found.values["local_time_hi"]
     assert 0.2 + 0.7 + pushed.item() == pytest.approx(mean, abs=found.error)
+
+
+def test_a_far_tail_counts_in_the_bins():
+    """From a wall the law is half-normal, and the first edge is 3.7 standard deviations away."""
+    (found,) = solve(constant(Energy(), 0, 0.0068, 100, bins=4), method=MovingVolumes)
+    bins = np.diff(erf(np.linspace(0, 1, 5) / 0.068 / np.sqrt(2)))
+    assert found.gaps({"bins": bins[None, None]})["bins"] < found.errors["bins"] < 2e-5
 
 
 def test_the_two_kinds_of_volumes_agree_at_a_kink():

@@ -11,6 +11,7 @@ and D·p there is the rate of its local time. So a layer at a wall is resolved h
 import numpy as np
 from numba import njit
 from scipy.interpolate import PchipInterpolator
+from scipy.special import ndtr, ndtri
 
 from stress.solver.model import smooth_slope
 
@@ -48,15 +49,15 @@ class MovingVolumes:
         return np.abs(change[:, :-2]) @ self.masses
 
     def below(self, state, edges):
-        """The probability below each of ``edges``. The tails end one gap past the quantiles."""
-        (lo, hi), levels = self.box, np.concatenate([[0], self.levels, [1]])
-        found = (edges > state[:, :1]).astype(float)
-        for row, z in zip(found, state[:, :-2], strict=True):
-            ends = max(lo, 2 * z[0] - z[1]), min(hi, 2 * z[-1] - z[-2])
-            if ((ends[0] < edges) & (edges < ends[1])).any():
-                curve = PchipInterpolator(np.concatenate([ends[:1], z, ends[1:]]), levels)
-                row[:] = curve(edges.clip(*ends))
-        return found
+        """The probability below each of ``edges``, from normal scores that go on linearly."""
+        scores, found = ndtri(self.levels), []
+        for z in state[:, :-2]:
+            slopes = np.diff(scores)[[0, -1]] / np.diff(z)[[0, -1]]
+            within = edges.clip(z[0], z[-1])
+            beyond = (edges - within) * np.where(edges < z[0], *slopes)
+            is_near = (np.abs(beyond) < 9).any()  # Else the tails decide, and they are 0.
+            found.append(ndtr(beyond + (PchipInterpolator(z, scores)(within) if is_near else 0)))
+        return np.array(found)
 
 
 class Points(MovingVolumes):

@@ -112,6 +112,10 @@ def _refine(case, labels, places, kind, goal):
             extrapolated.append(runs[-1] if kind is Points else [_richardson(*p) for p in pairs])
         if level > 1:
             best = _with_errors(extrapolated[-1], extrapolated[-2], kind.floor)
+            if kind is MovingVolumes and case.bins:
+                # A tail past the last quantile converges slowly: errors of twice the gap were seen.
+                for reference in best:
+                    reference.errors["bins"] *= 3
             # Moving volumes converge slowly past this, and no engine is asked for more there.
             if _worst(best) <= max(goal, 2e-5 * (kind is MovingVolumes)):
                 break

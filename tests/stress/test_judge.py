@@ -1,0 +1,37 @@
+"""A quick slice of the stress runs, and faults that the judge must catch."""
+
+import pytest
+
+import graphon_mv as gmv
+from stress.families import ENERGIES, NOISES, draw
+from stress.function_starts import FUNCTION_STARTS
+from stress.judge import has_no_answer, is_understated, is_wrong, judge
+from stress.run import describe, failures
+
+
+def test_the_families_cover_their_kinds_and_ranges():
+    cases, kinds = zip(*map(draw, range(500)), strict=True)
+    names = {maker.__name__ for maker in (*ENERGIES, *FUNCTION_STARTS)} | {*NOISES, "blocks"}
+    assert {kind for some in kinds for kind in some} == names
+    sigmas, horizons = zip(*((case.noise.levels[0], case.times[-1]) for case in cases), strict=True)
+    assert min(sigmas) < 0.0025 < 2.5 < max(sigmas)
+    assert min(horizons) < 0.012 < 170 < max(horizons)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 6, 7, 11, 14, 21, 22, 23, 38])
+def test_a_drawn_problem(seed):
+    for record in judge(seed, limit=600):
+        assert record["outcome"] != "not judged", describe(record)
+        assert not (is_wrong(record) or is_understated(record) or has_no_answer(record)), describe(
+            record
+        )
+
+
+@pytest.mark.parametrize("name", ["gamma", "variance", "local_time_hi", "objective", "density"])
+def test_a_fault_in_anything_returned_fails_the_run(name, monkeypatch):
+    def faulty(*arguments, solve=gmv.solve_limit, **options):
+        result = solve(*arguments, **options)
+        return result.assign({name: result[name] + 0.05})
+
+    monkeypatch.setattr(gmv, "solve_limit", faulty)
+    assert "twice its tolerance" in failures(judge(36, ["solve_limit"]))[0]
