@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from scipy.linalg import expm
 
+from reference import KNOWN
+
 ROOT = Path(__file__).parents[1]
 NAMES = sorted(path.stem for path in (ROOT / "examples").glob("*.py"))
 
@@ -97,8 +99,7 @@ def test_edge_triangle_entropy(main):
 
 def test_entropy_drift(main):
     means = main(n=128, step=1e-3)
-    # These two values are from a separate Galerkin solver.
-    assert means["own_value"] == pytest.approx(0.69807742, abs=2e-6)
+    assert means["own_value"] == pytest.approx(KNOWN["entropy"][1], abs=2e-6)
     assert means["at_mean"] == pytest.approx(0.6707, abs=1e-4)
     allowed = 4.5 * 0.15 / np.sqrt(128 * 129 / 2) + 1e-3  # The entries' spread, and τ.
     assert abs(means["pnsgd"] - means["own_value"]) < allowed

@@ -8,7 +8,7 @@ import torch
 
 import graphon_mv as gmv
 
-from reference import reflected_moments, turan, worst_rms
+from reference import KNOWN, reflected_moments, turan, worst_rms
 
 TWO = gmv.block_model([[0.2, 0.8], [0.8, 0.2]], [3, 7])
 
@@ -56,8 +56,8 @@ def test_labels_fall_in_the_starts_own_blocks_in_the_order_given():
 def test_a_state_at_rest_has_labels_and_observed_values():
     problem = turan(lambda x, y: np.where((x < 0.5) == (y < 0.5), 0.1, 0.9) - 0.05 * x * y)
     rest = gmv.stationary(problem, labels=[0.2, 0.6], observe={"edges": gmv.edge()})
-    np.testing.assert_allclose(rest.gamma_at[0], [0.08007001, 0.95939156], atol=1e-6)
-    assert rest.edges == pytest.approx((0.08007001 + 0.95939156) / 2, abs=1e-6)
+    np.testing.assert_allclose(rest.gamma_at[0], KNOWN["turan_two_blocks_at_rest"][:2], atol=1e-6)
+    assert rest.edges == pytest.approx(np.mean(KNOWN["turan_two_blocks_at_rest"][:2]), abs=1e-6)
 
 
 def test_a_result_passes_its_error_on_to_a_run_that_starts_from_it(tmp_path):

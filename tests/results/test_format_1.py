@@ -13,7 +13,7 @@ from matplotlib import pyplot
 
 import graphon_mv as gmv
 
-from reference import turan
+from reference import KNOWN, turan
 
 FOLDER = Path(__file__).parents[1] / "data/format-1"
 BLOCKS = gmv.StepGraphon([[0.1, 0.9], [0.9, 0.4]], [0.25, 0.75])
@@ -36,9 +36,9 @@ def test_it_opens_whole_and_can_be_saved_again(name, tmp_path):
 @pytest.mark.parametrize("name", ["particles", "fokker_planck", "sweep"])
 def test_a_limit_goes_on(name):
     result = old(name).sel(sigma=0.25, start="flat") if name == "sweep" else old(name)
-    assert result.gamma[-1].item() == pytest.approx(0.56234713, abs=1e-3)
+    assert result.gamma[-1].item() == pytest.approx(KNOWN["turan_constant"][0], abs=1e-3)
     later = gmv.solve_fokker_planck(turan(result), 0.5)
-    assert later.gamma.item() == pytest.approx(0.57110393, abs=1e-3)
+    assert later.gamma.item() == pytest.approx(KNOWN["turan_constant"][1], abs=1e-3)
 
 
 def test_a_flow_goes_on_and_a_state_at_rest_stays():

@@ -6,7 +6,7 @@ import graphon_mv as gmv
 from stress.families import ENERGIES, NOISES, draw
 from stress.function_starts import FUNCTION_STARTS
 from stress.judge import has_no_answer, is_understated, is_wrong, judge
-from stress.run import describe, failures
+from stress.run import failures
 
 
 def test_the_families_cover_their_kinds_and_ranges():
@@ -21,10 +21,8 @@ def test_the_families_cover_their_kinds_and_ranges():
 @pytest.mark.parametrize("seed", [1, 2, 6, 7, 11, 14, 21, 22, 23, 38])
 def test_a_drawn_problem(seed):
     for record in judge(seed, limit=600):
-        assert record["outcome"] != "not judged", describe(record)
-        assert not (is_wrong(record) or is_understated(record) or has_no_answer(record)), describe(
-            record
-        )
+        assert record["outcome"] != "not judged", record
+        assert not any(bad(record) for bad in (is_wrong, is_understated, has_no_answer)), record
 
 
 @pytest.mark.parametrize("name", ["gamma", "variance", "local_time_hi", "objective", "density"])

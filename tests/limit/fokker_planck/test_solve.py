@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import graphon_mv as gmv
 
 from reference import (
+    KNOWN,
     RIPPLE_TIMES,
     reflected_density,
     reflected_moments,
@@ -36,10 +37,10 @@ def entropic(objective, start=0.2):
             [0.5, 1, 1e6],
             [0.354972962, 0.465239851, 1 / np.tanh(2) - 0.5],
         ),
-        (turan(0.5), [0.5, 1], [0.56234713, 0.57110393]),
-        (turan(gmv.Bernoulli(0.5)), [0.5, 1], [0.54065386, 0.55712494]),
-        (turan(TWO_BLOCKS), [1e5], [0.08007001, 0.95939156]),
-        (entropic(gmv.entropy()), [0.25, 2], [0.55230139, 0.69807742]),
+        (turan(0.5), [0.5, 1], KNOWN["turan_constant"]),
+        (turan(gmv.Bernoulli(0.5)), [0.5, 1], KNOWN["turan_bernoulli"]),
+        (turan(TWO_BLOCKS), [1e5], KNOWN["turan_two_blocks_at_rest"][:2]),
+        (entropic(gmv.entropy()), [0.25, 2], KNOWN["entropy"]),
     ],
 )
 def test_reference_values(problem, times, expected):
@@ -59,8 +60,8 @@ def test_the_estimate_covers_the_error_on_the_ripple_workload(tolerance):
     assert error <= result.estimated_error <= (tolerance or 1e-6)
     assert result.estimated_error < 30 * error
     if tolerance is None:
-        edges = np.array([0.49991635, 0.55723430, 0.56896829, 0.56933504])
-        triangles = np.array([0.12530862, 0.17192517, 0.18290798, 0.18374863])
+        edges = np.array(KNOWN["ripple_edges"])
+        triangles = np.array(KNOWN["ripple_triangles"])
         assert result.objective.values == pytest.approx(triangles - edges, abs=1e-6)
 
 

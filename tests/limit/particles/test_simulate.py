@@ -15,6 +15,7 @@ from scipy import stats
 import graphon_mv as gmv
 
 from reference import (
+    KNOWN,
     RIPPLE_TIMES,
     reflected_density,
     reflected_moments,
@@ -57,13 +58,17 @@ def test_constant_drift_matches_the_eigenfunction_series(sampling, device):
 @pytest.mark.parametrize(
     ("problem", "times", "expected"),
     [
-        (turan(0.5), [0.5, 1], [0.56234713, 0.57110393]),
-        (turan(gmv.Bernoulli(0.5)), [0.5, 1], [0.54065386, 0.55712494]),
-        (turan([[0.1, 0.9], [0.9, 0.1]]), 30, [0.08007001, 0.95939156, 0.95939156, 0.08007001]),
+        (turan(0.5), [0.5, 1], KNOWN["turan_constant"]),
+        (turan(gmv.Bernoulli(0.5)), [0.5, 1], KNOWN["turan_bernoulli"]),
+        (
+            turan([[0.1, 0.9], [0.9, 0.1]]),
+            30,
+            np.take(KNOWN["turan_two_blocks_at_rest"], [0, 1, 1, 2]),
+        ),
         (
             gmv.Problem(ENTROPY, 0.2, sigma=0.5, box=(0.01, 0.99)),
             [0.25, 2],
-            [0.55230139, 0.69807742],
+            KNOWN["entropy"],
         ),
     ],
 )
@@ -86,7 +91,9 @@ def test_the_ripple_workload_reaches_its_tolerance_and_knows_its_error(tolerance
     in_gamma = np.hypot(limit.attrs["sampling_error"], limit.attrs["step_error"])
     assert 1 / 1.5 < in_gamma / error < 1.5
     assert error / 1.5 < limit.attrs["estimated_error"] <= limit.attrs["tolerance"]
-    assert limit.objective[-1] == pytest.approx(0.18374863 - 0.56933504, abs=1e-4)
+    assert limit.objective[-1] == pytest.approx(
+        KNOWN["ripple_triangles"][-1] - KNOWN["ripple_edges"][-1], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("sampling", ["lattice", "independent"])

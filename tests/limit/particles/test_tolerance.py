@@ -10,7 +10,7 @@ from scipy import stats
 import graphon_mv as gmv
 from graphon_mv.errors import EngineLimitError
 
-from reference import turan, worst_rms
+from reference import KNOWN, turan, worst_rms
 
 TURAN = gmv.triangle() - gmv.edge()
 PENALTIES = 50 * (gmv.edge() - 0.5) ** 2 + 50 * (gmv.triangle() - 0.1) ** 2
@@ -131,10 +131,10 @@ def test_the_two_engines_agree(problem):
         (
             gmv.Problem(gmv.entropy() - gmv.edge(), 0.2, sigma=0.5, box=(0.01, 0.99)),
             2,
-            0.69807742,
+            KNOWN["entropy"][1],
             0.6707,
         ),
-        (turan(gmv.Bernoulli(0.5)), 0.5, 0.54065386, 0.56234713),
+        (turan(gmv.Bernoulli(0.5)), 0.5, KNOWN["turan_bernoulli"][0], KNOWN["turan_constant"][0]),
     ],
 )
 def test_large_pnsgd_has_the_same_limit(problem, time, right, wrong):

@@ -9,7 +9,7 @@ import xarray as xr
 import graphon_mv as gmv
 from graphon_mv.studies.coupling.study import coupled_paths
 
-from reference import turan
+from reference import KNOWN, turan
 
 TIMES = np.linspace(0, 1, 9)
 
@@ -82,8 +82,8 @@ def test_an_entrywise_term_feels_the_particle():
     problem = gmv.Problem(gmv.entropy() - gmv.edge(), 0.2, sigma=0.5, box=(0.01, 0.99))
     paths = coupled_paths(problem, [0.25, 2], n=100, step=0.02, rng=0)
     early, late = map(upper, paths.particles)
-    assert errors_off(early, 0.55230139) < 4.5
-    assert errors_off(late, 0.69807742) < 4.5 < errors_off(late, 0.6707)
+    assert errors_off(early, KNOWN["entropy"][0]) < 4.5
+    assert errors_off(late, KNOWN["entropy"][1]) < 4.5 < errors_off(late, 0.6707)
 
 
 def test_features_unequal_blocks_and_a_varying_sigma_follow_the_limit():
