@@ -38,7 +38,7 @@ class SlopeTable:
         A particle passes if the drift's variation along its way, times ``dt``, is less than its
         move plus ``noise`` and ``slip``. A well that could stop it varies the drift by more. The
         drift's bend, as at a kink, must also carry it less far than ``noise`` and ``slip``.
-        In a steep well it also passes if it moved less than ``slip``, and the drift where it
+        In a steep well it also passes if it moved less than those two, and the drift where it
         landed is on the straight line that the step assumed.
         """
         sizes, (lo, hi) = np.zeros(len(self.slopes)), self._box
@@ -98,8 +98,8 @@ def _worst_ratio(
             if ratio > worst and change * (ahead - start) > 0:
                 rate = change / (ahead - start)
                 off_line = _gradient(end, *table) - _gradient(start, *table) - rate * (end - start)
-                slipped = max(move, dt * (abs(off_line) + unseen))
-                ratio = min(ratio, max(slipped / slip, rate * dt / _STIFFEST))
+                slipped = max(move / (noise + slip), dt * (abs(off_line) + unseen) / slip)
+                ratio = min(ratio, max(slipped, rate * dt / _STIFFEST))
             worst = max(worst, ratio)
     return worst
 
