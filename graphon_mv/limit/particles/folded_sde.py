@@ -12,7 +12,8 @@ from graphon_mv import checks
 from graphon_mv.checks import Seed
 from graphon_mv.limit.labels.averaging import start_on
 from graphon_mv.limit.mean_field import MeanField
-from graphon_mv.limit.particles.system import ParticleSystem, Setup, Step, stratified_start
+from graphon_mv.limit.particles.start import stratified_start
+from graphon_mv.limit.particles.system import ParticleSystem, Setup, Step
 from graphon_mv.limit.particles.trapezoid import Prediction
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.stepping.particle_step import summarise

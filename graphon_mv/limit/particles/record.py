@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.errors import UndefinedError
 from graphon_mv.limit.particles.system import ParticleSystem
 from graphon_mv.limit.request import Request
 from graphon_mv.stepping.particle_loop import LOCAL_TIME_HI, LOCAL_TIME_LO, VARIANCE
@@ -40,9 +41,16 @@ class Record:
             each["density"] = _histograms(system, bins)
         samples = {name: value.cpu().numpy() for name, value in each.items()}
         fields = {name: sample.mean(axis=0) for name, sample in samples.items()}
+        observed = self._request.observed
         # The first value is that of all replicas pooled, which has the least bias.
-        values = field.values(self._request.observed, lambda f: _after_mean(system.mean_of(f)))
+        values = field.values(observed, lambda f: _after_mean(system.mean_of(f)))
         found = {name: value.cpu().numpy() for name, value in values.items()}
+        for name, value in found.items():
+            if not np.isfinite(value).all():
+                raise UndefinedError(
+                    f"{name} = {observed[name]} is not finite at t = {system.time:g}.",
+                    "Choose a box on which it is.",
+                )
         samples["std"] = np.sqrt(samples.pop("variance"))
         samples |= {name: value[1:] for name, value in found.items()}
         variances = {name: _variance_of_mean(sample) for name, sample in samples.items()}

@@ -32,10 +32,12 @@ class StableStep:
         rate, self._direction = linearised.stiffness(typical, self._direction, iterations)
         return _STABLE / rate if rate else math.inf
 
-    def implicit(self) -> float:
+    def implicit(self, explicit: float | None = None) -> float:
         """For implicit steps. They are always stable, so a long one would damp a growing mode.
 
-        The fastest growth is the largest Ritz value from Arnoldi's iteration.
+        The fastest growth is the largest Ritz value from Arnoldi's iteration. Given the
+        ``explicit`` step, the result is 0 unless this finer difference finds the same stiffness.
+        Otherwise that came from a kink, where Newton's method has nothing to hold on to.
         """
         linearised, typical = self._linearised(exact=True)
         shape = len(typical), typical.shape[1] if self._system.field.entrywise else 1
@@ -51,7 +53,10 @@ class StableStep:
             direction = typical.new_tensor(basis[-1]).view(shape)
             rate, image = linearised.stiffness(typical, direction, 1)
             images.append(vector := rate * image.cpu().numpy().ravel())
-        growth = np.linalg.eigvals(basis @ np.transpose(images)).real.max()
+        rates = np.linalg.eigvals(basis @ np.transpose(images)).real
+        if explicit is not None and not 1 / 2 < -rates.min() * explicit / _STABLE < 2:
+            return 0.0
+        growth = rates.max()
         return float(_STABLE / growth) if growth > 0 else math.inf
 
     def _linearised(self, exact: bool) -> tuple[Linearisation, Tensor]:

@@ -186,7 +186,10 @@ class StepController:
             self._stable = self._stable_step.implicit()
         else:
             stable = self._stable = self._stable_step.explicit(iterations)
-            if self._is_stiff() and (longest := self._stable_step.implicit()) > _GAIN * stable:
+            if (
+                self._is_stiff()
+                and (longest := self._stable_step.implicit(stable)) > _GAIN * stable
+            ):
                 self.grid.implicit_from, self._stable, self._accurate = now, longest, 2 * stable
         self._moved, self._review_time = 0.0, now + 8 * self._stable
 

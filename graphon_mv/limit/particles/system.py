@@ -15,6 +15,7 @@ from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.implicit import solve_forces
 from graphon_mv.limit.particles.kinks import Kink
+from graphon_mv.limit.particles.start import stratified_start
 from graphon_mv.limit.particles.trapezoid import Prediction, trapezoid
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import Feature
@@ -235,21 +236,3 @@ class ParticleSystem:
         values = self.field.start.quantiles(rng.random((len(home), 1)), home)
         start = self.to_unit(torch.tensor(values, device=self.field.device))
         return particles_at(start[None], self.rule, problem.width, False, rng)
-
-
-def stratified_start(
-    field: MeanField, shape: tuple[int, int, int], rng: np.random.Generator
-) -> Array:
-    """Particle k of P at the level (k + u)/P of its cell's law, with u random for each row.
-
-    The result broadcasts to ``shape``, which is (replicas, cells, particles).
-    """
-    replicas, cells, particles = shape
-    values = field.start.atoms(2)[0]
-    if values.shape[1] == 1:
-        return values[None]
-    start = np.empty(shape)
-    for replica in range(replicas):
-        levels = (np.arange(particles) + rng.random((cells, 1))) / particles
-        start[replica] = field.start.quantiles(levels)
-    return start

@@ -8,6 +8,7 @@ from graphon_mv.errors import EngineLimitError, UnstableStateError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.particles.estimate import Estimate, noise_in_size, step_errors
 from graphon_mv.limit.particles.run import Run, Runner
+from graphon_mv.limit.particles.start import enough_for_rare_values
 from graphon_mv.limit.particles.step_control import MOST_CHOSEN_STEPS, Grid
 from graphon_mv.limit.particles.system import Setup
 from graphon_mv.limit.refinement import Refined, refine
@@ -153,19 +154,7 @@ def _pilot_particles(setup: Setup, tolerance: float) -> int:
     # Without noise, particles that start together stay together.
     most = _FEWEST if field.problem.diffusion.is_zero else 1024
     particles = int(np.clip(_PILOT_PARTICLES // (_cost(setup) * rows), _FEWEST, most))
-    if field.start.is_continuous:
-        return particles
-    # A value that no replica draws shows in no error bar, but it can be most of the variance.
-    values, weights = field.start.atoms(1)
-    parts = weights * (values - (weights * values).sum(axis=1, keepdims=True)) ** 2
-    std, allowed = np.sqrt(parts.sum(axis=1).clip(0)), _AIM * tolerance * field.problem.width
-    while particles < 2**30:
-        is_drawn = np.abs(weights).cumsum(axis=1) * particles >= 1
-        is_drawn &= np.abs(weights)[:, ::-1].cumsum(axis=1)[:, ::-1] * particles >= 1
-        if field.cells.norm(std - np.sqrt((parts * is_drawn).sum(axis=1).clip(0))) <= allowed:
-            break
-        particles *= 2
-    return particles
+    return enough_for_rare_values(field, particles, _AIM * tolerance * field.problem.width)
 
 
 def _cost(setup: Setup) -> int:

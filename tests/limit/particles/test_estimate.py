@@ -53,3 +53,9 @@ def test_a_wall_rule_of_low_order_knows_its_error():
     limit = gmv.simulate_limit(problem, 1, scheme="projection", tolerance=4e-3, rng=0)
     error = abs(limit.gamma.item() - 0.1 * math.sqrt(2 / math.pi))
     assert error / 1.5 < limit.attrs["step_error"] < 1.5 * error < 1.5 * 4e-3
+
+
+def test_an_observed_value_that_is_not_a_number_is_refused():
+    problem = gmv.Problem(-gmv.edge(), 0.2, sigma=0.1, box=(0, 1))
+    with pytest.raises(ValueError, match=r"root = .* is not finite at t = 1"):
+        gmv.simulate_limit(problem, 1, observe={"root": (0.7 - gmv.edge()) ** 0.5}, rng=0)

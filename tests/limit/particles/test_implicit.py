@@ -40,3 +40,11 @@ def test_a_penalty_beside_an_entrywise_term():
     limit = gmv.simulate_limit(problem, 0.3, rng=0)
     error = np.sqrt(((limit.gamma.values.ravel() - exact) ** 2).mean())
     assert error < min(1e-3, 3 * limit.attrs["estimated_error"] + 1e-6)
+
+
+def test_a_kink_in_the_mean_field_is_not_taken_for_a_penalty(monkeypatch):
+    monkeypatch.setattr("graphon_mv.limit.particles.system.solve_forces", None)
+    kink = gmv.entrywise(lambda x: (x - 0.4).abs()).at_mean()
+    problem = gmv.Problem(kink - 0.5 * gmv.edge(), 0.45, sigma=0.002, box=(0, 1))
+    limit = gmv.simulate_limit(problem, 2, particles=32, dt=1, rng=0)
+    assert limit.gamma.item() == pytest.approx(0.4, abs=4e-3)
