@@ -323,3 +323,18 @@ def test_a_run_that_turns_non_finite_says_when(device):
     # The edge density rises by 0.5 to the end of the domain, at a speed between 1 and 1.011.
     with pytest.raises(ValueError, match=r"NaN or infinite by t = 0\.(49|50)"):
         gmv.simulate_limit(problem, 1, particles=64, dt=0.01, device=device)
+
+
+@pytest.mark.parametrize(
+    ("objective", "time", "expected"),
+    [
+        (gmv.entrywise(lambda x: (x - 0.4).abs()), 50, 0.4),
+        (1e6 * (gmv.edge() - 0.5) ** 2, 1, 0.5),
+    ],
+    ids=["a kink, then rest", "implicit steps"],
+)
+def test_every_kind_of_step_runs_on_an_accelerator(objective, time, expected, accelerator):
+    problem = gmv.Problem(objective, 0.6, sigma=0.002, box=(0, 1))
+    limit = gmv.simulate_limit(problem, time, particles=32, density=4, device=accelerator, rng=0)
+    assert limit.gamma.item() == pytest.approx(expected, abs=1e-4)
+    assert limit.attrs["steps"] < 400
