@@ -45,7 +45,7 @@ class Flow(Stepper):
         values, self.weights = start or classes.atoms(atoms_for(accuracy), accuracy)
         self._box, self._width = classes.problem.box, classes.problem.width
         self._masses, self._edges = self.weights.abs(), torch.from_numpy(classes.kinks.edges)
-        self._room = Box(classes)
+        self._room, self._was_stopped = Box(classes), torch.tensor(False)
         partials = classes.partials(classes.moments(values, self.weights))
         self._arrive(values, partials, self._room.drift(partials, values))
         #: E L⁻ and E L⁺, of shape (2, classes).
@@ -97,14 +97,16 @@ class Flow(Stepper):
             furthest = free - back
             missed = (room.clamp(furthest) - furthest) * (back * (new - furthest) > 0)
             error = error + missed.abs()
-        self._push = new - room.carry(free)
+        self._free = free
         by_class = (error * self._masses).sum(dim=1)
         size = float(self.classes.norm_from_squares(by_class.square())) / self._width
         return max(size, self.accuracy * self._leap(new) ** 3)
 
     def accept(self, step: float) -> bool:
+        new, free, room = self._next[0], self._free, self._room
+        self.local_times = self.local_times + self._by_wall(new - room.carry(free))
+        self._was_stopped = (new != free) & (new == room.clamp(free))
         self._arrive(*self._next)
-        self.local_times = self.local_times + self._by_wall(self._push)
         return True
 
     def cost(self, implicit: bool) -> float:
@@ -163,15 +165,21 @@ class Flow(Stepper):
         return (change / (above - below)).nan_to_num(0)
 
     def _jacobian(self, step: float) -> Jacobian:
-        moves, x = ~self._is_held(), self._room.inside(self.values)
-        own = step * self._own_slope() * moves
-        if float(own.max()) > 1 / (2 * self.level + 2):
+        # A stiff force on the last step's error may seem to free an atom, which then stays put.
+        moves, x = ~(self._is_held() | self._was_stopped), self._room.inside(self.values)
+        own, repulsion = self._own_slope() * moves, x.new_zeros(len(x))
+        own = torch.where(self.weights == 0, own.clamp(max=0), own)
+        if x.shape[1] == 1:  # The mean field may hold a lone atom on a hilltop, so it judges both.
+            own, repulsion = own.clamp(max=0), own[:, 0].clamp(min=0)
+        if step * float(own.max()) > 1 / (2 * self.level + 2):
             raise StepTooLong
         slopes = [torch.ones_like(x), *(f.slope(x) for f in self.classes.field.entrywise)]
-        answers, scale = -torch.stack(slopes, dim=1), 1 / (1 - GAMMA * own[:, None])
+        answers, scale = -torch.stack(slopes, dim=1), 1 / (1 - GAMMA * step * own[:, None])
         reader = (answers * -(self.weights * moves)[:, None]).mT
         moments = self.classes.moments(self.values, self.weights)
-        return Jacobian(moments, lambda r: r * scale, answers, lambda rows: rows @ reader)
+        return Jacobian(
+            moments, lambda r: r * scale, answers, lambda rows: rows @ reader, repulsion
+        )
 
     def _by_wall(self, push: Tensor) -> Tensor:
         """The means of the parts of a push that come from the lower wall and from the upper."""

@@ -56,6 +56,8 @@ class Jacobian(NamedTuple):
     answers: Tensor
     #: V, from shape (classes, columns, n) to (classes, columns, features).
     read: Callable[[Tensor], Tensor]
+    #: A rate at which each class's Γ drives itself on, and which A leaves out.
+    repulsion: Tensor | float = 0.0
 
 
 def rosenbrock_step(
@@ -73,7 +75,13 @@ def rosenbrock_step(
     ``time_slope`` its partial derivative in t.
     """
     classes, accuracy, level = stepper.classes, stepper.accuracy, stepper.level
-    hessian = Linearisation(classes.problem, classes.partials, jacobian.moments, exact=True)
+    linearised = Linearisation(classes.problem, classes.partials, jacobian.moments, exact=True)
+
+    def hessian(change: Tensor) -> Tensor:
+        forces = linearised(change)
+        forces[0] -= jacobian.repulsion * change[0]
+        return forces
+
     answers = jacobian.solve(jacobian.answers) * (GAMMA * h)
     gains = jacobian.read(answers)
     _refuse_to_damp_growth(hessian, jacobian, answers, gains, 4 * (level + 1))
@@ -101,7 +109,11 @@ def rosenbrock_step(
 
 
 def _refuse_to_damp_growth(
-    hessian: Linearisation, jacobian: Jacobian, answers: Tensor, gains: Tensor, stretch: float
+    hessian: Callable[[Tensor], Tensor],
+    jacobian: Jacobian,
+    answers: Tensor,
+    gains: Tensor,
+    stretch: float,
 ) -> None:
     """Refuse h unless a mode that grows at the rate λ has γhλ < 1/``stretch``.
 
@@ -125,7 +137,7 @@ def _refuse_to_damp_growth(
 class _MomentSystem:
     """δM - gains·F″·δM = b, by Arnoldi's method, whose directions serve every later b too."""
 
-    def __init__(self, hessian: Linearisation, gains: Tensor) -> None:
+    def __init__(self, hessian: Callable[[Tensor], Tensor], gains: Tensor) -> None:
         self._hessian, self._gains = hessian, gains
         #: Rows of orthonormal directions, of their images under F″, and under the whole system.
         self._directions = self._forces = self._images = gains.new_zeros(0, gains[:, 0].numel())

@@ -1,5 +1,7 @@
 """The matrices by which the drift acts on a density's coefficients."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -31,7 +33,7 @@ class Transport:
         moments = [(centre * basis.mass + radius * mean)[:, 0]]
         rates = [torch.column_stack([basis.slopes, basis.mass, 2 * mean]) / -radius]
         for feature in classes.field.entrywise:
-            z, x, at_nodes = self._rule(feature)
+            z, x, at_nodes = self._rule(feature.slope, str(feature))
             tests = torch.column_stack([basis.slopes_at(z).T, torch.ones_like(z), 2 * z])
             moments.append(at_nodes @ feature(x))
             rates.append((at_nodes * (feature.slope(x) / -radius)) @ tests)
@@ -46,11 +48,13 @@ class Transport:
         features = self._classes.field.features
         if feature in features:
             return self.moments[:-2, features.index(feature)]
-        _, x, at_nodes = self._rule(feature)
+        _, x, at_nodes = self._rule(feature, str(feature))
         return at_nodes @ feature(x)
 
-    def _rule(self, feature: Feature) -> tuple[Tensor, Tensor, Tensor]:
-        """Nodes z and x, and the weighted basis there, for φ or φ′ times two basis functions."""
+    def _rule(
+        self, function: Callable[[Tensor], Tensor], name: str
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Nodes z and x, and the weighted basis there, to integrate ``function`` times two ψₖ."""
         box, basis = self._classes.problem.box, self._basis
 
         def x_at(angles: Array) -> Tensor:
@@ -58,8 +62,7 @@ class Transport:
             return torch.from_numpy(x).clamp(*box)
 
         def integrand(angles: Array) -> Array:
-            x = x_at(angles)
-            return (feature.slope(x) + feature(x) / self._radius).numpy() * np.sin(np.pi * angles)
+            return function(x_at(angles)).numpy() * np.sin(np.pi * angles)
 
         # Panels crowd towards the ends of each element as its polynomials' zeros do, and also end
         # wherever the slope does something.
@@ -69,10 +72,9 @@ class Transport:
         edges = np.unique((np.arccos(-np.concatenate(cuts).clip(-1, 1)) / np.pi).round(14))
         size = np.abs(integrand((edges[None, 1:] + edges[:-1]) / 2)).mean()
         if not np.isfinite(size):
-            raise UndefinedError(f"The term {feature} or its slope is not finite on box={box}.")
+            raise UndefinedError(f"The term {name} or its slope is not finite on box={box}.")
         angles, weights = (
-            part[0]
-            for part in adaptive_rule(integrand, 1, edges, self._accuracy * size, str(feature))
+            part[0] for part in adaptive_rule(integrand, 1, edges, self._accuracy * size, name)
         )
         z = torch.from_numpy(-np.cos(np.pi * angles))
         weights = np.pi * weights * np.sin(np.pi * angles)

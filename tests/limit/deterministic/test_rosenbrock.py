@@ -72,10 +72,10 @@ def test_implicit_steps_do_not_hold_a_flow_on_a_saddle():
     objective = PENALTY - 0.5 * gmv.entrywise(2)
     start = [[0.5 + 1e-9, 0.5], [0.5, 0.5 - 1e-9]]
     for term in objective, objective.at_mean():
-        result = gmv.gradient_flow(
-            gmv.Problem(term, start, sigma=0, box=(0, 1)), 23, tolerance=1e-3
-        )
+        problem = gmv.Problem(term, start, sigma=0, box=(0, 1))
+        result = gmv.gradient_flow(problem, 1e4, tolerance=1e-3)
         assert result.gamma.values.ravel() == pytest.approx([1, 0.5, 0.5, 0], abs=1e-3)
+        assert result.attrs["steps"] < 1000
 
 
 def test_a_slow_drift_after_a_fast_one_is_not_taken_for_rest():

@@ -271,3 +271,8 @@ def test_a_steep_well_takes_few_steps_and_ends_in_its_gibbs_law():
     mean = np.average(x, weights=weights * np.exp(-2 * ((x * x - 1) ** 2 - x / 4)))
     assert limit.gamma.item() == pytest.approx(mean, abs=5e-6)
     assert limit.attrs["steps"] < 1000  # An explicit drift would take tens of thousands.
+
+
+def test_an_observed_term_whose_slope_is_infinite_on_the_walls():
+    result = solve(drifting(0, 0.3, 1, (0, 1)), 20, observe={"entropy": gmv.entropy()})
+    assert result.entropy.item() == pytest.approx(-0.5, abs=1e-6)  # That of the uniform law.
