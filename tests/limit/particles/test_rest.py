@@ -34,12 +34,15 @@ def test_rest_ends_where_sigma_changes():
 
 
 def test_a_slow_drift_beside_a_stiff_one_is_followed():
-    """The mean is held at 0.5 within t = 0.1, and the two blocks part at the rate 0.1."""
+    """The mean is held at 50/99.9 within t = 0.1, and the two blocks part at the rate 0.1."""
     objective = 50 * (EDGE - 0.5) ** 2 - 0.05 * gmv.entrywise(2).at_mean()
     start = 0.5 + 1e-4 * np.array([[1, -1], [-1, 1]])
-    limit = gmv.simulate_limit(gmv.Problem(objective, start, sigma=0, box=(0, 1)), 30, rng=0)
-    gap = (limit.gamma[0, 0, 0] - limit.gamma[0, 0, 1]).item()
-    assert gap == pytest.approx(2e-4 * math.exp(3), rel=0.01)
+    problem, exact = gmv.Problem(objective, start, sigma=0, box=(0, 1)), 1e-4 * math.exp(3)
+    for tolerance in None, 1e-5:
+        limit = gmv.simulate_limit(problem, 30, tolerance=tolerance, rng=0)
+        error = abs(limit.gamma[0, 0, 0].item() - 50 / 99.9 - exact)
+        assert error < 2 * limit.attrs["estimated_error"]
+    assert error < 0.01 * exact
 
 
 def test_rare_crossings_of_a_barrier_are_not_taken_for_rest():
