@@ -5,7 +5,7 @@
 Each seed gives a problem, its true limit, and up to four wrong ones: for another σ, another
 coefficient, another clock, and a shift. Each wrong one is scaled to be off by exactly 0.01 RMS at
 its worst time, or by 0.004 at the default sizes. The exit status is 1 if a target is missed.
-The verdict's thresholds were set on the seeds below 100.
+The verdict's thresholds were set on the seeds below 2000.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import graphon_mv as gmv
 from graphon_mv.limit.solve import solve_block_model
 from graphon_mv.studies.common import algorithm
 from graphon_mv.studies.common.interpolation import interpolated
+from graphon_mv.studies.convergence import evidence, study
 from graphon_mv.studies.convergence.default_limit import default_limit
 
 e, t = gmv.edge(), gmv.triangle()
@@ -77,7 +78,7 @@ def draw(seed, default_sizes):
         return gmv.Problem(first + share * second, start, sigma=level, box=box)
 
     def own(n, times, rng):
-        return algorithm.pnsgd(problem, times, n=n, step=1 / n, rng=rng).weights.to_numpy()
+        return gmv.pnsgd(problem, times, n=n, step=1 / n, rng=rng).weights.to_numpy()
 
     problem = model()
     settings |= {
@@ -111,23 +112,28 @@ def draw(seed, default_sizes):
     return problem, times, settings, limits, kind
 
 
-def remembered(pnsgd):
-    """`pnsgd` that keeps its results, since the studies of one seed ask for the same runs."""
-    kept = {}
+def remembered(module, name, key=lambda *_: None):
+    """Make a function that does not see the claim keep its results, for all studies of one seed."""
+    function, kept = getattr(module, name), {}
 
-    def run(problem, times, *, rng, **settings):
-        stream = str(np.random.default_rng(rng).bit_generator.state)
-        key = stream, str(times), str(settings)
-        if key not in kept:
-            kept[key] = pnsgd(problem, times, rng=rng, **settings)
-        return kept[key]
+    def call(*arguments):
+        if key(*arguments) not in kept:
+            kept[key(*arguments)] = function(*arguments)
+        return kept[key(*arguments)]
 
-    return run
+    return mock.patch.object(module, name, call)
 
 
 def studies(seed, default_sizes):
     problem, times, settings, limits, kind = draw(seed, default_sizes)
-    with mock.patch.object(algorithm, "pnsgd", remembered(gmv.pnsgd)):
+    kind_of_algorithm = algorithm.UserAlgorithm if kind == "own" else algorithm.Pnsgd
+    with (
+        remembered(study, "steps_for"),
+        remembered(evidence, "clipping_shift"),
+        remembered(evidence, "rounding_shifts"),
+        remembered(study, "group_task", lambda _, n, group, seed: (n, group)),
+        remembered(kind_of_algorithm, "kernels", lambda _, n, rng: str(rng.bit_generator.seed_seq)),
+    ):
         return kind, {
             name: gmv.convergence_study(problem, times, limit=limit, rng=seed, **settings)
             for name, limit in limits.items()
@@ -136,7 +142,7 @@ def studies(seed, default_sizes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", nargs=2, type=int, default=[1000, 1100])
+    parser.add_argument("--seeds", nargs=2, type=int, default=[2000, 2100])
     parser.add_argument("--default-sizes", action="store_true")
     options, true, wrong, covered = parser.parse_args(), Counter(), Counter(), 0
     for seed in range(*options.seeds):

@@ -1,9 +1,8 @@
-"""A kernel between its nodes, far more cheaply than by solving on finer cells."""
+"""A kernel between its cells' midpoints, far more cheaply than by solving on finer cells."""
 
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
-from graphon_mv.checks import Array
 from graphon_mv.graphons.step import StepGraphon, block_of, block_widths, midpoints
 
 #: Two rows have a jump between them if the slope there is this many times that on either side.
@@ -11,13 +10,12 @@ from graphon_mv.graphons.step import StepGraphon, block_of, block_widths, midpoi
 _JUMP = 4
 
 
-def interpolated(kernel: StepGraphon, size: int, nodes: Array | None = None) -> StepGraphon:
+def interpolated(kernel: StepGraphon, size: int) -> StepGraphon:
     """The bicubic spline through a kernel's values, at the midpoints of ``size`` cells a side.
 
-    The values are taken at ``nodes``, by default the midpoints of the kernel's blocks. A jump
-    between two blocks is kept, with a spline on each side.
+    A jump between two of the kernel's blocks is kept, with a spline on each side.
     """
-    nodes = midpoints(kernel.widths) if nodes is None else nodes
+    nodes = midpoints(kernel.widths)
     labels, values = midpoints(block_widths(None, size)), kernel.values
     if len(nodes) == size and np.allclose(nodes, labels):
         return kernel

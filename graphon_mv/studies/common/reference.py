@@ -33,8 +33,8 @@ class Reference:
     """The claimed limit at each time, with the cut norms by which it may be wrong."""
 
     kernels: list[StepGraphon]
-    #: The labels at which the kernels sample a function; None if they are step graphons.
-    nodes: Array | None
+    #: Whether the kernels are a function's values at their midpoints, and not step graphons.
+    are_samples: bool
     #: The most cells a side to which the kernels are interpolated for a gap; 0 if they are not.
     resolution: int
     solver_error: float
@@ -48,13 +48,12 @@ class Reference:
     def beside(self, n: int) -> Iterator[StepGraphon]:
         """The kernels that the gaps of a matrix of size ``n`` are measured against."""
         size = min(self.resolution, FINEST * n)
-        return (interpolated(k, size, self.nodes) if size > k.size else k for k in self.kernels)
+        return (interpolated(k, size) if size > k.size else k for k in self.kernels)
 
     def at_labels(self, n: int) -> Iterator[StepGraphon]:
         """Γ((i + ½)/n, (j + ½)/n), whose blocks end where those of an n×n matrix do."""
-        if self.nodes is None:
-            return (as_step_graphon(kernel, n) for kernel in self.kernels)
-        return (interpolated(kernel, n, self.nodes) for kernel in self.kernels)
+        read = interpolated if self.are_samples else as_step_graphon
+        return (read(kernel, n) for kernel in self.kernels)
 
 
 def as_reference(problem: Problem, limit: Any, kernels: list[StepGraphon], n: int) -> Reference:
@@ -62,17 +61,15 @@ def as_reference(problem: Problem, limit: Any, kernels: list[StepGraphon], n: in
     attrs, first = limit.attrs if isinstance(limit, xr.Dataset) else {}, kernels[0]
     finest, error = int(attrs.get("interpolated_resolution", 0)), solver_error(problem, limit)
     sampled = problem.initial.widths is None and first.size >= _COARSE
-    nodes = Cells(first.widths).nodes if sampled and first.has_equal_blocks else None
-    counted = attrs.get("label_error", math.inf) <= attrs.get("estimated_error", 0)
-    if sampled and "label_error" in attrs and first.size < n and (counted or nodes is None):
-        # Cells that an engine chose are accurate at their nodes, but too few for a step graphon.
-        nodes, finest = limit["x"].to_numpy(), 2 * n
-        fine = [interpolated(kernel, finest, nodes) for kernel in kernels]
-        return Reference(kernels, nodes, finest, error, label_errors(problem.initial, fine).max())
+    # The error of a result counts its labels only if the engine chose the cells. Those are accurate
+    # at their midpoints, but too few for a step graphon.
+    if sampled and first.size < n and attrs.get("label_error", math.inf) <= error:
+        fine = [interpolated(kernel, 2 * n) for kernel in kernels]
+        return Reference(kernels, True, 2 * n, error, label_errors(problem.initial, fine).max())
     labels = float(label_errors(problem.initial, kernels).max())
     if finest:
         labels = labels * first.size / finest + float(attrs["interpolation_error"])
-    return Reference(kernels, nodes, finest, error, labels)
+    return Reference(kernels, sampled and first.has_equal_blocks, finest, error, labels)
 
 
 def cut_gap(first: StepGraphon, second: StepGraphon) -> float:

@@ -26,11 +26,11 @@ _SHARES = np.array([*itertools.product(2.5 ** np.arange(1.0, -7, -1), repeat=len
 #: The terms are smooth kernels, so their blocks count as only this many independent draws.
 _FREEDOM = 4
 #: How much smaller the term in √h is taken to be after its correction. This and the number above
-#: were set on the seeds below 100 of tests/stress/verdicts.py.
+#: were set on the seeds below 2000 of tests/stress/verdicts.py.
 _LEFT_BY_CORRECTION = 0.1
 #: A free term may be this many times the bias at the largest size, which is as good as unbounded.
 _FREE = 30
-#: A size is left out only if that divides the expected square error by this, so noise seldom decides.
+#: A size is left out only if that divides the expected square error by more than noise would.
 _DROP = 3
 
 _CELLS = Cells(block_widths(None, BLOCKS))

@@ -16,11 +16,13 @@ from graphon_mv.studies.convergence.evidence import Evidence
 from graphon_mv.studies.convergence.extrapolation import Floor
 
 #: In standard errors: for `floor_bound`, for a floor that is shown, and for one that is suspected.
-#: These and the next two were set on the seeds below 100 of tests/stress/verdicts.py.
+#: These and the next three were set on the seeds below 2000 of tests/stress/verdicts.py.
 _BOUND, _CLEAR, _DOUBTFUL = 2, 4, 2.5
 #: The multiples of the extrapolation's expected error that the bound adds, and that a floor must
 #: exceed to be shown.
 _MODEL_IN_BOUND, _MODEL_IN_TEST = 1, 2
+#: The estimate itself must be under this share of the margin, since a bound can just miss a floor.
+_LARGEST_ESTIMATE = 0.4
 #: A smooth error's RMS over 8×8 blocks is up to about this many times its cut norm.
 _RMS_PER_CUT = 3
 #: A gap that falls more slowly than n to this power, half the slowest rate of the theorems, is
@@ -72,7 +74,8 @@ def judge(evidence: Evidence) -> Judgement:
     if too_few:
         reason = f"It takes {_FEWEST_REPLICAS} replicas to tell a bias from noise."
         return Judgement("unresolved", reason, numbers)
-    verdict, reason = _decide(evidence, numbers, float(details.max()))
+    suspicion = max(_z_score(floors, evidence.rounding + known), numbers["floor_z"])
+    verdict, reason = _decide(evidence, numbers, suspicion, float(details.max()))
     # Each look is a chance to err, so an early one must pass its threshold with room to spare.
     is_small = numbers["floor_bound"] <= min(0.7 * margin, gap) and numbers["floor"] <= margin / 4
     settled = is_small or numbers["floor_z"] > 2 * _CLEAR
@@ -108,7 +111,9 @@ def _z_score(floors: list[Floor], allowance: float) -> float:
     return max(floor.z_score(allowance + _MODEL_IN_TEST * floor.model_error) for floor in floors)
 
 
-def _decide(evidence: Evidence, numbers: dict[str, float], detail: float) -> tuple[str, str]:
+def _decide(
+    evidence: Evidence, numbers: dict[str, float], suspicion: float, detail: float
+) -> tuple[str, str]:
     floor, bound, margin, z = (numbers[f"floor{x}"] for x in ("", "_bound", "_margin", "_z"))
     n, gap, (rate, fastest, _) = evidence.sizes[-1], evidence.gaps[-1].mean(), evidence.rate
     score = f"z = {z:.1f}" if math.isfinite(z) else "in runs without noise"
@@ -116,8 +121,8 @@ def _decide(evidence: Evidence, numbers: dict[str, float], detail: float) -> tup
     remedy = "Add replicas or larger sizes." if evidence.is_random else "Add larger sizes."
     if z > _CLEAR:
         return "does not converge", f"A floor of {floor:.2g} stays as n grows, {score} {at_most}."
-    if z > _DOUBTFUL:
-        return "unresolved", f"There may be a floor of {floor:.2g}, {score} {at_most}. {remedy}"
+    if suspicion > _DOUBTFUL or _LARGEST_ESTIMATE * margin < floor <= bound <= margin:
+        return "unresolved", f"There may be a floor of {floor:.2g} {at_most}. {remedy}"
     if bound > margin and detail > margin / 2:
         return "unresolved", (
             f"A bias of {detail:.2g} stays in detail finer than 8x8 blocks {at_most}. The limit is "

@@ -4,10 +4,13 @@ import graphon_mv as gmv
 from graphon_mv.studies.common.interpolation import interpolated
 
 
-def test_gauss_nodes_give_a_smooth_function_back():
-    nodes, weights = np.polynomial.legendre.leggauss(16)
-    x, f = (nodes + 1) / 2, lambda x, y: np.sin(3 * x * y)
-    fine = interpolated(gmv.StepGraphon(f(x[:, None], x), weights / 2), 100, x)
+def test_unequal_cells_give_a_smooth_function_back():
+    def f(x, y):
+        return np.sin(3 * x * y)
+
+    edges = np.linspace(0, 1, 25) ** 1.2
+    x = (edges[1:] + edges[:-1]) / 2
+    fine = interpolated(gmv.StepGraphon(f(x[:, None], x), np.diff(edges)), 100)
     np.testing.assert_allclose(fine.values, gmv.as_step_graphon(f, 100).values, atol=1e-4)
 
 
