@@ -159,7 +159,8 @@ def _measure(case, result, references, tolerance):
     # One quantity's estimate can vanish by accident, so each takes the largest. Only the bins'
     # stays their own, since it can be far larger where a sharp density meets an edge.
     shared = max(doubts[name] for name in gaps if name != "bins")
-    doubts = {name: max(doubt, shared) for name, doubt in doubts.items()}
+    # An estimate is no bound: against a finer solve, errors just above it were seen.
+    doubts = {name: 1.5 * max(doubt, shared) for name, doubt in doubts.items()}
     errors = {name: float(np.nan_to_num(gap - doubts[name], nan=1)) for name, gap in gaps.items()}
     worst, doubt = max(errors, key=errors.get), max(doubts[name] for name in gaps)
 
