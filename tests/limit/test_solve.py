@@ -125,3 +125,10 @@ def test_every_engine_gives_the_ripple_workload_the_same_cells():
     for limit in limits:
         np.testing.assert_array_equal(limit.x, (np.arange(32) + 0.5) / 32)
         assert 1e-5 < limit.attrs["label_error"] < 1e-3
+
+
+def test_a_schedule_for_sigma_needs_no_equal_cells():
+    start = gmv.block_model([[0.5, 0.5], [0.5, 0.5]], [1, 2**0.5])
+    problem = gmv.Problem(gmv.edge(), start, sigma=lambda t, gamma: 0.5, box=(0, 1))
+    exact = reflected_moments(1, 0.5, drift=-1, sigma=0.5, box=(0, 1))[0]
+    np.testing.assert_allclose(gmv.solve_limit(problem, 1).gamma, exact, atol=1e-3)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from graphon_mv.checks import Array
-from graphon_mv.errors import UndefinedError, UnsuitableCellsError
+from graphon_mv.errors import RefusalError, UndefinedError, UnsuitableCellsError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import block_widths, equal_refinement
 from graphon_mv.limit.probe import subjects
@@ -73,7 +73,8 @@ def refuse_hidden_entrywise_terms(
     own = problem.initial.widths
     if cells is not None and own is not None and cells.size == len(own) < SIZES[0]:
         for subject in found:
-            if subject.is_sigma or isinstance(subject.source, Functional):
+            reads_matrix = isinstance(subject.source, Functional)
+            if problem.diffusion.depends_on_graphon if subject.is_sigma else reads_matrix:
                 size = len(equal_refinement(cells.widths, subject.name))
                 for _ in _once(problem, subject, size):
                     _probe_blocks(subject, size)
@@ -144,16 +145,16 @@ def _probe(subject: Subject) -> None:
         with suppress(UndefinedError):
             experiment = Experiment(subject.field, base)
             if experiment.is_random():
-                raise ValueError(
+                raise RefusalError(
                     f"{subject.name} gives another result each time, but the limit needs its mean. "
                     "Use all the data in it, and pass the minibatch to pnsgd as gradient=."
                 )
             if experiment.feels_splitting():
-                raise ValueError(f"{subject.name} {_SPLITTING}")
+                raise RefusalError(f"{subject.name} {_SPLITTING}")
             _require_averages(subject, experiment)
             tried += 1
     if not tried and (isinstance(subject.source, Functional) or subject.source == 0):
-        raise ValueError(
+        raise RefusalError(
             f"{subject.name} is not finite on graphons that span the box, so it cannot be checked "
             "for entrywise terms. Narrow the box to where it is defined."
         )
@@ -162,7 +163,7 @@ def _probe(subject: Subject) -> None:
 def _require_averages(subject: Subject, experiment: Experiment) -> None:
     if experiment.feels_entries() or (subject.is_sigma and experiment.feels_variance()):
         remedy = _SIGMA_REMEDY if subject.is_sigma else _TERM_REMEDY
-        raise ValueError(f"{subject.name} {_ENTRIES} {remedy}")
+        raise RefusalError(f"{subject.name} {_ENTRIES} {remedy}")
 
 
 def _probe_blocks(subject: Subject, size: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.errors import CALL_FAILURES, CallError, UndefinedError
+from graphon_mv.errors import CALL_FAILURES, CallError, RefusalError, UndefinedError
 from graphon_mv.limit.probe.experiments import Field
 from graphon_mv.objectives.functional import Functional
 from graphon_mv.objectives.objective import AtMean, Objective
@@ -53,7 +53,7 @@ def sigma_at(problem: Problem, t: float, device: torch.device | str) -> Subject:
         except Exception as error:
             if t > 0:  # If the run meets this fault, it will report it.
                 raise UndefinedError(str(error)) from error
-            raise ValueError(
+            raise RefusalError(
                 f"sigma must work for a gamma of any size, but for shape {tuple(gamma.shape)} it "
                 f"gave: {error.__cause__ or error}. Build its result from len(gamma)."
             ) from error
@@ -91,7 +91,7 @@ def _partials(term: Objective, width: float, matrix: Tensor) -> list[Tensor]:
         partials = list(term.partials_at(moments, None).values())
         return [*partials, term.value_at(moments, None) + width * partials[0]]
     except CallError as error:
-        raise ValueError(
+        raise RefusalError(
             f"{error} The limit engines try it at several sizes, unless you add .at_mean()."
         ) from error
     except CALL_FAILURES as error:
