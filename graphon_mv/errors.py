@@ -32,6 +32,10 @@ class TooLittleNoiseError(EngineLimitError):
     """The density is too sharp for the Fokker-Planck engine's polynomials."""
 
 
+class OverBudgetError(EngineLimitError):
+    """The engine would need more work than this request allows it."""
+
+
 class UnstableStateError(EngineLimitError):
     """An unstable state lets rounding or sampling noise, not the equation, choose the path."""
 

@@ -1,13 +1,15 @@
 """The limit by whichever engine gets there soonest."""
 
+import math
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import xarray as xr
 
 from graphon_mv.checks import Seed
-from graphon_mv.errors import EngineLimitError, UnstableStateError
+from graphon_mv.errors import EngineLimitError, OverBudgetError, UnstableStateError
 from graphon_mv.limit.call import ROUGH_TOLERANCE, Call
 from graphon_mv.limit.driver import Engine, run, run_block_model
 from graphon_mv.limit.engines import FLOW, FOKKER_PLANCK, particle_engine
@@ -18,8 +20,9 @@ from graphon_mv.limit.solution import Solution
 from graphon_mv.problem import Problem
 from graphon_mv.tensors import plain_torch
 
-#: Seconds that particles typically take at a small σ, on up to a thousand cells, to 10⁻³.
-_PARTICLE_SECONDS = 2
+#: The seconds of work that each engine gets in each round, on up to a thousand cells at the default
+#: tolerance. Most problems need a tenth of the first, and each round dwarfs those before it.
+_ROUNDS = 1.5, 10, 60, math.inf
 
 
 @plain_torch()
@@ -104,26 +107,28 @@ def solve_block_model(
 
 def _soonest(call: Call, rng: Seed) -> Engine:
     particles = particle_engine(ParticleEngine(call.request.times, rng=rng))
-    if not call.problem.diffusion.is_zero:
-        order = [(FOKKER_PLANCK, True), (particles, False), (FOKKER_PLANCK, False)]
-    else:  # The flow has no density to give.
-        order = [(FLOW, False), (particles, False)][bool(call.request.bins) :]
-    return replace(particles, name="solve_limit", solve=partial(_in_turn, order))
+    engines = [FOKKER_PLANCK, particles]
+    if call.problem.diffusion.is_zero:  # The flow has no density to give.
+        engines = [particles] if call.request.bins else [FLOW, particles]
+    surrogates = particles.surrogates[call.problem.diffusion.is_zero :]
+    return Engine("solve_limit", partial(_in_rounds, engines), particles.bytes_per_cell, surrogates)
 
 
-def _in_turn(order: list[tuple[Engine, bool]], field: MeanField, request: Request) -> Solution:
-    """The first engine that can. One marked True gives way once particles would be sooner."""
+def _in_rounds(engines: list[Engine], field: MeanField, request: Request) -> Solution:
+    """Nothing foretells which engine is sooner, so they take turns with growing budgets."""
     # Particles cost 1/tolerance in number, and about its root in steps.
-    seconds = (
-        _PARTICLE_SECONDS
-        * max(1, field.cells.count / 1000)
-        * (ROUGH_TOLERANCE / request.tolerance) ** 1.5
-    )
-    faults = {}
-    for engine, gives_way in order:
-        work = min(seconds, request.most_work) if gives_way else request.most_work
+    scale = max(1, field.cells.count / 1000) * max(ROUGH_TOLERANCE / request.tolerance, 1) ** 1.5
+    faults: dict[str, str] = {}
+    for seconds, engine in product(_ROUNDS, engines):
+        if engine.name in faults:
+            continue
+        has_rival = len(faults) < len(engines) - 1
         try:
-            solution = engine.solve(field, replace(request, most_work=work))
+            solution = engine.solve(
+                field, replace(request, most_work=seconds * scale if has_rival else math.inf)
+            )
+        except OverBudgetError:
+            continue
         except EngineLimitError as error:
             # What rounding decides, sampling noise decides too.
             if isinstance(error, UnstableStateError) and engine.name != "simulate_limit":

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.errors import EngineLimitError
+from graphon_mv.errors import EngineLimitError, OverBudgetError
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.progress import progress
 
@@ -33,7 +33,7 @@ class Budget:
     def require(self, work: float, time: float) -> None:
         """Refuse unless ``work`` is left."""
         if self.spent + work > self.most:
-            raise EngineLimitError(
+            raise OverBudgetError(
                 f"At t = {time:.3g}, the run would take over {self.most:g} seconds of work.",
                 WAY_OUT,
             )

@@ -204,6 +204,10 @@ class Galerkin(Stepper):
 
     def _load(self, density: Tensor, integrals: Tensor, diffusion: Tensor) -> None:
         """Take up a new basis."""
+        # As measured: the matrices of an entrywise term cost more than hundreds of steps.
+        work = 1.5e-9 * len(self.classes.field.entrywise) * density.shape[1] ** 3
+        self.budget.require(work, self.time)
+        self.budget.spent += work
         self._equation = Equation(self.classes, self.basis, self.accuracy)
         self._now = self._equation.at(
             self.time, torch.column_stack([density, integrals]), diffusion

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from graphon_mv.errors import EngineLimitError, UnstableStateError
+from graphon_mv.errors import EngineLimitError, OverBudgetError, UnstableStateError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.particles.estimate import Estimate, noise_in_size, step_errors
 from graphon_mv.limit.particles.run import Run, Runner
@@ -128,7 +128,14 @@ class _Search:
                 self._retries -= 1
                 self._fewest = particles = 4 * particles
 
+    def _seconds(self, particles: int, steps: float) -> float:
+        """A run's time on one core, as measured for a step's overhead and for each particle."""
+        overhead, each = (7e-4, 25e-9) if self._runner.setup.field.entrywise else (2e-4, 1.6e-9)
+        return steps * (overhead + each * self._rows * particles)
+
     def _refuse_endless(self, particles: int, steps: float) -> None:
+        if self._seconds(particles, steps) > (most := self._runner.request.most_work):
+            raise OverBudgetError(f"A run of particles would take over {most:g} seconds of work.")
         work = _cost(self._runner.setup) * self._rows * particles * steps
         if steps > MOST_CHOSEN_STEPS or (
             work > self._runner.system.most_work and not self._is_given
