@@ -15,7 +15,7 @@ from graphon_mv.cli.output import PAPER, Outcome
 from graphon_mv.cli.problems import turan
 from graphon_mv.finite.pnsgd import pnsgd
 from graphon_mv.graphons.families import complete_multipartite
-from graphon_mv.limit.engines import solve_fokker_planck
+from graphon_mv.limit.calls.engines import solve_fokker_planck
 from graphon_mv.metrics.distances import cut_distance
 from graphon_mv.objectives.motifs.named import edge, triangle
 

@@ -6,8 +6,8 @@ import xarray as xr
 from graphon_mv.batch.tasks import task_rng
 from graphon_mv.checks import Array
 from graphon_mv.errors import EngineLimitError, UnstableStateError
-from graphon_mv.limit.engines import simulate_limit
-from graphon_mv.limit.solve import solve_block_model
+from graphon_mv.limit.calls.engines import simulate_limit
+from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.problem import Problem
 from graphon_mv.results.provenance import provenance
 from graphon_mv.studies.common.default_step import Scales

@@ -12,7 +12,7 @@ from graphon_mv.batch.checkpoint import Checkpoint, Folder
 from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.checks import Array, Seed
 from graphon_mv.comparison import gaps
-from graphon_mv.limit.solve import solve_block_model
+from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
 from graphon_mv.stepping.clock import as_times

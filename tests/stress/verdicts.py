@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 import graphon_mv as gmv
-from graphon_mv.limit.solve import solve_block_model
+from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.studies.common import algorithm
 from graphon_mv.studies.common.interpolation import interpolated
 from graphon_mv.studies.convergence import evidence, study

@@ -13,8 +13,8 @@ from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.convert import as_step_graphon, block_averages, coarsen
 from graphon_mv.graphons.laws import Law
 from graphon_mv.graphons.step import StepGraphon, block_widths, common_refinement, difference
-from graphon_mv.limit.engines import simulate_limit
-from graphon_mv.limit.solve import solve_block_model
+from graphon_mv.limit.calls.engines import simulate_limit
+from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.metrics.cut_norm import cut_bracket
 from graphon_mv.problem import Problem
 from graphon_mv.studies.common.arguments import kernels_at

@@ -11,9 +11,9 @@ import numpy as np
 import xarray as xr
 
 from graphon_mv.checks import Array
-from graphon_mv.limit.engines import simulate_limit
+from graphon_mv.limit.calls.engines import simulate_limit
+from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.limit.refinement import Refined, refine
-from graphon_mv.limit.solve import solve_block_model
 from graphon_mv.problem import Problem
 from graphon_mv.studies.common.arguments import kernels_at
 from graphon_mv.studies.common.reference import cut_gap

@@ -16,7 +16,7 @@ from graphon_mv.errors import RefusalError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.laws import Tabulated
 from graphon_mv.graphons.step import StepGraphon, block_of, block_widths, midpoints
-from graphon_mv.limit.solve import solve_block_model
+from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.problem import Problem
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
 from graphon_mv.studies.common.algorithm import Algorithm

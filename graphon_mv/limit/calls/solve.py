@@ -10,9 +10,9 @@ import xarray as xr
 
 from graphon_mv.checks import Seed
 from graphon_mv.errors import EngineLimitError, OverBudgetError, UnstableStateError
-from graphon_mv.limit.call import ROUGH_TOLERANCE, Call
-from graphon_mv.limit.driver import Engine, run, run_block_model
-from graphon_mv.limit.engines import FLOW, FOKKER_PLANCK, particle_engine
+from graphon_mv.limit.calls.arguments import ROUGH_TOLERANCE, Call
+from graphon_mv.limit.calls.driver import Engine, run, run_block_model
+from graphon_mv.limit.calls.engines import FLOW, FOKKER_PLANCK, particle_engine
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.simulate import ParticleEngine
 from graphon_mv.limit.request import Request

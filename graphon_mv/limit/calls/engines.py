@@ -9,8 +9,8 @@ import xarray as xr
 from graphon_mv.checks import Seed
 from graphon_mv.errors import EngineLimitError
 from graphon_mv.limit import gradient_flow as flow
-from graphon_mv.limit.call import FINE_TOLERANCE, ROUGH_TOLERANCE, Call
-from graphon_mv.limit.driver import Engine, run
+from graphon_mv.limit.calls.arguments import FINE_TOLERANCE, ROUGH_TOLERANCE, Call
+from graphon_mv.limit.calls.driver import Engine, run
 from graphon_mv.limit.equilibrium import stationary as equilibrium
 from graphon_mv.limit.fokker_planck import solve as fokker_planck
 from graphon_mv.limit.mean_field import MeanField

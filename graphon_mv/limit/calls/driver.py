@@ -12,7 +12,8 @@ import xarray as xr
 from graphon_mv import checks
 from graphon_mv.errors import CallError, EngineLimitError, warn_of_accuracy
 from graphon_mv.graphons.step import are_equal, common_refinement
-from graphon_mv.limit.call import Call
+from graphon_mv.limit.calls.arguments import Call
+from graphon_mv.limit.calls.dataset import LabelErrors, as_dataset
 from graphon_mv.limit.labels.averaging import start_on
 from graphon_mv.limit.labels.choice import choose, excess, first_grid, plain_grid
 from graphon_mv.limit.labels.defect import RESPONSE, estimate_label_error
@@ -22,7 +23,6 @@ from graphon_mv.limit.labels.rules import midpoint
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.probe.refusals import refuse_along_path, refuse_hidden_entrywise_terms
 from graphon_mv.limit.request import Request
-from graphon_mv.limit.result import LabelErrors, as_dataset
 from graphon_mv.limit.solution import Solution
 from graphon_mv.limit.start import Start
 from graphon_mv.problem import DEFAULT_RESOLUTION, Problem

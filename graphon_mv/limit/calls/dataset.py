@@ -9,7 +9,7 @@ import xarray as xr
 from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import block_of
-from graphon_mv.limit.call import Call
+from graphon_mv.limit.calls.arguments import Call
 from graphon_mv.limit.fingerprint import fingerprint
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.solution import Errors, Solution
