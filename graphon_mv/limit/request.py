@@ -22,8 +22,8 @@ class Request:
     observed: Mapping[str, Objective] = field(default_factory=dict)
     #: Whether a deterministic engine adds ``"moments"``: every Mₖ that the drift reads.
     keeps_moments: bool = False
-    #: Roughly the seconds of one core past which an engine gives up. They are counted in
-    #: operations, so the outcome does not depend on the machine.
+    #: Roughly the seconds of one core past which an engine raises `OverBudgetError`. They are
+    #: counted in operations, so the outcome does not depend on the machine.
     most_work: float = math.inf
     #: What `Schedule.of` has found out about σ. A request made by ``replace`` shares it.
     schedules: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)

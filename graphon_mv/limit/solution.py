@@ -15,7 +15,7 @@ from graphon_mv.limit.request import Request
 #: The size of the error at each time, for each of `Solution.quantities`, in its own units.
 Errors: TypeAlias = dict[str, Array]
 
-_LOCAL_TIMES = "local_time_lo", "local_time_hi"
+LOCAL_TIMES = "local_time_lo", "local_time_hi"
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class Solution:
         """Everything that a tolerance governs. A density counts by the probability of each bin."""
         fields, width = self.fields, self.mean_field.problem.width
         found = {"gamma": fields["gamma"], "std": np.sqrt(fields["variance"])}
-        found |= {name: fields[name] for name in _LOCAL_TIMES if name in fields}
+        found |= {name: fields[name] for name in LOCAL_TIMES if name in fields}
         if "density" in fields:
             found["density"] = fields["density"] * (width / self.request.bins)
         return found | self.values
@@ -80,7 +80,7 @@ class Solution:
         """
         width, gamma = self.mean_field.problem.width, self.fields["gamma"]
         scales: dict[str, Any] = {"gamma": width, "std": width, "density": 1.0}
-        for name in self.fields.keys() & _LOCAL_TIMES:
+        for name in self.fields.keys() & LOCAL_TIMES:
             scales[name] = np.maximum(width, self.size(self.fields[name] ** 2))
         for name, value in self.values.items():
             slope = self.mean_field.slope(self.request.observed[name], gamma[[0, -1]])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
-from graphon_mv.limit.deterministic.intervals import Box, Intervals
+from graphon_mv.limit.deterministic.intervals import Intervals, WholeBox
 from graphon_mv.limit.deterministic.record import MeanOf, atom_fields
 from graphon_mv.limit.deterministic.rosenbrock import GAMMA, Jacobian, rosenbrock_step
 from graphon_mv.limit.deterministic.stepper import Budget, Stepper, StepTooLong
@@ -45,7 +45,7 @@ class Flow(Stepper):
         values, self.weights = start or classes.atoms(atoms_for(accuracy), accuracy)
         self._box, self._width = classes.problem.box, classes.problem.width
         self._masses, self._edges = self.weights.abs(), torch.from_numpy(classes.kinks.edges)
-        self._room, self._was_stopped = Box(classes), torch.tensor(False)
+        self._room, self._was_stopped = WholeBox(classes), torch.tensor(False)
         partials = classes.partials(classes.moments(values, self.weights))
         self._arrive(values, partials, self._room.drift(partials, values))
         #: E L⁻ and E L⁺, of shape (2, classes).

@@ -8,7 +8,7 @@ from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.kinks import SIDE
 
 
-class Box:
+class WholeBox:
     """The walls alone. A step moves each atom freely, and the walls take back its overshoot."""
 
     def __init__(self, classes: CellClasses) -> None:
@@ -39,7 +39,7 @@ class Box:
         return 0.0
 
 
-class Intervals(Box):
+class Intervals(WholeBox):
     """The box cut at the points where the drift jumps, with each atom in one of the intervals.
 
     Through a step an atom feels the smooth drift of its own interval. If it overshoots a kink

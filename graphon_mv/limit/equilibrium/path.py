@@ -23,7 +23,7 @@ from graphon_mv.limit.fokker_planck.galerkin import Galerkin
 _NEAR = 0.01
 #: A path that barely moves after this many steps is left to a descent of the free energy.
 _PATIENCE = 2000
-#: Behind a barrier, so is one that moves less than this while its time grows by 30%.
+#: A path behind a barrier is left at once if it moves less than this while its time grows by 30%.
 _STALLED = 2e-4
 #: A horizon that no path reaches. Unlike infinity, it may be multiplied by a speed of 0.
 _FOREVER = 1e100

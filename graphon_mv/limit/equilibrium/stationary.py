@@ -86,7 +86,7 @@ class _Search:
         self._clear_end: End | None = None
 
     def run(self, limit: float, accuracy: float, level: int) -> Solution:
-        """``limit`` is that of `follow`. A path that met no choice is not followed again."""
+        """``limit`` is `follow`'s Péclet number. A path that met no choice is followed once."""
         end = self._clear_end
         if end is None or end.moments.shape[1] != self.classes.count:
             end = follow(self.classes, self._diffusion, accuracy, level, limit)

@@ -146,7 +146,7 @@ class Galerkin(Stepper):
         )
         ahead = self.time, min(end, self.horizon)
         self._varying = None if self._schedule.is_constant(*ahead) else self._schedule
-        # σ may have jumped. Of the rate, only the last integral's holds D.
+        # σ may have jumped. In the rate, D appears only in the last column, the integral for Z².
         diffusion, rate = diffusion_at(classes, Schedule.within(*ahead, 0), gamma), now.rate.clone()
         rate[:, -1:].add_(diffusion - now.diffusion, alpha=2)
         self._now = now._replace(diffusion=diffusion, rate=rate)

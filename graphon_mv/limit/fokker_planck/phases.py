@@ -1,8 +1,8 @@
 """The parts of a run that polynomials cannot follow, and that the gradient flow takes over.
 
-One is any interval on which σ is 0. The other is the *jolt* by which a stiff penalty moves a start
-that violates it: the Péclet number is then huge, but for so short a time that the noise can be
-added afterwards.
+One is any interval on which σ is 0. The other is the fast *transient* in which a stiff penalty
+moves a start that violates it: the Péclet number is then huge, but for so short a time that the
+noise can be added afterwards.
 """
 
 from functools import cached_property
@@ -22,8 +22,8 @@ from graphon_mv.limit.request import Request
 from graphon_mv.limit.schedule import Schedule
 
 
-class Jolt(NamedTuple):
-    """How one run takes the jolt."""
+class Transient(NamedTuple):
+    """How one run takes the transient."""
 
     duration: float
     #: The error allowed to a step, which keeps the penalty's force on that error moderate.
@@ -56,24 +56,26 @@ class Phases:
         self._intervals = intervals or [(0.0, 0.0, True)]
 
     def at(self, level: int) -> list[tuple[float, float, bool]]:
-        """The intervals that follow the jolt: their ends, and whether σ is 0 on them."""
+        """The intervals that follow the transient: their ends, and whether σ is 0 on them."""
         (_, end, is_silent), *later = self._intervals
-        jolt = self.jolt(level)
-        return [(jolt.duration if jolt else 0.0, end, is_silent), *later]
+        transient = self.transient(level)
+        return [(transient.duration if transient else 0.0, end, is_silent), *later]
 
-    def jolt(self, level: int) -> Jolt | None:
-        """The jolt of a run, if there is one.
+    def transient(self, level: int) -> Transient | None:
+        """The transient of a run, if there is one.
 
         Adding the noise afterwards is exact away from the walls. At a wall it errs in proportion
         to the duration, and by the layer σ²/2|b|. Every second run doubles the first error and
         mends the second, so both show in the gap between runs.
         """
-        if (jolt := self._jolt) is None:
+        if (transient := self._transient) is None:
             return None
-        return jolt._replace(inset=0) if level % 2 else jolt._replace(duration=2 * jolt.duration)
+        if level % 2:
+            return transient._replace(inset=0)
+        return transient._replace(duration=2 * transient.duration)
 
     @cached_property
-    def _jolt(self) -> Jolt | None:
+    def _transient(self) -> Transient | None:
         classes, radius = self._classes, self._classes.problem.width / 2
         atoms = classes.atoms(16, 1e-3)
         speed, limit = speed_of(classes, *atoms, 0), peclet_limit(classes)
@@ -93,27 +95,28 @@ class Phases:
             if lasting / radius < min(max(speed / 100, 100 * diffusion), limit * diffusion / 4):
                 # A drift that depends on X must not have had the time to act on the noise.
                 is_brief = t * squeeze_of(classes, flow.partials) < 0.025
-                return Jolt(t, accuracy, radius * diffusion / speed) if is_brief else None
+                return Transient(t, accuracy, radius * diffusion / speed) if is_brief else None
             before = t
         return None
 
 
-def cross_jolt(
-    classes: CellClasses, jolt: Jolt, accuracy: float, level: int, budget: Budget
+def cross_transient(
+    classes: CellClasses, transient: Transient, accuracy: float, level: int, budget: Budget
 ) -> tuple[tuple[Tensor, Tensor], Tensor, int]:
-    """The atoms after the jolt, their local times, and the steps that it took."""
+    """The atoms after the transient, their local times, and the steps that it took."""
     (lo, hi), (values, weights) = (
         classes.problem.box,
         classes.atoms(atoms_for(accuracy / 10), accuracy),
     )
-    start = values.clamp(lo + jolt.inset, hi - jolt.inset), weights
-    flow = Flow(classes, min(accuracy / 100, jolt.accuracy), level, start=start, budget=budget)
-    list(flow.visit(np.array([jolt.duration]), "Gradient flow"))
+    start = values.clamp(lo + transient.inset, hi - transient.inset), weights
+    flow = Flow(classes, min(accuracy / 100, transient.accuracy), level, start=start, budget=budget)
+    list(flow.visit(np.array([transient.duration]), "Gradient flow"))
     # Each atom becomes two, with the variance of the noise. One that a wall holds has felt none.
     values, sigma = (
         flow.values,
-        classes.sigma(jolt.duration / 2, classes.moments(flow.values, weights)[0]),
+        classes.sigma(transient.duration / 2, classes.moments(flow.values, weights)[0]),
     )
-    spread = torch.minimum(values - lo, hi - values).minimum(sigma[:, None] * jolt.duration**0.5)
+    noise = sigma[:, None] * transient.duration**0.5
+    spread = torch.minimum(values - lo, hi - values).minimum(noise)
     law = torch.cat([values - spread, values + spread], dim=1), weights.repeat(1, 2) / 2
     return law, flow.local_times, flow.steps

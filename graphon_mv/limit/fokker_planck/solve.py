@@ -16,12 +16,11 @@ from graphon_mv.limit.deterministic.stepper import Budget
 from graphon_mv.limit.fokker_planck.boundary_layers import too_little_noise
 from graphon_mv.limit.fokker_planck.fields import density_fields, fields_of_atoms, law_of
 from graphon_mv.limit.fokker_planck.galerkin import Galerkin
-from graphon_mv.limit.fokker_planck.phases import Phases, cross_jolt
+from graphon_mv.limit.fokker_planck.phases import Phases, cross_transient
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.request import Request
-from graphon_mv.limit.solution import Solution
+from graphon_mv.limit.solution import LOCAL_TIMES, Solution
 
-_LOCAL_TIMES = "local_time_lo", "local_time_hi"
 #: Gauss rules with more nodes than this take seconds to make.
 _MOST_ATOMS = 4000
 
@@ -71,11 +70,11 @@ def _run(
     """One run through all phases. Each hands its law on to the next as weighted atoms."""
     record, times, bins = Record(classes, request), request.times, request.bins
     law: tuple[Tensor, Tensor] | None = None
-    pushed = dict.fromkeys(_LOCAL_TIMES, torch.zeros(classes.count, dtype=torch.float64))
+    pushed = dict.fromkeys(LOCAL_TIMES, torch.zeros(classes.count, dtype=torch.float64))
     steps, modes, intervals = 0, 0, phases.at(level)
-    if (jolt := phases.jolt(level)) is not None:
-        law, local_times, steps = cross_jolt(classes, jolt, accuracy, level, budget)
-        pushed = dict(zip(_LOCAL_TIMES, local_times, strict=True))
+    if (transient := phases.transient(level)) is not None:
+        law, local_times, steps = cross_transient(classes, transient, accuracy, level, budget)
+        pushed = dict(zip(LOCAL_TIMES, local_times, strict=True))
         if not times[0]:
             start_atoms = classes.atoms(atoms_for(accuracy), accuracy)
             record.add(*fields_of_atoms(classes, *start_atoms, bins))
@@ -104,10 +103,10 @@ def _run(
             else:
                 mean_of, fields = fields_of_atoms(classes, solver.values, solver.weights, bins)
                 fields |= solver.observed()[1] if isinstance(solver, Flow) and t else {}
-            fields |= {name: fields[name] + pushed[name] for name in _LOCAL_TIMES}
+            fields |= {name: fields[name] + pushed[name] for name in LOCAL_TIMES}
             if t < end or end in saved:
                 record.add(mean_of, fields)
-        pushed, steps = {name: fields[name] for name in _LOCAL_TIMES}, steps + solver.steps
+        pushed, steps = {name: fields[name] for name in LOCAL_TIMES}, steps + solver.steps
         if isinstance(solver, Flow):
             law = solver.law()
             continue
@@ -119,7 +118,7 @@ def _run(
             law = values.expand_as(weights).contiguous(), weights
     assert law is not None
     run = record.solution(law, steps=steps, modes=modes)
-    for name in _LOCAL_TIMES:
+    for name in LOCAL_TIMES:
         run.fields[name] = np.maximum.accumulate(run.fields[name].clip(min=0))
     return run
 

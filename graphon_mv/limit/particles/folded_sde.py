@@ -100,7 +100,7 @@ class FoldedSystem(ParticleSystem):
     """Replicas of the particle system, stepped by ``torchsde.sdeint`` with Euler's method."""
 
     has_local_times = has_implicit_steps = False
-    most_work = 2e10
+    most_particle_steps = 2e10
 
     def __init__(self, setup: Setup, particles: int, rng: np.random.Generator) -> None:
         super().__init__(setup, particles, rng)

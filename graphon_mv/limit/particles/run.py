@@ -8,7 +8,7 @@ import numpy as np
 from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.limit.particles.record import Record, last_law
-from graphon_mv.limit.particles.step_control import Grid, StepController
+from graphon_mv.limit.particles.step_control import StepController, TimeGrid
 from graphon_mv.limit.particles.system import ParticleSystem, Setup
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Errors, Solution
@@ -23,7 +23,7 @@ class Run:
     solution: Solution
     particles: int
     steps: int
-    grid: Grid
+    grid: TimeGrid
     #: The sampling variance of every entry of `Solution.quantities`.
     variances: dict[str, Array]
     #: What the time skipped at rest may have cost by each time, as a share of the box's width.
@@ -43,7 +43,7 @@ class Runner:
     ) -> None:
         self.system, self.setup, self.request, self._rng = system, setup, request, rng
 
-    def __call__(self, particles: int, steps: float | Grid | None) -> Run:
+    def __call__(self, particles: int, steps: float | TimeGrid | None) -> Run:
         """Run with a longest step, or on a grid, or (None) on a coarse grid of its own."""
         self._require_memory(particles)
         system = self.system(self.setup, particles, self._rng.spawn(1)[0])

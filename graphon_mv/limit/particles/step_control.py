@@ -32,7 +32,7 @@ _PATIENCE = 2**15
 
 
 @dataclass
-class Grid:
+class TimeGrid:
     """Stretches of time, by their ``ends``, and the longest step in each."""
 
     ends: list[float] = field(default_factory=list)
@@ -40,20 +40,20 @@ class Grid:
     #: The time from which steps are implicit in the mean field.
     implicit_from: float = math.inf
 
-    def halved(self) -> "Grid":
+    def halved(self) -> "TimeGrid":
         """The same stretches, with steps of half the length."""
-        return Grid(self.ends, [length / 2 for length in self.lengths], self.implicit_from)
+        return TimeGrid(self.ends, [length / 2 for length in self.lengths], self.implicit_from)
 
 
 class StepController:
-    """Steps ``system`` by at most ``steps``: a length, a `Grid`, or (None) what it chooses itself.
+    """Steps ``system`` by at most ``steps``: a length, a `TimeGrid`, or (None) its own choice.
 
     A step is shorter where stability or the wall rule requires it, and crosses no break of σ. If
     it fails where it lands, the run goes back to a saved state and tries shorter steps.
 
     Attributes
     ----------
-    grid : Grid
+    grid : TimeGrid
         The steps so far, unless their length was given.
     rest_error : float
         What the time skipped at rest may have cost so far, as a share of the box's width.
@@ -64,7 +64,7 @@ class StepController:
         system: ParticleSystem,
         table: SlopeTable | None,
         request: Request,
-        steps: float | Grid | None,
+        steps: float | TimeGrid | None,
     ) -> None:
         if not math.isfinite(system.partials.sum()):
             raise system.field.drift.undefined(0)
@@ -76,13 +76,15 @@ class StepController:
         self._landing, self._stable_step = Landing(system, table), StableStep(system)
         self._may_rest = not isinstance(steps, float) and system.tagged is None
         self._rest: RestWatch | None = None
-        self.grid, self.taken, self.rest_error = Grid(), 0, 0.0
-        if isinstance(steps, Grid):
+        self.grid, self.taken, self.rest_error = TimeGrid(), 0, 0.0
+        if isinstance(steps, TimeGrid):
             self.grid.implicit_from = steps.implicit_from
         # The longest steps that the last landing, stability and the wall rule allow.
         self._accurate = self._stable = self._quiet = math.inf
         # Up to this time the state is saved before every step.
-        self._careful_until, self._saved = 0.0, (0, 0)
+        self._careful_until = 0.0
+        # The numbers of steps and of the grid's stretches at the last save.
+        self._saved = 0, 0
         self._undefined_steps = 0
         self._note_sigma(system.field.sigma(0, system.moments[0, 0]))
         self._review(iterations=3)
@@ -180,7 +182,7 @@ class StepController:
 
     def _review(self, iterations: int) -> None:
         now = self._system.time
-        if isinstance(self._steps, Grid):
+        if isinstance(self._steps, TimeGrid):
             pass  # It comes from a run that kept its steps stable.
         elif now >= self.grid.implicit_from:
             self._stable = self._stable_step.implicit()

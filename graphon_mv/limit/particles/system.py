@@ -78,7 +78,7 @@ class ParticleSystem:
     partials: Tensor
     has_local_times = has_implicit_steps = True
     #: The most particle steps in a run whose size the engine chose: about ten minutes' work.
-    most_work = 5e11
+    most_particle_steps = 5e11
 
     def __init__(self, setup: Setup, particles: int, rng: np.random.Generator) -> None:
         self.field, self.rule, self.time = setup.field, setup.rule, 0.0

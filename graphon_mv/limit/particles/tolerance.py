@@ -9,7 +9,7 @@ from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.particles.estimate import Estimate, noise_in_size, step_errors
 from graphon_mv.limit.particles.run import Run, Runner
 from graphon_mv.limit.particles.start import enough_for_rare_values
-from graphon_mv.limit.particles.step_control import MOST_CHOSEN_STEPS, Grid
+from graphon_mv.limit.particles.step_control import MOST_CHOSEN_STEPS, TimeGrid
 from graphon_mv.limit.particles.system import Setup
 from graphon_mv.limit.refinement import Refined, refine
 from graphon_mv.limit.solution import Errors
@@ -116,7 +116,7 @@ class _Search:
         self._refuse_endless(particles, run.steps)
         return particles
 
-    def _run(self, particles: int, steps: float | Grid | None, count: int = 0) -> Run:
+    def _run(self, particles: int, steps: float | TimeGrid | None, count: int = 0) -> Run:
         """A run that is expected to take ``count`` steps."""
         while True:
             self._refuse_endless(particles, count)
@@ -138,7 +138,7 @@ class _Search:
             raise OverBudgetError(f"A run of particles would take over {most:g} seconds of work.")
         work = _cost(self._runner.setup) * self._rows * particles * steps
         if steps > MOST_CHOSEN_STEPS or (
-            work > self._runner.system.most_work and not self._is_given
+            work > self._runner.system.most_particle_steps and not self._is_given
         ):
             tolerance = self._tolerance * self._runner.setup.field.problem.width
             raise EngineLimitError(
@@ -150,7 +150,11 @@ class _Search:
 
 
 def _with_margin(run: Run) -> Errors:
-    """Sampling errors that a run seldom exceeds: 2.5 standard errors for one number, 1 for many."""
+    """Sampling errors that a run seldom exceeds.
+
+    They are 2.5 standard errors for one number, and about 1 for a norm over many cells, which
+    fluctuates far less.
+    """
     margins = {name: noise_in_size(run.solution, v) ** 2 for name, v in run.variances.items()}
     return {n: e + 1.5 * margins[n] / (e + 1e-300) for n, e in run.sampling_errors.items()}
 

@@ -110,7 +110,7 @@ def refuse_along_path(
 
 
 def _once(problem: Problem, subject: Subject, test: Hashable) -> Iterator[None]:
-    """A loop of one round, or of none if that round has come to its end before."""
+    """Run the body of a ``for`` once, or not at all if it has passed this ``test`` before."""
     passed = _passed.setdefault(problem.diffusion if subject.is_sigma else problem.drift, set())
     if (key := (subject.source, problem.box, test)) not in passed:
         yield

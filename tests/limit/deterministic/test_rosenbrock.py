@@ -42,7 +42,7 @@ def test_a_stiff_penalty_holds_the_mean_while_the_law_spreads():
     assert result.variance.values.ravel() ** 0.5 == pytest.approx(np.sqrt([0, *free]), abs=1e-6)
 
 
-def test_a_jolt_that_presses_a_cell_onto_a_wall():
+def test_a_fast_transient_that_presses_a_cell_onto_a_wall():
     # Half of the mass stays at 1, so the other half must rise from 0 to 0.2.
     problem = gmv.Problem(1e6 * (EDGE - 0.6) ** 2, gmv.Bernoulli(0.5), sigma=0.05, box=(0, 1))
     result = gmv.solve_fokker_planck(problem, 0.01, tolerance=1e-4).squeeze()
