@@ -53,12 +53,12 @@ class Problem:
         self._set(Drift(objective, finite_box(box)), as_law(initial), Diffusion(sigma))
         self._check_start()
 
-    def replace(self, *, initial: Law | None = None, sigma: Any = None, box: Any = None) -> Self:
+    def replace(self, *, initial: Any = None, sigma: Any = None, box: Any = None) -> Self:
         """The same problem but for the given parts. An engine checks the start as it reads it."""
         twin = copy.copy(self)
         diffusion = self.diffusion if sigma is None else Diffusion(sigma)
         drift = self.drift if box is None else Drift(self.objective, finite_box(box))
-        twin._set(drift, initial or self.initial, diffusion)
+        twin._set(drift, self.initial if initial is None else as_law(initial), diffusion)
         return twin
 
     def _set(self, drift: Drift, initial: Law, diffusion: Diffusion) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphon_mv.checks import Array
+from graphon_mv.errors import UnsuitableCellsError
 from graphon_mv.graphons.step import block_of, midpoints
 
 #: Nodes that an interpolation goes through. Its order is that of the best rule with equal cells.
@@ -55,6 +56,12 @@ class Cells:
         matrix, side = np.eye(self.size, size), np.searchsorted(self.breaks, self.nodes, "right")
         for k in range(size, self.size):
             own = np.flatnonzero(side[:size] == side[k])
+            if not len(own):
+                raise UnsuitableCellsError(
+                    f"labels holds {self.nodes[k]:g}, in a part of the start that is too thin for "
+                    "the equal cells which a functional, or a sigma that reads gamma, needs.",
+                    "Drop that label, or pass a resolution that puts a cell there.",
+                )
             near = own[np.argsort(np.abs(self.nodes[own] - self.nodes[k]))[:_STENCIL]]
             others = ~np.eye(len(near), dtype=bool)
             gaps = np.where(others, self.nodes[near, None] - self.nodes[near], 1)

@@ -26,8 +26,10 @@ class Law(ABC):
     is_continuous = False
     #: If a limit engine ended here, that run's estimated error.
     error = 0.0
-    #: Whether the blocks are an earlier run's cells, within which the true start varies.
-    stands_for_function = False
+    #: That run's error from the labels. Unless it is 0, the true start varies within the blocks.
+    label_error = 0.0
+    #: Whether that run's cells held averages.
+    is_averaged = False
 
     @abstractmethod
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:

@@ -70,9 +70,10 @@ def _last_law(result: Any) -> Tabulated:
     law = Tabulated(Cells(block_widths(widths, len(x))), values, weights)
     # In a sweep, attributes that differ between runs have become variables.
     known = result.attrs | dict(result.data_vars)
-    errors = [float(known.get(name, 0)) for name in ("estimated_error", "grid_error")]
-    law.error = float(np.linalg.norm(np.nan_to_num(errors)))
-    law.stands_for_function = bool(known.get("label_error", 0) > 0)
+    names = "estimated_error", "sampling_error", "grid_error", "label_error", "averaged"
+    total, sampling, grid, labels, averaged = np.nan_to_num([float(known.get(n, 0)) for n in names])
+    law.error = float(np.hypot(total or sampling, grid))  # A run with a given dt has no total.
+    law.label_error, law.is_averaged = float(labels), bool(averaged)
     _refuse_edits(
         law, law.cells.pack(gamma.to_numpy().reshape(len(x), -1)), result.attrs.get("box", 1)
     )

@@ -138,7 +138,7 @@ def test_earlier_results_outlive_a_failure(command, monkeypatch, when, fault, st
     def work(options):
         if when == "working":
             raise fault
-        results = dict.fromkeys(["study", "limit", "run", "check"], xr.Dataset())
+        results = dict.fromkeys(["study", "limit", "run", "particles", "check"], xr.Dataset())
         return Outcome("", results, {"verify": Unwritable()})
 
     monkeypatch.setattr(WORK[0], work)

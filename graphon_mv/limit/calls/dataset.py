@@ -38,7 +38,7 @@ def as_dataset(
     variables = {name: ("time", value) for name, value in solution.values.items()}
     if len(call.labels):
         variables |= _at_labels(call, solution)
-        if problem.initial.stands_for_function:
+        if problem.initial.label_error:
             within = _change_within_cells(solution, call.labels)
             gamma = np.hypot(labels.counted.get("gamma", 0), within)
             labels = LabelErrors(float(gamma.max()), labels.counted | {"gamma": gamma})
@@ -47,11 +47,13 @@ def as_dataset(
     observed = [f"{name}={term}" for name, term in call.request.observed.items()]
     settings: dict[str, Any] = {
         "resolution": shown.size,
-        "averaged": solution.mean_field.start.is_averaged or None,
+        "averaged": solution.mean_field.start.is_averaged or problem.initial.is_averaged or None,
         "tolerance": call.request.tolerance * problem.width,
         "density": call.request.bins or None,
         "observe": ", ".join(observed[1:]) or None,
-        "label_error": labels.gamma,
+        "label_error": None
+        if labels.gamma is None
+        else max(labels.gamma, problem.initial.label_error),
         "grid_error": labels.grid,
         "start_error": problem.initial.error or None,
         "estimated_error": estimated,

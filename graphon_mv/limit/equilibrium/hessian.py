@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.errors import CallError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.equilibrium.gibbs import Gibbs
@@ -90,14 +91,19 @@ def is_stable(classes: CellClasses, law: Gibbs, diffusion: float) -> bool:
     both. Finer splits bring no other kind, unless the objective reads the labels.
     """
     problem, cells = classes.problem, classes.cells
-    halves = Cells(np.repeat(cells.blocks.widths / 2, 2))
-    rows, columns = halves.upper
-    parent = classes.of_cell[cells.index[rows // 2, columns // 2]]
-    linearisation = Linearisation(
-        problem, MeanField(problem, halves).partials, law.moments[parent].T
-    )
-    responses = law.covariance[parent] / diffusion
-    return Hessian(linearisation, responses, torch.from_numpy(halves.areas)).is_positive()
+
+    def on_parts(parts: int) -> bool:
+        split = Cells(np.repeat(cells.blocks.widths / parts, parts))
+        rows, columns = split.upper
+        parent = classes.of_cell[cells.index[rows // parts, columns // parts]]
+        partials, responses = MeanField(problem, split).partials, law.covariance[parent] / diffusion
+        linearisation = Linearisation(problem, partials, law.moments[parent].T)
+        return Hessian(linearisation, responses, torch.from_numpy(split.areas)).is_positive()
+
+    try:
+        return on_parts(2)
+    except CallError:  # A function that works at one size only has no halves to be split into.
+        return on_parts(1)
 
 
 def _conjugate_gradients(

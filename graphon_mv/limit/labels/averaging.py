@@ -9,7 +9,7 @@ from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import block_of, common_refinement
 from graphon_mv.limit.labels.rules import gauss
-from graphon_mv.limit.labels.survey import signature, spread_evenly
+from graphon_mv.limit.labels.survey import Survey, signature, spread_evenly
 from graphon_mv.limit.start import Start, on_own_blocks
 from graphon_mv.problem import Problem
 
@@ -30,7 +30,8 @@ def start_on(problem: Problem, resolution: int | None, tracers: Array | None = N
         return on_own_blocks(problem)
     cells = problem.cells(resolution)
     is_finer = own is not None and own.min() * cells.size < 1 - 1e-9
-    cells = cells if tracers is None else cells.with_tracers(tracers)
+    if tracers is not None and len(tracers):  # A field is not to be interpolated across a jump.
+        cells = Cells(cells.widths, None, Survey(problem, tracers).jumps).with_tracers(tracers)
     return _average_blocks(problem, cells) if is_finer else Start(problem, cells)
 
 

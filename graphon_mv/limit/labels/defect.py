@@ -24,7 +24,7 @@ def estimate_label_error(solution: Solution, survey: Survey | None = None) -> fl
     """The RMS error of Γ on equal cells, as a share of the box. ``survey`` saves making one."""
     problem, cells = solution.mean_field.problem, solution.mean_field.cells
     if problem.initial.widths is None:
-        survey = survey or Survey(problem, np.empty(0), 1e-3)
+        survey = survey or Survey(problem, np.empty(0))
         at_start = survey.quadrature_error(cells.blocks)
     else:
         at_start = _blocks_defect(problem, cells.blocks, solution.mean_field.start.is_averaged)

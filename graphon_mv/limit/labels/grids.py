@@ -61,9 +61,7 @@ class Grids:
     def _align(self) -> None:
         """Find the sizes at which equal cells have an edge on every jump, if a few cells do."""
         survey, has_blocks = self.survey, self.problem.initial.widths is not None
-        most = (
-            (1024 if has_blocks else _MOST_TO_ALIGN) if self._needs_equal_cells else _FEW_TO_ALIGN
-        )
+        most = _MOST_TO_ALIGN if self._needs_equal_cells else _FEW_TO_ALIGN
         try:
             self._multiple = len(
                 equal_refinement(np.diff(survey.jumps, prepend=0, append=1), "objective", most)
@@ -90,7 +88,8 @@ class Grids:
             1 if rule is gauss else self._multiple * (CHEBYSHEV_NODES if rule is chebyshev else 1)
         )
         breaks = np.union1d(self._jumps, self.survey.kinks) if rule is gauss else self._jumps
-        return Grid(rule, composite(rule, multiple * -(-size // multiple), breaks))
+        cells = composite(rule, multiple * -(-size // multiple), breaks)
+        return Grid(rule, Cells(cells.widths, cells.nodes, np.union1d(breaks, self.survey.jumps)))
 
     def start(self, cells: Cells) -> Start:
         """The start on ``cells``."""

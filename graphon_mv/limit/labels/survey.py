@@ -43,7 +43,7 @@ class Survey:
         The error of the survey's own integrals, for a start with slopes of about 10.
     """
 
-    def __init__(self, problem: Problem, labels: Array, goal: float) -> None:
+    def __init__(self, problem: Problem, labels: Array, goal: float = 1e-3) -> None:
         self._problem, self._least = problem, min(goal, 1e-3)
         self._least_jump = max(self._least, _LEAST_JUMP)
         self.jumps = self.kinks = np.empty(0)

@@ -71,7 +71,12 @@ def refuse_hidden_entrywise_terms(
         for _ in _once(problem, subject, "test graphons"):
             _probe(subject)
     own = problem.initial.widths
-    if cells is not None and own is not None and cells.size == len(own) < SIZES[0]:
+    if (
+        cells is not None
+        and own is not None
+        and cells.size == len(own) < SIZES[0]
+        and not cells.tracers
+    ):
         for subject in found:
             reads_matrix = isinstance(subject.source, Functional)
             if problem.diffusion.depends_on_graphon if subject.is_sigma else reads_matrix:

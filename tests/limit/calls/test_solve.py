@@ -132,3 +132,55 @@ def test_a_schedule_for_sigma_needs_no_equal_cells():
     problem = gmv.Problem(gmv.edge(), start, sigma=lambda t, gamma: 0.5, box=(0, 1))
     exact = reflected_moments(1, 0.5, drift=-1, sigma=0.5, box=(0, 1))[0]
     np.testing.assert_allclose(gmv.solve_limit(problem, 1).gamma, exact, atol=1e-3)
+
+
+def triangles(w):
+    return (w @ w * w).mean() / len(w)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda x, y: 0.2 + 0.6 * (x < 0.3) * (y < 0.3),
+        gmv.block_model([[0.2, 0.5], [0.5, 0.9]], [3, 7]),
+    ],
+)
+def test_a_users_function_is_not_interpolated_across_a_jump(start):
+    theirs, ours = (
+        gmv.gradient_flow(
+            gmv.Problem(R, start, sigma=0, box=(0, 1)), 0.5, resolution=16, labels=[0.29, 0.31]
+        )
+        for R in (gmv.functional(triangles), gmv.triangle())
+    )
+    np.testing.assert_allclose(theirs.gamma_at, ours.gamma_at, atol=1e-5)
+
+
+def test_a_users_function_cannot_follow_a_label_that_no_cell_stands_for():
+    start = gmv.block_model([[0.2, 0.5], [0.5, 0.9]], [1, 99])
+    problem = gmv.Problem(gmv.functional(triangles), start, sigma=0, box=(0, 1))
+    assert gmv.solve_limit(problem, 0.1, resolution=1, labels=[0.5]).gamma_at.shape == (1, 1, 1)
+    with pytest.raises(ValueError, match=r"labels holds 0\.005.*too thin"):
+        gmv.solve_limit(problem, 0.1, resolution=4, labels=[0.005])
+
+
+def test_errors_are_carried_through_every_continuation():
+    first = gmv.solve_limit(turan(), 0.01)
+    third = gmv.solve_limit(turan(gmv.solve_limit(turan(first), 0.01)), 0.01, labels=[0.3, 0.11])
+    whole = gmv.solve_limit(turan(), 0.03, labels=[0.3, 0.11])
+    assert 1e-3 < worst_rms(third.gamma_at - whole.gamma_at) < 2 * third.estimated_error
+    noisy = gmv.simulate_limit(turan(0.5), 1, particles=8, dt=0.1, rng=0)
+    assert gmv.solve_limit(turan(noisy), 0.1).estimated_error >= noisy.sampling_error
+
+
+def test_a_continued_run_starts_from_the_density_at_which_the_last_one_ended():
+    first = gmv.solve_fokker_planck(turan(0.5), 1, density=True)
+    second = gmv.solve_fokker_planck(turan(first), [0, 0.1], density=True)
+    np.testing.assert_allclose(second.density[0], first.density[0], atol=0.02)
+
+
+def test_a_function_of_one_size_has_a_state_at_rest():
+    target = torch.full((4, 4), 0.5, dtype=torch.float64)
+    objective = gmv.functional(lambda w: (w - target).square().mean()).at_mean()
+    rest = gmv.stationary(gmv.Problem(objective, np.full((4, 4), 0.3), sigma=0.2, box=(0, 1)))
+    np.testing.assert_allclose(rest.gamma, 0.5, atol=1e-6)
+    assert rest.stable

@@ -124,7 +124,7 @@ def test_executor_checkpoint_and_file(tmp_path):
     gmv.save(run(checkpoint=tmp_path / "tasks"), tmp_path / "study.nc")
     xr.testing.assert_identical(first, serial)
     xr.testing.assert_equal(gmv.load(tmp_path / "study.nc"), serial)
-    with pytest.raises(ValueError, match="differs in: sigma"):
+    with pytest.raises(ValueError, match=r"differs in: its results.*sigma"):
         run(turan(0.5, sigma=0.3), checkpoint=tmp_path / "tasks")
 
 
