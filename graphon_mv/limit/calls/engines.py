@@ -1,6 +1,5 @@
 """The engines by name. `solve_limit` documents the arguments that they share."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,12 +10,10 @@ from graphon_mv.errors import EngineLimitError
 from graphon_mv.limit import gradient_flow as flow
 from graphon_mv.limit.calls.arguments import FINE_TOLERANCE, ROUGH_TOLERANCE, Call
 from graphon_mv.limit.calls.driver import Engine, run
+from graphon_mv.limit.calls.surrogates import FOR_NOISE
 from graphon_mv.limit.equilibrium import stationary as equilibrium
 from graphon_mv.limit.fokker_planck import solve as fokker_planck
-from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.simulate import ParticleEngine
-from graphon_mv.limit.request import Request
-from graphon_mv.limit.solution import Solution
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.tensors import plain_torch
 
@@ -226,30 +223,9 @@ def stationary(
 
 def particle_engine(solver: ParticleEngine) -> Engine:
     """Particles, whose noise would hide the error from the labels, so others measure that."""
-    return Engine(
-        "simulate_limit", solver, 800, (*FOKKER_PLANCK.surrogates, _by_particles), solver.is_fixed
-    )
+    return Engine("simulate_limit", solver, 800, FOR_NOISE, solver.is_fixed)
 
 
-def _quick_density(field: MeanField, request: Request) -> Solution:
-    """Fokker-Planck, unless σ is so small that it is slow. The flow is a fair stand-in then."""
-    seconds = max(1, field.cells.count / 2000) * (1e-4 / min(request.tolerance, 1e-4))
-    return fokker_planck.solve_once(field, replace(request, most_work=seconds))
-
-
-def _quick_flow(field: MeanField, request: Request) -> Solution:
-    quiet = MeanField(field.problem.replace(sigma=0), field.cells, start=field.start)
-    return flow.solve_once(quiet, request)
-
-
-def _by_particles(field: MeanField, request: Request) -> Solution:
-    return ParticleEngine(request.times, rng=0)(
-        field, replace(request, tolerance=3 * request.tolerance)
-    )
-
-
-FOKKER_PLANCK = Engine(
-    "solve_fokker_planck", fokker_planck.solve, 8000, (_quick_density, _quick_flow)
-)
+FOKKER_PLANCK = Engine("solve_fokker_planck", fokker_planck.solve, 8000, FOR_NOISE)
 FLOW = Engine("gradient_flow", flow.solve, 800, (flow.solve_once,))
 _EQUILIBRIUM = Engine("stationary", equilibrium.solve, 4000, (equilibrium.solve_once,))

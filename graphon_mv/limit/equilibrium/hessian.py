@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv.errors import CallError
+from graphon_mv.checks import Array
+from graphon_mv.errors import CallError, UnsuitableCellsError
 from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.equilibrium.gibbs import Gibbs
 from graphon_mv.limit.linearisation import Linearisation
@@ -92,18 +94,22 @@ def is_stable(classes: CellClasses, law: Gibbs, diffusion: float) -> bool:
     """
     problem, cells = classes.problem, classes.cells
 
-    def on_parts(parts: int) -> bool:
-        split = Cells(np.repeat(cells.blocks.widths / parts, parts))
-        rows, columns = split.upper
-        parent = classes.of_cell[cells.index[rows // parts, columns // parts]]
-        partials, responses = MeanField(problem, split).partials, law.covariance[parent] / diffusion
+    def when_split(first: Array, second: Array) -> bool:
+        widths, block = np.column_stack([first, second]).ravel(), np.arange(len(first)).repeat(2)
+        parts, block = Cells(widths[widths > 0]), block[widths > 0]
+        parent = classes.of_cell[cells.index[block[parts.upper[0]], block[parts.upper[1]]]]
+        partials, responses = MeanField(problem, parts).partials, law.covariance[parent] / diffusion
         linearisation = Linearisation(problem, partials, law.moments[parent].T)
-        return Hessian(linearisation, responses, torch.from_numpy(split.areas)).is_positive()
+        return Hessian(linearisation, responses, torch.from_numpy(parts.areas)).is_positive()
 
+    whole = cells.blocks.widths
     try:
-        return on_parts(2)
-    except CallError:  # A function that works at one size only has no halves to be split into.
-        return on_parts(1)
+        return when_split(whole / 2, whole / 2)
+    except CallError:  # A function that works at one size only has no parts to be split into.
+        return when_split(whole, 0 * whole)
+    except UnsuitableCellsError:  # Halves would need too fine a grid, so split on the present one.
+        counts = np.bincount(equal_refinement(whole, "objective"))
+        return when_split(counts // 2 / counts.sum(), -(-counts // 2) / counts.sum())
 
 
 def _conjugate_gradients(

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from graphon_mv.checks import Array
-from graphon_mv.errors import CallError, UndefinedError, UnsuitableCellsError
+from graphon_mv.errors import CALL_FAILURES, CallError, UnsuitableCellsError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.labels.averaging import average_function
@@ -22,7 +22,9 @@ from graphon_mv.limit.labels.rules import (
 )
 from graphon_mv.limit.labels.survey import Survey
 from graphon_mv.limit.mean_field import holds_users_function
+from graphon_mv.limit.probe.sigma_times import SCAN
 from graphon_mv.limit.request import Request
+from graphon_mv.limit.sigma_scan import squares_of
 from graphon_mv.limit.start import Start
 from graphon_mv.objectives.motifs import plan
 from graphon_mv.objectives.motifs.density import HomDensity
@@ -131,25 +133,45 @@ def reads_labels(problem: Problem, request: Request) -> bool:
     """Whether a user's function notices the order of the vertices, as a regression on them does."""
     if not needs_equal_cells(problem, request):
         return False
-    rng = np.random.default_rng(0)
-    shares, order = rng.uniform(0.15, 0.35, (32, 32)), torch.from_numpy(rng.permutation(32))
-    matrix = torch.from_numpy(problem.box[0] + problem.width * (shares + shares.T))
+    matrix, order = _shuffle(problem, 32)
 
     def kernels(gamma: torch.Tensor) -> Iterator[torch.Tensor]:
         for objective in filter(holds_users_function, request.observed.values()):
             moments = {feature: feature(gamma) for feature in objective.features}
             yield from objective.partials_at(moments, None).values()
-        for share in 0, 0.3, 0.7, 1:
-            yield problem.diffusion(share * request.times[-1], gamma[None])[0]
 
+    if problem.diffusion.depends_on_graphon and _sigma_reads_labels(problem, request.times[-1]):
+        return True
     try:
         pairs = list(zip(kernels(matrix), kernels(matrix[order][:, order]), strict=True))
     except CallError:  # With at_mean(), it may work at one size only: its labels are those rows.
         return False
-    except UndefinedError:  # It cannot be told, and midpoints suit every function.
-        return True
     return not all(
         (plain.expand_as(matrix)[order][:, order] - shuffled).abs().max()
         <= _SAME * plain.abs().max()
         for plain, shuffled in pairs
     )
+
+
+def _sigma_reads_labels(problem: Problem, horizon: float) -> bool:
+    """Whether, at any time of the run, σ fails to follow the vertices into another order."""
+    sigma, (matrix, order) = problem.diffusion.function.call, _shuffle(problem, 16)
+    back = order.argsort()
+
+    def shuffled(t: torch.Tensor, gamma: torch.Tensor) -> Any:
+        level = sigma(t, gamma[order][:, order])
+        return level[back][:, back] if getattr(level, "ndim", 0) == 2 and len(level) > 1 else level
+
+    try:
+        plain, other = (squares_of(f, matrix)(horizon * SCAN) for f in (sigma, shuffled))
+    except CALL_FAILURES:  # It cannot be told, and midpoints suit every function.
+        return True
+    return bool((np.abs(plain - other) > _SAME * np.abs(plain)).any())
+
+
+def _shuffle(problem: Problem, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A graphon with no symmetry, and another order for its vertices."""
+    rng = np.random.default_rng(0)
+    shares = rng.uniform(0.15, 0.35, (size, size))
+    matrix = problem.box[0] + problem.width * (shares + shares.T)
+    return torch.from_numpy(matrix), torch.from_numpy(rng.permutation(size))

@@ -8,14 +8,23 @@ from graphon_mv.limit.sigma_scan import squares_of
 from graphon_mv.problem import Problem
 
 #: Shares of the horizon, as close together as those at which the engines look for pulses.
-_SCAN = np.union1d(np.linspace(0, 1, 4201), np.geomspace(1e-7, 1e-2, 100))
+SCAN = np.union1d(np.linspace(0, 1, 4201), np.geomspace(1e-7, 1e-2, 100))
 #: Relative changes below this may be float32's rounding.
 _SAME = 1e-6
 
 
 def telling_times(problem: Problem, horizon: float, device: torch.device | str) -> list[float]:
-    """0, and the times at which σ first and most notices that Γ has been split and made noisy."""
-    times, sigma, base = horizon * _SCAN, problem.diffusion.function.call, bases()[0]
+    """0, and the times at which σ first and most notices that Γ has been split and made noisy.
+
+    It also settles whether σ depends on the graphon, which the choice of cells has to know.
+    """
+    times, sigma, base = horizon * SCAN, problem.diffusion.function.call, bases()[0]
+    try:  # The object supports nothing, so this fails if σ reads gamma at any time.
+        squares_of(problem.diffusion.given, object())(times)
+    except Exception:
+        problem.diffusion.depends_on_graphon = True
+    else:
+        return [0.0]
     smooth = blow_up(base, 2 * BLOCKS)
     noisy = smooth + np.minimum(smooth, 1 - smooth) * cancelling_signs(2 * BLOCKS) * 0.9
     kernels = (

@@ -167,7 +167,9 @@ def test_errors_are_carried_through_every_continuation():
     first = gmv.solve_limit(turan(), 0.01)
     third = gmv.solve_limit(turan(gmv.solve_limit(turan(first), 0.01)), 0.01, labels=[0.3, 0.11])
     whole = gmv.solve_limit(turan(), 0.03, labels=[0.3, 0.11])
-    assert 1e-3 < worst_rms(third.gamma_at - whole.gamma_at) < 2 * third.estimated_error
+    assert (
+        1e-3 < worst_rms(third.gamma_at.values - whole.gamma_at.values) < 2 * third.estimated_error
+    )
     noisy = gmv.simulate_limit(turan(0.5), 1, particles=8, dt=0.1, rng=0)
     assert gmv.solve_limit(turan(noisy), 0.1).estimated_error >= noisy.sampling_error
 
@@ -184,3 +186,30 @@ def test_a_function_of_one_size_has_a_state_at_rest():
     rest = gmv.stationary(gmv.Problem(objective, np.full((4, 4), 0.3), sigma=0.2, box=(0, 1)))
     np.testing.assert_allclose(rest.gamma, 0.5, atol=1e-6)
     assert rest.stable
+
+
+def test_a_users_function_on_thousandths_has_a_stability():
+    def by_degrees(w):
+        return w.mean() ** 2 - w.mean(0).square().mean() + (w.mean() - 0.5) ** 2
+
+    start = gmv.block_model(np.full((2, 2), 0.5), [257, 256])
+    rest = gmv.stationary(gmv.Problem(gmv.functional(by_degrees), start, sigma=0.25, box=(0, 1)))
+    assert not rest.stable
+
+
+def test_many_saved_times_do_not_change_the_cells_or_their_error():
+    few, many = (gmv.solve_limit(turan(sigma=0.5), np.linspace(0, 12, k)) for k in (13, 601))
+    assert many.sizes["x"] == 32
+    assert many.label_error < 3 * few.label_error < 3e-4
+
+
+def test_a_sigma_that_reads_the_labels_only_for_a_moment_splits_the_blocks():
+    def sigma(t, gamma):
+        if not 0.05 < t < 0.06:
+            return 0.0
+        x = (torch.arange(len(gamma)) + 0.5) / len(gamma)
+        return torch.outer(x, x)
+
+    problem = gmv.Problem(0 * gmv.edge(), 0, sigma=sigma, box=(-1, 1))
+    limit = gmv.solve_limit(problem, 0.1, observe={"square": gmv.entrywise(2)}, rng=0)
+    assert limit.square.item() == pytest.approx(0.01 / 9, rel=0.01)
