@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import torch
 
 from graphon_mv.errors import EngineLimitError, UnstableStateError
@@ -16,6 +17,10 @@ from graphon_mv.limit.solution import Solution
 #: These two are shares of the box's width, of about a hundred roundings.
 _FINEST_ACCURACY = 2e-14
 _ROUNDING = 2e-14
+#: The least error that is claimed, over a step's accuracy.
+_LUCK = 0.05
+#: What two runs share of the rounding of their sums.
+_SUMS = 1e-13
 
 _MOST_RUNS = 6
 
@@ -37,6 +42,7 @@ def to_tolerance(
 
     Consecutive runs are shaken in opposite ways at the level of rounding, so that they also
     disagree where an unstable state lets rounding decide. The finer run gets its ``errors``.
+    Two runs can agree by luck, so those are never far below what a step was allowed.
     """
     width = classes.problem.width
 
@@ -70,5 +76,9 @@ def to_tolerance(
         return at(level + 1, (-1) ** (level + 1))
 
     runs = refine(at(0, 1), finer, gap, tolerance)
-    runs.fine.errors = runs.fine.gaps(runs.coarse)
+    fine = runs.fine
+    least = _SUMS + _LUCK * accuracy * (fine.request.times > 0)
+    fine.errors = {
+        k: np.maximum(gap, least * fine.scales[k]) for k, gap in fine.gaps(runs.coarse).items()
+    }
     return runs

@@ -96,11 +96,7 @@ class _Search:
     def to_tolerance(self, limit: float) -> Solution:
         """The state that ever finer runs agree on."""
         run = partial(self.run, limit)
-        solution = to_tolerance(self.classes, run, self._request.tolerance, _ROUGH).fine
-        assert solution.errors is not None
-        # Two runs can agree to the last bit, and still share the rounding of their sums.
-        solution.errors = {k: e + 1e-13 * solution.scales[k] for k, e in solution.errors.items()}
-        return solution
+        return to_tolerance(self.classes, run, self._request.tolerance, _ROUGH).fine
 
     def rival(self, solution: Solution, limit: float) -> Solution | None:
         """Another state to which the noise may lead, if the path ignored the noise.

@@ -45,6 +45,24 @@ class SlopeTable:
         given = np.array(way, dtype=np.float64), partials.copy(), dt, noise, slip, sizes
         return _worst_ratio(*given, self.slopes, self._variations, lo, _PARTS / (hi - lo)), sizes
 
+    def layer_step(self, partials: Array, sigma: float, pushes: Array, tolerance: float) -> float:
+        """The longest step that shows how a wall's push depends on the drift's slope λ there.
+
+        Particles on a wall forget their place in the time τ = σ²/b². Every far longer step errs
+        in the local time by the same share, measured as 0.7·(λτ/2)², so halving it shows nothing.
+        ``pushes`` are the local times that each wall and cell will reach, in shares of the box.
+        """
+        spacing, steps = (self._box[1] - self._box[0]) / _PARTS, [math.inf]
+        for slopes, push in zip((self.slopes, self.slopes[:, ::-1]), pushes, strict=True):
+            at_wall = slopes[:, 0] @ partials
+            memory = sigma**2 / (at_wall**2 + 1e-200)
+            depth = (memory * np.abs(at_wall) / (2 * spacing)).clip(1, _PARTS / 8).astype(int)
+            rate = np.abs((slopes[:, depth] * partials).sum(axis=0) - at_wall) / (depth * spacing)
+            bias = 0.7 * (rate * memory / 2).clip(max=1) ** 2 * push.clip(max=1)
+            matters = bias > tolerance / 3
+            steps += (2 * np.minimum(memory[matters], 1 / rate[matters])).tolist()
+        return min(steps)
+
     def has_rare_crossings(self, partials: Tensor, sigma: float) -> bool:
         """Whether, at ``partials`` of shape (features, cells), some cell has a slow barrier."""
         spacing = (self._box[1] - self._box[0]) / _PARTS

@@ -14,6 +14,7 @@ from graphon_mv.limit.particles.stability import StableStep, refuse_split_replic
 from graphon_mv.limit.particles.system import ParticleSystem
 from graphon_mv.limit.request import Request
 from graphon_mv.stepping.clock import MOST_STEPS, steps_between
+from graphon_mv.stepping.particle_loop import LOCAL_TIME_LO
 
 #: The usual constants of a step controller: it aims below the limit, and changes dt by degrees.
 _SAFETY, _MOST_GROWTH, _MOST_SHRINKING = 0.8, 1.5, 0.2
@@ -79,8 +80,8 @@ class StepController:
         self.grid, self.taken, self.rest_error = TimeGrid(), 0, 0.0
         if isinstance(steps, TimeGrid):
             self.grid.implicit_from = steps.implicit_from
-        # The longest steps that the last landing, stability and the wall rule allow.
-        self._accurate = self._stable = self._quiet = math.inf
+        # The longest steps that the last landing, stability, the wall rule and its layer allow.
+        self._accurate = self._stable = self._quiet = self._layer = math.inf
         # Up to this time the state is saved before every step.
         self._careful_until = 0.0
         # The numbers of steps and of the grid's stretches at the last save.
@@ -127,7 +128,7 @@ class StepController:
         else:
             k = bisect_right(steps.ends, now)
             stop, wanted = min(stop, steps.ends[k]), steps.lengths[k]
-        dt = min(wanted, self._accurate, self._stable, self._quiet)
+        dt = min(wanted, self._accurate, self._stable, self._quiet, self._layer)
         if stop - now > MOST_STEPS * dt:  # Steps may lengthen yet, or the run may come to rest.
             return now + dt
         remaining = steps_between(now, stop, dt)
@@ -175,6 +176,11 @@ class StepController:
         if is_stale or self.taken % _STEPS_BETWEEN_REVIEWS == 0:
             refuse_split_replicas(system)
             self._review(iterations=1)
+        if self._steps is None and self._table is not None:  # Finer runs inherit these steps.
+            so_far = system.particles.summary[LOCAL_TIME_LO:].view(2, *system.shape[:2]).mean(1)
+            pushes = so_far.cpu().numpy() * (self._horizon / system.time)
+            partials = system.partials[:, 0].cpu().numpy()
+            self._layer = self._table.layer_step(partials, self._sigma, pushes, self._tolerance)
         if self._may_rest and self.taken % _STEPS_BETWEEN_LOOKS == 0:
             self._look_for_rest()
         if self.taken % _PATIENCE == 0:

@@ -59,3 +59,15 @@ def test_an_observed_value_that_is_not_a_number_is_refused():
     problem = gmv.Problem(-gmv.edge(), 0.2, sigma=0.1, box=(0, 1))
     with pytest.raises(ValueError, match=r"root = .* is not finite at t = 1"):
         gmv.simulate_limit(problem, 1, observe={"root": (0.7 - gmv.edge()) ** 0.5}, rng=0)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_push_of_a_wall_on_the_side_of_a_well(seed):
+    """At rest the wall's push is the mean of the drift, under a law that is known."""
+    sigma, x = 0.007, np.linspace(0, 0.02, 200_001)
+    law = np.exp(-2 * (0.05 * x + 4.5 * x**2) / sigma**2)
+    push = np.trapezoid((0.05 + 9 * x) * law) / np.trapezoid(law)
+    problem = gmv.Problem(0.05 * gmv.edge() + 4.5 * gmv.entrywise(2), 0, sigma=sigma, box=(0, 1))
+    limit = gmv.simulate_limit(problem, 40, rng=seed)
+    error = abs((limit.local_time_lo - limit.gamma).item() / (40 * push) - 1)
+    assert error < min(3 * limit.estimated_error, 2e-3)
