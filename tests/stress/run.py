@@ -71,7 +71,7 @@ def main():
     add("--engines", nargs="+", choices=TOLERANCES, help="call these on every problem")
     add("--kind", help="only problems of this kind, such as blocks, pulse, kink or curved_jump")
     add("--workers", type=int, default=os.cpu_count())
-    add("--limit", type=float, default=60, help="CPU seconds for a call of solve_limit")
+    add("--limit", type=float, default=180, help="CPU seconds for a call of solve_limit")
     add("--out", type=Path, default=Path("out/stress.jsonl"), help="a line for each call")
     add("--verbose", action="store_true", help="print every problem and every call")
     given = parser.parse_args()

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import cycle
 from typing import Any
 
 import xarray as xr
@@ -20,9 +20,10 @@ from graphon_mv.limit.solution import Solution
 from graphon_mv.problem import Problem
 from graphon_mv.tensors import plain_torch
 
-#: The seconds of work that each engine gets in each round, on up to a thousand cells at the default
-#: tolerance. Most problems need a tenth of the first, and each round dwarfs those before it.
-_ROUNDS = 1.5, 10, 60, math.inf
+#: The seconds of work in each turn, on up to a thousand cells at the default tolerance. Most
+#: problems need a tenth of the first. Particles, which go second, know their cost beforehand and
+#: so waste little of a larger budget.
+_TURNS = 1.5, 12, 12, 100, 100, math.inf, math.inf
 
 
 @plain_torch()
@@ -111,15 +112,15 @@ def _soonest(call: Call, rng: Seed) -> Engine:
     if call.problem.diffusion.is_zero:  # The flow has no density to give.
         engines = [particles] if call.request.bins else [FLOW, particles]
     surrogates = particles.surrogates[call.problem.diffusion.is_zero :]
-    return Engine("solve_limit", partial(_in_rounds, engines), particles.bytes_per_cell, surrogates)
+    return Engine("solve_limit", partial(_in_turns, engines), particles.bytes_per_cell, surrogates)
 
 
-def _in_rounds(engines: list[Engine], field: MeanField, request: Request) -> Solution:
+def _in_turns(engines: list[Engine], field: MeanField, request: Request) -> Solution:
     """Nothing foretells which engine is sooner, so they take turns with growing budgets."""
     # Particles cost 1/tolerance in number, and about its root in steps.
     scale = max(1, field.cells.count / 1000) * max(ROUGH_TOLERANCE / request.tolerance, 1) ** 1.5
     faults: dict[str, str] = {}
-    for seconds, engine in product(_ROUNDS, engines):
+    for seconds, engine in zip(_TURNS, cycle(engines)):
         if engine.name in faults:
             continue
         has_rival = len(faults) < len(engines) - 1

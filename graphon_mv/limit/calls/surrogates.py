@@ -17,7 +17,7 @@ from graphon_mv.problem import Problem
 _FAINT = 0.25
 #: Seconds of work for Fokker-Planck, on 2,000 cells at 10⁻⁴ of the box, before the flow stands in:
 #: for faint noise, for other noise, and further for each saved time.
-_IF_FAINT, _IF_STRONG, _FOR_A_TIME = 1.0, 8.0, 0.01
+_IF_FAINT, _IF_STRONG, _FOR_A_TIME = 1.0, 3.0, 0.01
 
 
 def _by_density(field: MeanField, request: Request) -> Solution:

@@ -120,6 +120,8 @@ class _Search:
         """A run that is expected to take ``count`` steps."""
         while True:
             self._refuse_endless(particles, count)
+            if self._seconds(particles, count) > (most := self._runner.request.most_work):
+                raise OverBudgetError(f"A run of particles would take over {most:g} seconds.")
             try:
                 return self._runner(particles, steps)
             except UnstableStateError:
@@ -134,8 +136,6 @@ class _Search:
         return steps * (overhead + each * self._rows * particles)
 
     def _refuse_endless(self, particles: int, steps: float) -> None:
-        if self._seconds(particles, steps) > (most := self._runner.request.most_work):
-            raise OverBudgetError(f"A run of particles would take over {most:g} seconds of work.")
         work = _cost(self._runner.setup) * self._rows * particles * steps
         if steps > MOST_CHOSEN_STEPS or (
             work > self._runner.system.most_particle_steps and not self._is_given
