@@ -26,7 +26,7 @@ TOLERANCES = {
 }
 LABEL_GOAL = 1e-3
 #: A named engine may meet a problem that does not suit it, so it gets this many times less time.
-NAMED_SHARE = 6
+NAMED_SHARE = 18
 
 
 class OutOfTime(BaseException):
