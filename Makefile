@@ -29,7 +29,7 @@ test-conda: $(STACKS)/conda/.installed
 stress: .venv/.installed-test
 	PYTHONPATH=tests $(BIN)/python -m stress.run $(SEEDS)
 	PYTHONPATH=tests $(BIN)/python tests/stress/verdicts.py
-	PYTHONPATH=tests $(BIN)/python tests/stress/verdicts.py --default-sizes --seeds 2000 2050
+	PYTHONPATH=tests $(BIN)/python tests/stress/verdicts.py --default-sizes --seeds 3000 3050
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .

@@ -59,8 +59,9 @@ def to_an_error(quick: bool) -> list[Row]:
         ),
         "particles, no settings": partial(gmv.simulate_limit, PROBLEM, TIMES, rng=0),
         "Fokker-Planck, tolerance 1e-5": partial(
-            gmv.solve_fokker_planck, PROBLEM, TIMES, tolerance=1e-5
+            gmv.solve_fokker_planck, PROBLEM, TIMES, resolution=32, tolerance=1e-5
         ),
+        "solve_limit, no settings": partial(gmv.solve_limit, PROBLEM, TIMES),
     }
     rows, ours = [], in_turns(engines, 5)
     for name, solve in engines.items():

@@ -67,6 +67,14 @@ def limit_jobs() -> Iterator[Entry]:
             (3, 45),
         )
     plain = variants["triangle − edge"]
+    starts = {"a smooth start": inside, "a jump along a curve": lambda x, y: 0.1 + 0.8 * (x + y < 1)}
+    for name, start in starts.items():
+        yield (
+            f"`solve_limit`, {name}",
+            "digits",
+            lambda k, s=start: partial(gmv.solve_limit, problem(TURAN, s), 1, tolerance=10.0**-k),
+            (3, 6 if start is inside else 4),
+        )
     particles = partial(gmv.simulate_limit, plain, 1, dt=0.05)
     yield (
         "20 steps, one cell",
