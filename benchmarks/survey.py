@@ -67,7 +67,10 @@ def limit_jobs() -> Iterator[Entry]:
             (3, 45),
         )
     plain = variants["triangle − edge"]
-    starts = {"a smooth start": inside, "a jump along a curve": lambda x, y: 0.1 + 0.8 * (x + y < 1)}
+    starts = {
+        "a smooth start": inside,
+        "a jump along a curve": lambda x, y: 0.1 + 0.8 * (x + y < 1),
+    }
     for name, start in starts.items():
         yield (
             f"`solve_limit`, {name}",

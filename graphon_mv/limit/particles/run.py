@@ -7,6 +7,7 @@ import numpy as np
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
+from graphon_mv.errors import OverBudgetError
 from graphon_mv.limit.particles.record import Record, last_law
 from graphon_mv.limit.particles.step_control import StepController, TimeGrid
 from graphon_mv.limit.particles.system import ParticleSystem, Setup
@@ -54,6 +55,7 @@ class Runner:
                 while (start := system.time) < end:
                     controller.advance(end)
                     bar.update(system.time - start)
+                    self.require_budget(particles, controller.taken)
                 record.add(system)
                 rest_error.append(controller.rest_error)
         fields, values, paths, variances = (
@@ -64,6 +66,14 @@ class Runner:
         solution.variables = {name: (("time", "tag"), path) for name, path in paths.items()}
         effort = particles, controller.taken, controller.grid
         return Run(solution, *effort, variances, np.array(rest_error))
+
+    def require_budget(self, particles: int, steps: float) -> None:
+        """Give up if these steps take more work than the request allows."""
+        field, most = self.setup.field, self.request.most_work
+        # Seconds on one core, as measured for a step's overhead and for each particle.
+        overhead, each = (7e-4, 25e-9) if field.entrywise else (2e-4, 1.6e-9)
+        if steps * (overhead + each * self.setup.replicas * field.cells.count * particles) > most:
+            raise OverBudgetError(f"A run of particles would take over {most:g} seconds of work.")
 
     def _require_memory(self, particles: int) -> None:
         setup, field, bins = self.setup, self.setup.field, self.request.bins

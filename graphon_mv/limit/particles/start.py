@@ -30,7 +30,8 @@ def enough_for_rare_values(field: MeanField, particles: int, allowed: float) -> 
     A value that no replica draws shows in no error bar, but it can be most of the variance.
     ``allowed`` is the error in the standard deviation.
     """
-    if field.start.is_continuous:
+    # The rare values of an averaged cell are slivers of it, which its error from the labels covers.
+    if field.start.is_continuous or field.start.is_averaged:
         return particles
     values, weights = field.start.atoms(1)
     order = values.argsort(axis=1)

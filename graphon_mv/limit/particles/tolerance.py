@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from graphon_mv.errors import EngineLimitError, OverBudgetError, UnstableStateError
+from graphon_mv.errors import EngineLimitError, UnstableStateError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.particles.estimate import Estimate, noise_in_size, step_errors
 from graphon_mv.limit.particles.run import Run, Runner
@@ -120,8 +120,7 @@ class _Search:
         """A run that is expected to take ``count`` steps."""
         while True:
             self._refuse_endless(particles, count)
-            if self._seconds(particles, count) > (most := self._runner.request.most_work):
-                raise OverBudgetError(f"A run of particles would take over {most:g} seconds.")
+            self._runner.require_budget(particles, count)
             try:
                 return self._runner(particles, steps)
             except UnstableStateError:
@@ -129,11 +128,6 @@ class _Search:
                     raise
                 self._retries -= 1
                 self._fewest = particles = 4 * particles
-
-    def _seconds(self, particles: int, steps: float) -> float:
-        """A run's time on one core, as measured for a step's overhead and for each particle."""
-        overhead, each = (7e-4, 25e-9) if self._runner.setup.field.entrywise else (2e-4, 1.6e-9)
-        return steps * (overhead + each * self._rows * particles)
 
     def _refuse_endless(self, particles: int, steps: float) -> None:
         work = _cost(self._runner.setup) * self._rows * particles * steps
