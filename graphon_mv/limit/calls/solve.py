@@ -108,10 +108,10 @@ def solve_block_model(
 
 def _soonest(call: Call, rng: Seed) -> Engine:
     particles = particle_engine(ParticleEngine(call.request.times, rng=rng))
-    engines = [FOKKER_PLANCK, particles]
+    engines, surrogates = [FOKKER_PLANCK, particles], particles.surrogates
     if call.problem.diffusion.is_zero:  # The flow has no density to give.
         engines = [particles] if call.request.bins else [FLOW, particles]
-    surrogates = particles.surrogates[call.problem.diffusion.is_zero :]
+        surrogates = surrogates[1:]  # The first is Fokker-Planck, which needs noise.
     return Engine("solve_limit", partial(_in_turns, engines), particles.bytes_per_cell, surrogates)
 
 
