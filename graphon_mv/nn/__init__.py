@@ -1,0 +1,1 @@
+"""Noisy SGD on wide deep networks, and its limit as the widths grow."""
