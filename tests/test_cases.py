@@ -222,7 +222,6 @@ def test_every_form_of_a_matrix_has_the_same_distances():
         turan,
         gmv.triangle(),
         gmv.triangle().derivative,
-        gmv.cut_norm,
         partial(gmv.cut_distance, 0.5),
         partial(gmv.delta2, 0.5),
         partial(gmv.compare, 0.5),

@@ -1,6 +1,7 @@
-"""The cut norm of a step kernel."""
+"""The cut norm of a step kernel, or of any matrix."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,13 +10,17 @@ from torch import Tensor
 from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.graphons.convert import GraphonLike, as_step_graphon
-from graphon_mv.graphons.step import merge_twins
+from graphon_mv.graphons.step import merge_twins, require_dense
+from graphon_mv.graphons.symmetry import worst_asymmetry
+from graphon_mv.graphons.tables import in_row_order
 from graphon_mv.metrics.bracket import Bracket
 from graphon_mv.metrics.relaxation import Relaxation
 from graphon_mv.tensors import plain_torch
 
 #: Up to this many distinct blocks, every set is tried: about a million of them.
 EXACT_SIZE = 20
+#: In a rectangle, the sets of its short side times its long side: under a second's work.
+_MOST_EXACT_WORK = 2**26
 
 #: The upper bound costs the cube of the size: some minutes here.
 MOST_BLOCKS = 16384
@@ -31,13 +36,14 @@ class Sets(NamedTuple):
 def cut_norm(kernel: GraphonLike) -> Bracket[Sets]:
     """‖A‖□ = max ``|∫∫ A over S × T|``, over sets S and T of labels.
 
-    For an n × n matrix that is the largest absolute sum over a submatrix, divided by n².
+    For an m × n matrix that is the largest absolute sum over a submatrix, divided by mn.
 
     Parameters
     ----------
     kernel
-        A graphon in any form, with values of any sign, such as the difference of two.
-        A function is replaced by its values on 256 cells a side.
+        A graphon in any form, with values of any sign, such as the difference of two; or a
+        rectangular or directed matrix, or a directed graph. A function must be symmetric, and is
+        replaced by its values on 256 cells a side.
 
     Returns
     -------
@@ -46,8 +52,35 @@ def cut_norm(kernel: GraphonLike) -> Bracket[Sets]:
         by semidefinite duality. They are equal for up to 20 distinct blocks, and for a kernel of
         one sign. The same input always gives the same bracket.
     """
-    graphon = as_step_graphon(kernel, name="kernel")
+    matrix = _plain_matrix(kernel)
+    if matrix is not None and (len(matrix) != len(matrix.T) or worst_asymmetry(matrix)):
+        return matrix_bracket(matrix)
+    graphon = as_step_graphon(kernel if matrix is None else matrix, name="kernel")
     return cut_bracket(graphon.values, graphon.widths)
+
+
+def _plain_matrix(kernel: Any) -> Array | None:
+    """The finite entries of a matrix whose blocks are equal. None for any other kind of kernel."""
+    if checks.is_instance(kernel, "networkx", "DiGraph") and len(kernel):
+        import networkx
+
+        require_dense("kernel", len(kernel) ** 2)
+        kernel = networkx.to_numpy_array(kernel)
+    elif checks.is_instance(kernel, "pandas", "DataFrame"):
+        are_vertices = set(map(str, kernel.index)) == set(map(str, kernel.columns))
+        kernel = in_row_order(kernel, "kernel") if are_vertices else kernel
+    elif isinstance(kernel, list | tuple):
+        kernel = checks.real_array("kernel", kernel)
+    shape = getattr(kernel, "shape", ())
+    is_labelled = checks.is_instance(kernel, "xarray", "DataArray")
+    if len(shape) != 2 or 0 in shape or (is_labelled and {"width", "label"} & set(kernel.coords)):
+        return None
+    require_dense("kernel", math.prod(shape))
+    matrix = checks.real_array("kernel", kernel)
+    if not np.isfinite(matrix).all():
+        i, j = np.argwhere(~np.isfinite(matrix))[0]
+        raise ValueError(f"kernel[{i}, {j}] is {matrix[i, j]}. Every entry must be finite.")
+    return matrix
 
 
 @plain_torch()
@@ -60,21 +93,50 @@ def cut_bracket(values: Array, widths: Array, *, tight: bool = True) -> Bracket[
     values, widths, block = merge_twins(values, widths)
     require_size(len(widths), "kernel")
     masses = torch.from_numpy(values * widths).mul_(torch.tensor(widths)[:, None])
+    return _bracket(masses, masses, (block, block), tight)
+
+
+@plain_torch()
+def matrix_bracket(values: Array, *, tight: bool = True) -> Bracket[Sets]:
+    """`cut_bracket` for an m × n matrix of any shape, on equal blocks."""
+    if len(values) > len(values.T):
+        norm = matrix_bracket(values.T, tight=tight)
+        return Bracket(norm.lower, norm.upper, Sets(*norm.witness[::-1]))
+    (rows, heights, row_block), (columns, widths, column_block) = map(_twins, (values, values.T))
+    require_size(math.isqrt(len(rows) * len(columns)), "kernel")
+    masses = torch.from_numpy(values[np.ix_(rows, columns)] * widths * heights[:, None])
+    return _bracket(masses, masses.T, (row_block, column_block), tight)
+
+
+def _twins(values: Array) -> tuple[Array, Array, Array]:
+    """One of each set of equal rows, the share of the rows in that set, and each row's set."""
+    distinct = len(np.unique(values[:, 0])) == len(values)
+    _, first, block, counts = np.unique(values[:, :1] if distinct else values, True, True, True, 0)
+    return first, counts / len(values), block.ravel()
+
+
+def _bracket(
+    masses: Tensor, transposed: Tensor, blocks: tuple[Array, Array], tight: bool
+) -> Bracket[Sets]:
+    """``transposed`` is a view of ``masses``, or itself if symmetric. Both are rescaled in place.
+
+    ``blocks`` give the place in ``masses`` of each of the caller's rows and columns.
+    """
     least, most = map(float, torch.aminmax(masses))
     if least >= 0 or most <= 0:
-        total, everything = abs(float(masses.sum())), np.arange(len(block))
-        return Bracket(total, total, Sets(everything, everything))
+        total = abs(float(masses.sum()))
+        return Bracket(total, total, Sets(*(np.arange(len(block)) for block in blocks)))
     scale = max(most, -least)
     masses /= scale
-    if len(masses) <= EXACT_SIZE:
-        lower, rows, columns = _improve(masses, _best_set(masses))
+    if len(masses) <= EXACT_SIZE and 2 ** len(masses) * len(transposed) <= _MOST_EXACT_WORK:
+        lower, *sets = _improve(masses, transposed, _best_set(masses))
         upper = lower
     else:
-        relaxation = Relaxation(masses)
-        lower, rows, columns = _improve(masses, relaxation.rounded_set())
+        relaxation = Relaxation(masses, is_symmetric=transposed is masses)
+        lower, *sets = _improve(masses, transposed, relaxation.rounded_set())
         upper = float(masses.abs().sum() + masses.sum().abs()) / 2
         upper = max(lower, min(upper, relaxation.upper_bound()) if tight else upper)
-    witness = Sets(np.flatnonzero(rows[block]), np.flatnonzero(columns[block]))
+    witness = Sets(*(np.flatnonzero(s[block]) for s, block in zip(sets, blocks, strict=True)))
     return Bracket(lower * scale, upper * scale, witness)
 
 
@@ -102,10 +164,10 @@ def _best_set(masses: Tensor) -> Tensor:
     return torch.cat([first[i], second[j]])
 
 
-def _improve(masses: Tensor, rows: Tensor) -> tuple[float, Array, Array]:
+def _improve(masses: Tensor, transposed: Tensor, rows: Tensor) -> tuple[float, Array, Array]:
     """Choose the best T for S, and the best S for T, until that gains nothing."""
     rows = rows.double()
-    sums = masses @ rows
+    sums = transposed @ rows
     sign = 1 if sums.sum() >= 0 else -1
     value = -1.0
     while True:
@@ -113,4 +175,5 @@ def _improve(masses: Tensor, rows: Tensor) -> tuple[float, Array, Array]:
         reached = sign * float(sums @ columns)
         if reached <= value:
             return abs(reached), rows.numpy(), columns.numpy()
-        value, rows, sums = reached, columns, masses @ columns
+        value, rows = reached, (sign * (masses @ columns) > 0).double()
+        sums = transposed @ rows

@@ -13,7 +13,6 @@ READERS = [
     gmv.StepGraphon,
     lambda table: gmv.StepGraphon(table, [0.2, 0.3, 0.5]),
     gmv.edge(),
-    gmv.cut_norm,
     gmv.Bernoulli,
     gmv.to_sparse,
     lambda table: gmv.compare(table, 0.5),

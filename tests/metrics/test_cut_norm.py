@@ -1,6 +1,8 @@
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 import xarray as xr
 from hypothesis import given
@@ -10,8 +12,9 @@ import graphon_mv as gmv
 from graphon_mv.metrics import cut_norm as module
 
 
-def brute_force(values, widths):
-    masses, size, best = values * np.outer(widths, widths), len(values), 0
+def brute_force(values, widths=None):
+    areas = 1 / values.size if widths is None else np.outer(widths, widths)
+    masses, size, best = values * areas, len(values), 0
     for start in range(0, 2**size, 2**14):
         sets = np.arange(start, min(start + 2**14, 2**size))[:, None] >> np.arange(size) & 1
         sums = sets @ masses
@@ -75,6 +78,47 @@ def test_the_relaxation_brackets_the_truth(kind, seed, size):
     assert integral(kernel, norm.witness) == pytest.approx(norm.lower)
 
 
+def random_matrix(seed, shape, kind):
+    """A corner of a symmetric kernel, away from its diagonal unless that is all it has."""
+    values, skip = (
+        random_kernel(seed, sum(shape), kind).values,
+        1 if kind == "diagonal" else shape[0],
+    )
+    return values[: shape[0], skip : skip + shape[1]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(seed=SEEDS, shape=st.tuples(st.integers(1, 11), st.integers(1, 14)))
+def test_rectangular_and_directed_matrices_against_brute_force(kind, seed, shape):
+    matrix = random_matrix(seed, shape, kind)
+    truth, exact = brute_force(matrix), gmv.cut_norm(matrix)
+    assert exact.lower == exact.upper == pytest.approx(truth)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "EXACT_SIZE", 0)
+        relaxed = gmv.cut_norm(matrix)
+    assert 0.95 * truth <= relaxed.lower <= truth * (1 + 1e-12)
+    assert truth * (1 - 1e-12) <= relaxed.upper <= 1.79 * truth
+    for norm in exact, relaxed:
+        assert abs(matrix[np.ix_(*norm.witness)].sum()) / matrix.size == pytest.approx(norm.lower)
+
+
+@pytest.mark.parametrize("shape", [(300, 300), (512, 128), (40, 700)])
+def test_directed_noise_is_bracketed_within_a_quarter(shape):
+    noise = np.random.default_rng(0).normal(size=shape)
+    norm = gmv.cut_norm(noise)
+    assert norm.lower < norm.upper < 1.25 * norm.lower
+    assert abs(noise[np.ix_(*norm.witness)].sum()) / noise.size == pytest.approx(norm.lower)
+
+
+def test_a_thin_or_blown_up_rectangle_is_exact():
+    rng = np.random.default_rng(0)
+    thin, small = rng.normal(size=(10, 900)), rng.normal(size=(6, 7))
+    for matrix, truth in (thin.T, brute_force(thin)), (np.tile(small, (9, 20)), brute_force(small)):
+        norm = gmv.cut_norm(matrix)
+        assert norm.lower == norm.upper == pytest.approx(truth)
+        assert abs(matrix[np.ix_(*norm.witness)].sum()) / matrix.size == pytest.approx(truth)
+
+
 def test_gaussian_noise_is_bracketed_within_a_fifth():
     noise = symmetric(np.random.default_rng(0).normal(size=(512, 512)))
     norm = gmv.cut_norm(noise)
@@ -121,6 +165,12 @@ def test_a_blown_up_block_model_is_exact():
         (lambda x, y: (x - 0.5) * (y - 0.5), 1 / 64),
         (nx.cycle_graph(50), 2 / 50),
         (np.eye(4, dtype=bool), 1 / 4),
+        ([[0, 1], [-1, 0]], 1 / 4),
+        (nx.DiGraph([(0, 1, {"weight": 2}), (1, 2, {"weight": -1})]), 2 / 9),
+        (pd.DataFrame([[1, -3], [2, 1]], list("ab"), list("xy")), 3 / 4),
+        (xr.DataArray([[1, -1, 2]], dims=("to", "from")), 1),
+        (torch.tensor([[1.0], [-4.0], [2.0]], requires_grad=True), 4 / 3),
+        (scipy.sparse.eye_array(2, 5), 1 / 5),
     ],
 )
 def test_known_values(kernel, expected):
@@ -145,8 +195,8 @@ def test_deterministic_and_leaves_generators_alone():
 
 
 def test_bad_kernels_are_refused(monkeypatch):
-    with pytest.raises(ValueError, match=r"kernel is not symmetric: \[0, 1\]"):
-        gmv.cut_norm([[0, 1], [0, 0]])
+    with pytest.raises(ValueError, match=r"kernel\[0, 2\] is inf"):
+        gmv.cut_norm([[0, 1, np.inf], [0, 0, 0]])
     with pytest.raises(ValueError, match=r"kernel\[0, 0\] is nan"):
         gmv.cut_norm([[np.nan]])
     monkeypatch.setattr(module, "MOST_BLOCKS", 10)
