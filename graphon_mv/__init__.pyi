@@ -1,8 +1,10 @@
+from . import nn as nn
 from . import optim as optim
 from . import plot as plot
 from .batch.sweep import sweep as sweep
 from .comparison import compare as compare
 from .errors import AccuracyWarning as AccuracyWarning
+from .extremal.search import minimize as minimize
 from .finite.pnsgd import pnsgd as pnsgd
 from .graphons.convert import as_step_graphon as as_step_graphon
 from .graphons.convert import coarsen as coarsen
@@ -34,7 +36,9 @@ from .metrics.distances import cut_distance as cut_distance
 from .metrics.distances import delta2 as delta2
 from .objectives.entrywise import entropy as entropy
 from .objectives.entrywise import entrywise as entrywise
+from .objectives.entrywise import relative_entropy as relative_entropy
 from .objectives.functional import functional as functional
+from .objectives.motifs.induced import induced_density as induced_density
 from .objectives.motifs.named import clique as clique
 from .objectives.motifs.named import cycle as cycle
 from .objectives.motifs.named import edge as edge
@@ -45,12 +49,17 @@ from .objectives.motifs.named import triangle as triangle
 from .objectives.objective import Objective as Objective
 from .problem import Problem as Problem
 from .reflected_sde.sdeint import sdeint as sdeint
+from .response.continuation import continuation as continuation
+from .response.fluctuations import fluctuations as fluctuations
+from .response.gradients import differentiable_limit as differentiable_limit
+from .response.stability import stability as stability
 from .results.files import load as load
 from .results.files import save as save
 from .studies.chaos import chaos_study as chaos_study
 from .studies.convergence.study import convergence_study as convergence_study
 from .studies.coupling.study import coupled_paths as coupled_paths
 from .studies.coupling.study import coupling_study as coupling_study
+from .studies.fluctuation import fluctuation_study as fluctuation_study
 from .studies.resolution import resolution_study as resolution_study
 from .studies.step_bias import step_study as step_study
 

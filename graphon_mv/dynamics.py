@@ -8,32 +8,44 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
+from graphon_mv.coefficient import Coefficient, as_time, takes_entry
 from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.functions import FunctionGraphon, function_name
 from graphon_mv.graphons.step import StepGraphon
 from graphon_mv.graphons.symmetry import worst_asymmetry
 from graphon_mv.objectives import kinks
 from graphon_mv.objectives.features import IDENTITY, Feature
-from graphon_mv.objectives.objective import Objective
+from graphon_mv.objectives.objective import Objective, Sum
 from graphon_mv.objectives.user_function import UserFunction
 
 
 class Drift:
-    """The gradient drift of an ``objective`` R = F(φ₁(W), …, φₖ(W)) on a ``box``.
+    """-DR + b on a ``box``, for an ``objective`` R = F(φ₁(W), …, φₖ(W)) and a ``function`` b.
 
-    It does not depend on t. At a kink on a wall, every derivative here is the one from inside.
+    Either may be None. At a kink on a wall, every derivative here is the one from inside.
 
     Attributes
     ----------
     potential : Objective
-        R, for the partials DₖF.
+        R, or else 0, for the partials DₖF.
+    function : Coefficient or None
+        b(t, X, Γ).
     entrywise : tuple of Feature
-        The features through which the drift depends on the entry X itself.
+        The features through which DR depends on the entry X itself.
     features : tuple of Feature
         The identity, and then those.
     """
 
-    def __init__(self, objective: Objective, box: tuple[float, float]) -> None:
+    def __init__(
+        self, objective: Objective | None, box: tuple[float, float], function: Any = None
+    ) -> None:
+        self.objective, self.box, self.given = objective, box, function
+        if function is not None and (not callable(function) or isinstance(function, Objective)):
+            raise TypeError(
+                f"drift must be a function drift(t, x, gamma), got {checks.brief(function)}."
+            )
+        self.function = None if function is None else Coefficient(function, "drift", box, True)
+        objective = Sum((), 0) if objective is None else objective
         if not isinstance(objective, Objective):
             raise TypeError(
                 f"objective must be an Objective such as triangle() - edge(), got "
@@ -41,7 +53,6 @@ class Drift:
                 "function of the matrix in functional()."
             )
         objective.check_box(*box)
-        self.objective, self.box = objective, box
         self.potential = kinks.objective_on_box(objective, box)
         self.entrywise = tuple(
             kinks.feature_on_box(f, box) for f in objective.features if f is not IDENTITY
@@ -53,10 +64,20 @@ class Drift:
     @property
     def depends_on_entry(self) -> bool:
         """Whether two particles of one cell can feel different drifts."""
-        return bool(self.entrywise)
+        return bool(self.entrywise) or not self.is_gradient
+
+    @property
+    def depends_on_time(self) -> bool:
+        """Whether the drift may change by itself, so that a state at rest need not stay there."""
+        return self.function is not None and self.function.reads_time
+
+    @property
+    def is_gradient(self) -> bool:
+        """Whether -DR is all of it."""
+        return self.function is None
 
     def __call__(self, partials: Tensor, x: Tensor) -> Tensor:
-        """b = -Σₖ DₖF(M)(x, y)·φₖ′(X), which is -DR(Γ)(x, y) if the identity is the one feature.
+        """The gradient part, -Σₖ DₖF(M)(x, y)·φₖ′(X): -DR(Γ)(x, y) if φ is just the identity.
 
         ``partials`` has shape (features, ..., cells), and ``x`` (..., cells, values). The last
         axis of the result has length 1 unless the drift depends on the entry.
@@ -71,36 +92,52 @@ class Drift:
         """Where to take DR for the matrices ``w``: off the walls, if a feature has a kink there."""
         return kinks.just_inside(w, self.box) if self._kinked else w
 
-    def of_matrices(self, w: Tensor) -> Tensor:
-        """b = -DR(W), the drift of the finite system, for matrices of shape (..., n, n)."""
-        return -self.potential.derivative(self.inside(w))
+    def of_matrices(self, w: Tensor, t: float = 0.0) -> Tensor:
+        """-DR(W) + b(t, W, W), the finite system's drift, for matrices of shape (..., n, n)."""
+        drift = -self.potential.derivative(self.inside(w))
+        if self.function is None:
+            return drift
+        added = [self.function(t, each, each) for each in w.reshape(-1, *w.shape[-2:])]
+        return drift + torch.stack(added).view_as(w)
 
     def undefined(self, time: float) -> UndefinedError:
         """The error for a run in which the drift has stopped being a number."""
         return UndefinedError(
             f"The drift turned NaN or infinite by t = {time:.6g}.",
-            f"Choose a box on which the objective {self.objective} is differentiable.",
+            f"Choose a box on which the objective {self.objective} is differentiable."
+            if self.is_gradient
+            else "Choose a box on which drift and sigma are bounded.",
         )
 
 
 class Diffusion:
-    """σ: a number, or a user's ``sigma(t, gamma)``. It does not depend on the entry X.
+    """σ on a ``box``: a number, or a user's ``sigma(t, gamma)`` or ``sigma(t, x, gamma)``.
 
     Attributes
     ----------
     constant : float or None
         σ, if it is a number.
+    function : Coefficient or None
+        σ(t, X, Γ), if it takes the entry.
     depends_on_graphon : bool
-        Whether the function has read ``gamma`` in any call so far.
+        Whether a function has needed a matrix in any call so far.
     """
 
-    def __init__(self, sigma: Any) -> None:
+    def __init__(self, sigma: Any, box: tuple[float, float]) -> None:
         self.given = _checked_sigma(sigma)
         self.constant: float | None = None if callable(self.given) else self.given
-        self.function = UserFunction(
-            self.given, "sigma", "a number or a function sigma(t, gamma) of torch tensors"
+        self.function = Coefficient(sigma, "sigma", box, False) if takes_entry(sigma) else None
+        self._additive = UserFunction(
+            self.given,
+            "sigma",
+            "a number, or a function sigma(t, gamma) or sigma(t, x, gamma) of torch tensors",
         )
-        self.depends_on_graphon = False
+        self.depends_on_graphon = self.function is not None and not self.function.is_local
+
+    @property
+    def depends_on_entry(self) -> bool:
+        """Whether two particles of one cell can feel different σ."""
+        return self.function is not None
 
     @property
     def depends_on_time(self) -> bool:
@@ -116,7 +153,12 @@ class Diffusion:
         return function_name(self.given) if self.constant is None else str(self.constant)
 
     def __call__(self, t: float, gamma: Tensor) -> Tensor:
-        """σ for kernels of shape (replicas, m, m), with shape (replicas, 1, 1) or their own."""
+        """σ for kernels of shape (replicas, m, m), with shape (replicas, 1, 1) or their own.
+
+        Their entries stand for X too, as in the finite system.
+        """
+        if self.function is not None:
+            return torch.stack([self.function(t, kernel, kernel) for kernel in gamma])
         if (level := self.without_graphon(t)) is not None:
             return gamma.new_full((len(gamma), 1, 1), level)
         levels = torch.stack([self.unchecked(t, kernel) for kernel in gamma])
@@ -128,7 +170,13 @@ class Diffusion:
 
     def unchecked(self, t: float, gamma: Tensor) -> Tensor:
         """σ for one kernel, with shape (1, 1) or its own, even if it is negative or not finite."""
-        return _call_sigma(self.function, t, gamma)
+        if self.function is not None:
+            return self.function.unchecked(t, gamma, gamma)
+        return _call_sigma(self._additive, t, gamma)
+
+    def sampled(self, t: Any, gamma: Tensor) -> Any:
+        """What the function gives for a graphon, averaged over entries across the box."""
+        return (self.function.sampled if self.function else self._additive.call)(t, gamma)
 
     def without_graphon(self, t: float) -> float | None:
         """σ(t) if that is one number whatever the graphon is, and otherwise None.
@@ -136,19 +184,15 @@ class Diffusion:
         The function gets an object that supports nothing in place of ``gamma``. So a result
         proves that it was not read, and a schedule then works on cells of any widths.
         """
-        if self.constant is not None or self.depends_on_graphon:
+        if self.constant is not None or self.depends_on_graphon or self.depends_on_entry:
             return self.constant
         try:
-            level = float(self.function.call(_as_time(t), object()))
+            level = float(self._additive.call(as_time(t), object()))
         except Exception:  # If the function itself is at fault, a call with a graphon will say so.
             self.depends_on_graphon = True
             return None
         _check_level(np.array(level), t)
         return level
-
-
-def _as_time(t: float) -> Tensor:
-    return torch.scalar_tensor(t, dtype=torch.float64, device="cpu")
 
 
 def _checked_sigma(sigma: Any) -> Any:
@@ -169,7 +213,7 @@ def _checked_sigma(sigma: Any) -> Any:
 
 
 def _call_sigma(sigma: UserFunction, t: float, gamma: Tensor) -> Tensor:
-    given = sigma.call(_as_time(t), gamma)
+    given = sigma.call(as_time(t), gamma)
     if not isinstance(given, Tensor):
         given = checks.real_array("sigma's result", given)
     level = torch.as_tensor(given, dtype=gamma.dtype, device=gamma.device).detach()

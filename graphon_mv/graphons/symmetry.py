@@ -9,12 +9,15 @@ from graphon_mv.checks import ROUNDING, Array
 _ROUNDING_GAP = 8 * ROUNDING
 
 
-def worst_asymmetry(values: Array, mirrored: Array | None = None) -> tuple[int, ...] | None:
+def worst_asymmetry(
+    values: Array, mirrored: Array | None = None, scale: float | None = None
+) -> tuple[int, ...] | None:
     """The index at which finite ``values`` differ most from ``mirrored``; None if by rounding.
 
-    By default ``mirrored`` is the transpose of each matrix in a stack.
+    By default ``mirrored`` is the transpose of each matrix in a stack, and the ``scale`` of
+    rounding is the largest value.
     """
     gap = np.abs(values - (values.mT if mirrored is None else mirrored))
-    if gap.max() <= _ROUNDING_GAP * np.abs(values).max():
+    if gap.max() <= _ROUNDING_GAP * (scale or np.abs(values).max()):
         return None
     return tuple(map(int, np.unravel_index(gap.argmax(), gap.shape)))

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.coefficient import Coefficient
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.step import are_equal, equal_refinement
+from graphon_mv.graphons.step import are_equal
+from graphon_mv.limit.matrix_layout import MatrixLayout
 from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
 from graphon_mv.limit.start import Start
 from graphon_mv.objectives.buffered.gradient import Gradient
@@ -21,7 +23,7 @@ from graphon_mv.problem import Problem
 
 
 class MeanField:
-    """A problem on cells: the forces DₖF(M) and the noise σ(t, Γ), for Mₖ = E[φₖ(X) | x, y].
+    """A problem on cells: the forces DₖF(M), a user's drift and σ, for Mₖ = E[φₖ(X) | x, y].
 
     Moments are float64 tensors of shape (features, ..., cells). The first feature is always the
     identity, so ``moments[0]`` is Γ.
@@ -45,11 +47,11 @@ class MeanField:
         blocks = cells.blocks
         self._block_index = self._tensor(cells.index[: blocks.size, : blocks.size])
         self._block_widths = None if are_equal(blocks.widths) else self._tensor(blocks.widths)
-        self._equal_cells: tuple[Tensor, Tensor] | None = None
+        self._layout: MatrixLayout | None = None
         # A user's own function has no place for a label of weight 0.
         self._interpolates = bool(cells.tracers) and holds_users_function(self.drift.potential)
         if problem.diffusion.depends_on_graphon:
-            self._refinement()
+            self._on_equal_cells("sigma")
 
     def partials(self, moments: Tensor) -> Tensor:
         """DₖF(M), in the shape of ``moments``. It keeps buffers, so it serves one run."""
@@ -70,13 +72,27 @@ class MeanField:
         return self._packed(torch.stack(wholes))
 
     def sigma(self, t: float, gamma: Tensor) -> Tensor:
-        """σ in each cell, in the shape (..., cells) of ``gamma``."""
+        """σ in each cell, in the shape (..., cells) of ``gamma``, which stands for X too."""
+        if self.problem.diffusion.depends_on_entry:
+            rows = gamma.reshape(-1, self.cells.count)
+            return torch.stack([self.sigma_at(t, row[:, None], row) for row in rows]).view_as(gamma)
         if (level := self.problem.diffusion.without_graphon(t)) is not None:
             return torch.full_like(gamma, level)
-        refined, unrefined = self._refinement()
-        kernels = gamma.reshape(-1, self.cells.count)[:, refined]
+        layout = self._on_equal_cells("sigma")
+        kernels, first = gamma.reshape(-1, self.cells.count)[:, layout.index], layout.first
         levels = self.problem.diffusion(t, kernels).expand_as(kernels)
-        return self._packed(levels[:, unrefined[:, None], unrefined]).reshape(gamma.shape).relu()
+        return layout.packed(levels[:, first[:, None], first]).reshape(gamma.shape).relu()
+
+    def sigma_at(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
+        """σ(t, x, Γ), of shape (cells, k), for ``x`` of that shape or (k,), and Γ of (cells,)."""
+        if (function := self.problem.diffusion.function) is None:
+            return self.sigma(t, gamma)[:, None].expand(-1, x.shape[-1])
+        return self._at_entries(function, t, x, gamma).relu()
+
+    def added_drift(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
+        """The user's b(t, x, Γ), which the problem must have, in the shapes of `sigma_at`."""
+        assert self.drift.function is not None
+        return self._at_entries(self.drift.function, t, x, gamma)
 
     def values(
         self, observed: Mapping[str, Objective], mean_of: Callable[[Feature], Tensor]
@@ -98,13 +114,16 @@ class MeanField:
         norms = np.sqrt(np.einsum("kij,i,j->k", squares, widths, widths))
         return float(np.nan_to_num(norms, posinf=0).max())
 
-    def _refinement(self) -> tuple[Tensor, Tensor]:
-        """For σ: the cell of each entry of an equal grid, and a row of that grid in each block."""
-        if self._equal_cells is None:
-            blocks = equal_refinement(self.cells.blocks.widths, "sigma")
-            index, first = self.cells.index[np.ix_(blocks, blocks)], np.unique(blocks, True)[1]
-            self._equal_cells = self._tensor(index), self._tensor(first)
-        return self._equal_cells
+    def _at_entries(self, function: Coefficient, t: float, x: Tensor, gamma: Tensor) -> Tensor:
+        if function.is_local:
+            values = function(t, x[..., None, None], gamma[:1, None])
+            return values[..., 0, 0].expand(len(gamma), -1)
+        return self._on_equal_cells(function.name).evaluate(function, t, x, gamma)
+
+    def _on_equal_cells(self, user: str) -> MatrixLayout:
+        if self._layout is None:
+            self._layout = MatrixLayout(self.cells, user, self.device)
+        return self._layout
 
     def _packed(self, kernels: Tensor) -> Tensor:
         """Kernels on the cells. Those that are given on the blocks alone are interpolated."""

@@ -127,7 +127,7 @@ class Schedule:
         else:  # It reads gamma only later, or is at fault later. The run will find out which.
             blocks = np.arange(cells.blocks.size)
         kernel = packed[torch.from_numpy(cells.index[np.ix_(blocks, blocks)]).to(packed.device)]
-        squares = squares_of(diffusion.function.call, kernel)
+        squares = squares_of(diffusion.sampled, kernel)
         times = self._times[(start <= self._times) & (self._times <= end)]
         try:
             return pieces_of(

@@ -22,7 +22,8 @@ def provenance(
     recorded: dict[str, Any] = {"engine": engine}
     if problem is not None:
         recorded |= {
-            "objective": str(problem.objective),
+            "objective": problem.objective and str(problem.objective),
+            "drift": problem.drift.given,
             "initial": repr(problem.initial),
             "sigma": problem.sigma,
             "box": problem.box,

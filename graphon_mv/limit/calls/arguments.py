@@ -42,7 +42,7 @@ class Call:
         share = _relative_tolerance(problem, tolerance) if self.insists else default
         #: The share of the box that the error from the labels may take.
         self.label_goal = share if self.insists else ROUGH_TOLERANCE
-        observed = {"objective": problem.objective} | _observed(observe)
+        observed = problem.observed | _observed(observe)
         self.request = Request(saved, share, density_bins(density), observed)
         self.labels, self.device = _labels(labels), devices.as_device(device)
 

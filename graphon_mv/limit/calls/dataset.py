@@ -44,13 +44,15 @@ def as_dataset(
             labels = LabelErrors(float(gamma.max()), labels.counted | {"gamma": gamma})
     estimated, value_errors = _total_errors(solution, labels.counted)
     variables |= {f"{name}_error": ("time", error) for name, error in value_errors.items()}
-    observed = [f"{name}={term}" for name, term in call.request.observed.items()]
+    observed = [
+        f"{name}={term}" for name, term in call.request.observed.items() if name != "objective"
+    ]
     settings: dict[str, Any] = {
         "resolution": shown.size,
         "averaged": solution.mean_field.start.is_averaged or problem.initial.is_averaged or None,
         "tolerance": call.request.tolerance * problem.width,
         "density": call.request.bins or None,
-        "observe": ", ".join(observed[1:]) or None,
+        "observe": ", ".join(observed) or None,
         "label_error": None
         if labels.gamma is None
         else max(labels.gamma, problem.initial.label_error),

@@ -155,7 +155,7 @@ def reads_labels(problem: Problem, request: Request) -> bool:
 
 def _sigma_reads_labels(problem: Problem, horizon: float) -> bool:
     """Whether, at any time of the run, σ fails to follow the vertices into another order."""
-    sigma, (matrix, order) = problem.diffusion.function.call, _shuffle(problem, 16)
+    sigma, (matrix, order) = problem.diffusion.sampled, _shuffle(problem, 16)
     back = order.argsort()
 
     def shuffled(t: torch.Tensor, gamma: torch.Tensor) -> Any:

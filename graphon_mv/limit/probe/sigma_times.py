@@ -18,7 +18,7 @@ def telling_times(problem: Problem, horizon: float, device: torch.device | str) 
 
     It also settles whether σ depends on the graphon, which the choice of cells has to know.
     """
-    times, sigma, base = horizon * SCAN, problem.diffusion.function.call, bases()[0]
+    times, sigma, base = horizon * SCAN, problem.diffusion.sampled, bases()[0]
     try:  # The object supports nothing, so this fails if σ reads gamma at any time.
         squares_of(problem.diffusion.given, object())(times)
     except Exception:

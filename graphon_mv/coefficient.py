@@ -1,0 +1,152 @@
+"""A user's ``drift(t, x, gamma)`` or ``sigma(t, x, gamma)``, and what it depends on."""
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.checks import ROUNDING
+from graphon_mv.errors import UndefinedError
+from graphon_mv.graphons.symmetry import worst_asymmetry
+from graphon_mv.objectives.user_function import UserFunction
+
+#: Entries at which a function is sampled, as shares of the box. They miss its ends and its middle.
+_LEVELS = 0.03, 0.19, 0.37, 0.53, 0.68, 0.84, 0.98
+
+
+class Coefficient:
+    """A function of the time, of entries ``x`` of shape (..., m, m) and of ``gamma``, (m, m).
+
+    Attributes
+    ----------
+    scale : float
+        Its largest value so far, beside which rounding is judged.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], name: str, box: tuple[float, float], signed: bool
+    ) -> None:
+        self.given, self.name, self.box, self._signed = function, name, box, signed
+        self._function = UserFunction(
+            function, name, f"a function {name}(t, x, gamma) of torch tensors"
+        )
+        self.scale = 0.0
+        #: A size at which it works.
+        self._size = 4
+
+    def __call__(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
+        """Its values in the shape of a symmetric ``x``, refused unless finite and symmetric."""
+        values = self.unchecked(t, x, gamma)
+        if values.is_cpu:
+            self._check(t, x.detach(), values.detach())
+        elif not self._signed:  # Reading a GPU would stall it. A NaN stops the run later.
+            return values.where(values >= 0, torch.nan)
+        return values
+
+    def unchecked(self, t: float | Tensor, x: Tensor, gamma: Tensor) -> Tensor:
+        """Its values in the shape of ``x``, whatever they are."""
+        values = self._function(t if isinstance(t, Tensor) else as_time(t), x, gamma)
+        if values.numel() == 1:
+            values = values.reshape(())
+        elif values.shape not in (x.shape, gamma.shape):
+            raise ValueError(
+                f"{self.name} gave shape {tuple(values.shape)} at t = {t:g}, for x of shape "
+                f"{tuple(x.shape)} and gamma of shape {tuple(gamma.shape)}. Return a number, "
+                "or a tensor in the shape of either."
+            )
+        return values.expand_as(x)
+
+    def sampled(self, t: float | Tensor, gamma: Tensor) -> Tensor:
+        """A mean of its values over entries across the box, in the shape of ``gamma``."""
+        weights = gamma.new_tensor(_LEVELS).add_(1)  # Unequal, so that odd terms do not cancel.
+        return torch.tensordot(weights / weights.sum(), self.unchecked(t, self._x(gamma), gamma), 1)
+
+    @cached_property
+    def reads_time(self) -> bool:
+        """Whether it may change by itself."""
+        x = self._x(torch.zeros(self._size, self._size, dtype=torch.float64))
+        # Low, middling and high graphons, in case it branches on one.
+        return any(self._fails(_Unreadable(), x, gamma) for gamma in x[::3])
+
+    @cached_property
+    def is_local(self) -> bool:
+        """Whether it is known to be a function of the entry alone, and so needs no matrix."""
+        if self.reads_time:
+            return False
+        one, three = (torch.zeros(size, size, dtype=torch.float64) for size in (1, 3))
+        if any(self._fails(as_time(0), self._x(gamma), _Unreadable()) for gamma in (one, three)):
+            return False
+        alone, among = (self.unchecked(0, self._x(gamma), gamma) for gamma in (one, three))
+        return torch.allclose(alone, among, rtol=1e-14, atol=0)
+
+    def check_across_box(self, gamma: Tensor) -> None:
+        """Refuse it at once if it is at fault for the start ``gamma`` and any of a few entries."""
+        self._size = len(gamma)
+        self(0, self._x(gamma, (0, *_LEVELS, 1)), gamma)
+
+    def _x(self, gamma: Tensor, levels: tuple[float, ...] = _LEVELS) -> Tensor:
+        lo, hi = self.box
+        entries = gamma.new_tensor([lo * (1 - level) + hi * level for level in levels])
+        return entries[:, None, None].expand(-1, *gamma.shape)
+
+    def _fails(self, *arguments: Any) -> bool:
+        try:
+            self._function.call(*arguments)
+        except Exception:  # If the function itself is at fault, a true call will say so.
+            return True
+        return False
+
+    def _check(self, t: float, x: Tensor, values: Tensor) -> None:
+        lowest, highest = map(float, values.aminmax())
+        size = max(self.scale, highest, -lowest)
+        least = -np.inf if self._signed else -ROUNDING * size
+        if not (least <= lowest and highest - lowest < np.inf):
+            wrong = ~(values.isfinite() & (values >= least))
+            at = tuple(wrong.nonzero()[0].tolist())
+            raise UndefinedError(
+                f"{self.name} gave {values[at]:g} {_place(t, x, at)}.",
+                f"It must stay finite{' and at least 0' * (not self._signed)} on box={self.box}.",
+            )
+        self.scale = size
+        if uneven := worst_asymmetry(values.numpy(), scale=size):
+            at = uneven
+            raise ValueError(
+                f"{self.name} gave {values[at]:g} {_place(t, x, at)}, but "
+                f"{values.mT[at]:g} in its mirror image. It must be symmetric: for a value d of "
+                "each vertex, use d[:, None] + d."
+            )
+
+
+def takes_entry(function: Any) -> bool:
+    """Whether a function for σ is ``sigma(t, x, gamma)``, and not ``sigma(t, gamma)``."""
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):
+        return False
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    given = [each for each in signature.parameters.values() if each.kind in kinds]
+    return len(given) > 2 and (given[2].default is given[2].empty or given[1].name == "x")
+
+
+def as_time(t: float) -> Tensor:
+    """The time as a user's function gets it."""
+    return torch.scalar_tensor(t, dtype=torch.float64, device="cpu")
+
+
+def _place(t: float, x: Tensor, at: tuple[int, ...]) -> str:
+    entry = f" in entry {at[-2:]} of {x.shape[-1]} a side," * (x.shape[-1] > 1)
+    return f"at t = {t:g},{entry} where x = {x[at]:g}"
+
+
+class _Unreadable:
+    """An argument that supports nothing, so that a result proves that it was not read."""
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError

@@ -1,0 +1,101 @@
+"""A user's function takes matrices on equal cells. Here it gets them from cells of any kind."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.checks import Array
+from graphon_mv.coefficient import Coefficient
+from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.step import equal_refinement
+
+
+class MatrixLayout:
+    """The blocks of ``cells`` on the fewest equal cells, with the tracers interpolated.
+
+    ``user`` names the function, for the error if no grid refines the blocks.
+    """
+
+    def __init__(self, cells: Cells, user: str, device: torch.device) -> None:
+        self._cells, self._device = cells, device
+        self._rows = rows = equal_refinement(cells.blocks.widths, user)
+        #: The cell of each entry of the equal grid, and a row of that grid in each block.
+        self.index = self._tensor(cells.index[np.ix_(rows, rows)])
+        self.first = self._tensor(np.unique(rows, True)[1])
+        self._upper = self._tensor(cells.flat)
+        self._stacks: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def packed(self, kernels: Tensor) -> Tensor:
+        """Kernels of shape (..., blocks, blocks) on all cells."""
+        if self._cells.tracers:
+            spread = self._tensor(self._cells.interpolation).to(kernels.dtype)
+            kernels = spread @ kernels @ spread.T
+        return kernels.flatten(-2).index_select(-1, self._upper)
+
+    def evaluate(self, function: Coefficient, t: float, x: Tensor, gamma: Tensor) -> Tensor:
+        """``function`` in each cell at ``x``, (cells, k) or a shared (k,), for a packed Γ."""
+        cells, matrix = self._cells, gamma[self.index]
+        if x.ndim == 1 and len(matrix) == cells.blocks.size:
+            return self.packed(function(t, x[:, None, None].expand(-1, *matrix.shape), matrix)).T
+        x = x.expand(cells.count, -1)
+        if not cells.tracers:
+            return self._on_blocks(function, t, x, matrix)
+        askers, answers, owners, weights = self._stencils
+        values = self._on_blocks(function, t, x[askers].flatten(1), matrix)
+        terms = values.reshape(-1, x.shape[1])[answers] * weights[:, None].to(x.dtype)
+        return x.new_zeros(x.shape).index_add(0, owners, terms)
+
+    def _on_blocks(self, function: Coefficient, t: float, x: Tensor, matrix: Tensor) -> Tensor:
+        if (k := x.shape[1]) not in self._stacks:
+            self._stacks[k] = self._stack(k)
+        spread, pick = self._stacks[k]
+        return function(t, x.take(spread), matrix).take(pick)
+
+    def _stack(self, k: int) -> tuple[Tensor, Tensor]:
+        """Indices from k values in each cell to a stack of symmetric matrices, and back.
+
+        A cell that covers several entries has a value in each, which keeps the stack low.
+        """
+        blocks, rows = self._cells.blocks, self._rows
+        fine = Cells(np.full(len(rows), 1 / len(rows)))
+        owner = blocks.index[rows[fine.upper[0]], rows[fine.upper[1]]]
+        rank, counts = _ranks(owner)
+        layers = np.arange(-(-k // counts.min()))[:, None]
+        spread = owner * k + np.minimum(layers * counts[owner] + rank, k - 1)
+        pick = np.empty(blocks.count * k, dtype=np.int64)
+        pick[spread] = layers * fine.size**2 + fine.flat
+        return self._tensor(fine.unpack(spread)), self._tensor(pick.reshape(-1, k))
+
+    @cached_property
+    def _stencils(self) -> tuple[Tensor, ...]:
+        """A tracer's cell asks the cells around it for the function at its own entries.
+
+        This is who asks each cell of the blocks; and then, for each question, where its answer is,
+        who asked, and its weight.
+        """
+        cells = self._cells
+        node, near = np.nonzero(cells.interpolation)
+        first, second = np.nonzero(node[:, None] <= node)
+        owners, asked = (
+            cells.index[node[first], node[second]],
+            cells.blocks.index[near[first], near[second]],
+        )
+        weights = cells.interpolation[node, near]
+        rank, counts = _ranks(asked)
+        askers = np.zeros((cells.blocks.count, counts.max()), dtype=np.int64)
+        askers[asked, rank] = owners
+        parts = askers, asked * counts.max() + rank, owners, weights[first] * weights[second]
+        return tuple(map(self._tensor, parts))
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.tensor(array, device=self._device)
+
+
+def _ranks(groups: Array) -> tuple[Array, Array]:
+    """The place of each item within its group, and the size of each group."""
+    counts, order = np.bincount(groups), groups.argsort(kind="stable")
+    rank = np.empty_like(order)
+    rank[order] = np.arange(len(groups)) - np.repeat(counts.cumsum() - counts, counts)
+    return rank, counts

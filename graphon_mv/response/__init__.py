@@ -1,0 +1,1 @@
+"""What the linearised equation gives: gradients, fluctuations, stability and branches."""
