@@ -1,11 +1,13 @@
 """Objectives that average a function of the entry: R(W) = ∫∫ φ(W)."""
 
+import math
 from collections.abc import Callable
 
 from torch import Tensor
 
+from graphon_mv import checks
 from graphon_mv.objectives.evaluation import Kernels, Partials, Weight
-from graphon_mv.objectives.features import Entropy, Feature, as_feature
+from graphon_mv.objectives.features import Entropy, Feature, RelativeEntropy, as_feature
 from graphon_mv.objectives.objective import Objective
 
 
@@ -31,6 +33,19 @@ def entropy() -> Objective:
     Its slope is infinite at 0 and 1, so a `Problem` needs a box strictly between them.
     """
     return Entrywise(Entropy(), "entropy()")
+
+
+def relative_entropy(p: float) -> Objective:
+    """R(W) = ∫∫ W log(W/p) + (1 - W) log((1 - W)/(1 - p)), for 0 < p < 1.
+
+    The random graph G(n, p) looks like W with a chance of about exp(-n²·R(W)/2). As for `entropy`,
+    a `Problem` needs a box strictly between 0 and 1.
+    """
+    chance = checks.number("p", p)
+    if not 0 < chance < 1:
+        raise ValueError(f"p must lie strictly between 0 and 1, got {p}. It is an edge's chance.")
+    feature = RelativeEntropy((math.log(chance), math.log1p(-chance)))
+    return Entrywise(feature, repr(feature))
 
 
 def entrywise(f: Callable[[Tensor], Tensor] | int) -> Objective:

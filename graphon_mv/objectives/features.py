@@ -1,5 +1,7 @@
 """Features: the functions φ that an objective applies to every entry."""
 
+import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +30,10 @@ class Feature(ABC):
     def slope(self, x: Tensor) -> Tensor:
         """φ′(x), entry by entry."""
 
+    def reflected(self) -> "Feature":
+        """x ↦ φ(1 - x)."""
+        return _Reflected(self)
+
     @plain_torch()
     def check_box(self, lo: float, hi: float) -> None:
         """Refuse a box on which φ or φ′ is not finite, as far as a fine grid shows."""
@@ -44,6 +50,23 @@ class Feature(ABC):
 
     def _remedy(self) -> str:
         return "Choose a box that leaves that value out."
+
+
+@dataclass(frozen=True, repr=False)
+class _Reflected(Feature):
+    feature: Feature
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.feature(1 - x)
+
+    def slope(self, x: Tensor) -> Tensor:
+        return -self.feature.slope(1 - x)
+
+    def reflected(self) -> Feature:
+        return self.feature
+
+    def __repr__(self) -> str:
+        return f"{self.feature!r} of 1 - W"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,6 +108,9 @@ class Entropy(Feature):
     def slope(self, x: Tensor) -> Tensor:
         return torch.logit(x)
 
+    def reflected(self) -> Feature:
+        return self
+
     def __repr__(self) -> str:
         return "entropy"
 
@@ -92,14 +118,35 @@ class Entropy(Feature):
         return "Keep the walls strictly inside (0, 1), as in box=(0.01, 0.99)."
 
 
+@dataclass(frozen=True, repr=False)
+class RelativeEntropy(Entropy):
+    """x log(x/p) + (1 - x) log((1 - x)/(1 - p)), which is h(x) less its tangent at p."""
+
+    #: log p and log(1 - p). Neither is computed from the other, since p may be tiny.
+    logs: tuple[float, float]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(x) - x * self.logs[0] - (1 - x) * self.logs[1]
+
+    def slope(self, x: Tensor) -> Tensor:
+        return super().slope(x) - (self.logs[0] - self.logs[1])
+
+    def reflected(self) -> Feature:
+        return RelativeEntropy(self.logs[::-1])
+
+    def __repr__(self) -> str:
+        return f"relative_entropy({math.exp(self.logs[0]):.12g})"
+
+
 class UserFeature(Feature):
     """A user's φ, with its slope by autograd. The same function makes the same feature."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._user = DifferentiableFunction(function, f"{name}={function_name(function)}")
+        self._is_reflected = False
 
     def __call__(self, x: Tensor) -> Tensor:
-        result = self._user(x)
+        result = self._user(1 - x if self._is_reflected else x)
         if result.shape != x.shape:
             raise ValueError(
                 f"{self._user.name} gave shape {tuple(result.shape)} for shape {tuple(x.shape)}. "
@@ -110,16 +157,22 @@ class UserFeature(Feature):
     def slope(self, x: Tensor) -> Tensor:
         return self._user.gradients(self, [x])[0]
 
+    def reflected(self) -> Feature:
+        twin = copy.copy(self)  # It stays a `UserFeature`, in which the engines look for kinks.
+        twin._is_reflected = not self._is_reflected
+        return twin
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, UserFeature):
             return NotImplemented
-        return self._user.function is other._user.function
+        same = self._user.function is other._user.function
+        return same and self._is_reflected == other._is_reflected
 
     def __hash__(self) -> int:
         return id(self._user.function)
 
     def __repr__(self) -> str:
-        return function_name(self._user.function)
+        return function_name(self._user.function) + " of 1 - W" * self._is_reflected
 
     @plain_torch()
     def require_entrywise(self) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.objectives.evaluation import Kernels, Partials, Weight, distinct
-from graphon_mv.objectives.features import power
+from graphon_mv.objectives.features import IDENTITY, power
 from graphon_mv.objectives.motifs import plan
 from graphon_mv.objectives.motifs.minibatch import sampled_factors
 from graphon_mv.objectives.motifs.tiling import Work, require_feasible
@@ -14,17 +14,31 @@ from graphon_mv.objectives.objective import Objective
 
 
 class HomDensity(Objective):
-    """t(H, W) = ∫ Π W(xᵤ, xᵥ) over the edges of H. An edge taken k times has the feature Wᵏ."""
+    """``copies`` times t(H, W) = ∫ Π W(xᵤ, xᵥ), the product over the edges of H.
 
-    def __init__(self, edges: plan.Edges, formula: str) -> None:
-        self.edges, self._formula = edges, formula
-        self.features = distinct(map(power, sorted(times for _, _, times in edges)))
+    An edge taken k times has the feature Wᵏ, and a non-edge gives the factor 1 - W.
+    """
+
+    def __init__(self, edges: plan.Edges, formula: str, copies: int = 1) -> None:
+        self.edges, self.copies, self._formula = edges, copies, formula
+        self.features = distinct(map(power, sorted(abs(times) for _, _, times in edges)))
+
+    def complement(self) -> Objective:
+        if len(self.edges) < 2 or self.features != (IDENTITY,):
+            return super().complement()
+        # As a motif of its own it shares products and buffers with the other terms.
+        flipped = tuple((u, v, -times) for u, v, times in self.edges)
+        return HomDensity(flipped, f"{self}.complement()", self.copies)
 
     def evaluate(self, kernels: Kernels) -> Tensor:
+        density = self._density(kernels)
+        return density if self.copies == 1 else density * self.copies
+
+    def _density(self, kernels: Kernels) -> Tensor:
         if kernels.vertices is not None and len(self.edges) > 1:
             orbit = plan.orbits(self.edges)[0]
             left, right = sampled_factors(orbit, kernels, kernels.vertices)
-            return kernels.mean(kernels.compose(left, kernels.moments[orbit.feature]) * right)
+            return kernels.mean(kernels.compose(left, kernels[orbit.edge]) * right)
         node, works = plan.density(self.edges)
         if works:
             self._require_feasible(works, kernels.like)
@@ -41,9 +55,9 @@ class HomDensity(Objective):
         """The terms of the derivative, refused if they are hopeless for kernels ``like`` these."""
         if not sampled and (works := plan.density(self.edges)[1]):
             self._require_feasible(works, like)  # This is much quicker to plan than the orbits.
-            works = tuple(work for orbit in plan.orbits(self.edges) for work in orbit.works)
+            works = tuple(w for orbit in plan.orbits(self.edges, self.copies) for w in orbit.works)
             self._require_feasible(works, like)
-        return plan.orbits(self.edges)
+        return plan.orbits(self.edges, self.copies)
 
     def _require_feasible(self, works: tuple[Work, ...], like: Tensor) -> None:
         require_feasible(works, like.shape[:-2].numel(), like.shape[-1], self._formula)
@@ -82,4 +96,5 @@ class _ClosedFormGradient(torch.autograd.Function):
         moments = dict(zip(ctx.density.features, ctx.saved_tensors, strict=True))
         kernels = Kernels(moments, ctx.widths)
         partials = ctx.density.partials_at(moments, ctx.widths)
-        return None, None, *(partials[feature] * weight * kernels.areas() for feature in moments)
+        weight = weight / ctx.density.copies * kernels.areas()
+        return None, None, *(partials[feature] * weight for feature in moments)

@@ -5,8 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from graphon_mv.objectives.evaluation import Kernels, Vertices
-from graphon_mv.objectives.features import Feature
+from graphon_mv.objectives.evaluation import Kernels, Node, Vertices
 from graphon_mv.objectives.motifs.plan import Orbit
 
 
@@ -19,19 +18,19 @@ def sampled_factors(orbit: Orbit, kernels: Kernels, vertices: Vertices) -> tuple
     first, second = orbit.sides
     left = _side(first, kernels, drawn)
     right = left if first == second else _side(second, kernels, drawn)
-    for u, v, feature in orbit.inner:
-        left = left * kernels.moments[feature].gather(1, drawn[u]).gather(2, drawn[v][..., :1])
+    for u, v, edge in orbit.inner:
+        left = left * kernels[edge].gather(1, drawn[u]).gather(2, drawn[v][..., :1])
     if first == second:
         return left, right
     return torch.cat([left, right], 1), torch.cat([right, left], 1)
 
 
 def _side(
-    neighbours: tuple[tuple[int, Feature], ...], kernels: Kernels, drawn: dict[int, Tensor]
+    neighbours: tuple[tuple[int, Node], ...], kernels: Kernels, drawn: dict[int, Tensor]
 ) -> Tensor:
     """a(x) = Π W(v, x) over the neighbours v of one end."""
     product = None
-    for v, feature in neighbours:
-        rows = kernels.moments[feature].gather(1, drawn[v])
+    for v, edge in neighbours:
+        rows = kernels[edge].gather(1, drawn[v])
         product = rows if product is None else product * rows
     return kernels.like.new_ones(drawn[2].shape) if product is None else product

@@ -56,13 +56,18 @@ def hom_density(graph: Any) -> Objective:
         The motif H, undirected and without loops, with any names for its vertices. An edge that
         is listed k times, in either direction, gives Wᵏ. Edge attributes are not read.
     """
+    return _density(edge_list(graph), None)
+
+
+def edge_list(graph: Any) -> Any:
+    """The pairs of a networkx graph, a table or an array. Other input is unchanged."""
     if checks.is_instance(graph, "networkx", "Graph"):
         if graph.is_directed():
             raise ValueError("graph is directed, but a motif is not. Pass graph.to_undirected().")
         graph = graph.edges()
     elif checks.is_instance(graph, "pandas", "DataFrame"):
         graph = graph.to_numpy()
-    return _density(_plain(graph), None)
+    return _plain(graph)
 
 
 def _plain(value: Any) -> Any:
@@ -71,7 +76,7 @@ def _plain(value: Any) -> Any:
 
 
 def _density(pairs: Iterable[Any], formula: str | None) -> Objective:
-    numbered = _numbered(pairs)
+    numbered = numbered_edges(pairs)
     if len(numbered) > MOST_EDGES:
         raise ValueError(
             f"{formula or 'graph'} has more than {MOST_EDGES} edges, the limit for a motif. "
@@ -81,7 +86,7 @@ def _density(pairs: Iterable[Any], formula: str | None) -> Objective:
     return HomDensity(edges, formula or f"hom_density({numbered})")
 
 
-def _numbered(pairs: Iterable[Any]) -> list[tuple[int, int]]:
+def numbered_edges(pairs: Iterable[Any]) -> list[tuple[int, int]]:
     """The edges as (u, v) with u < v, the vertices numbered as they appear."""
     number: dict[Any, int] = {}
     try:

@@ -14,18 +14,23 @@ from torch import Tensor
 from graphon_mv.objectives.evaluation import STRIPS_FROM, Kernels, Node
 from graphon_mv.objectives.features import power
 
+#: The multiplicity that stands for a pair which must not be joined.
+NON_EDGE = -1
+
 
 @dataclass(eq=False)
 class Edge(Node):
-    """W(x, y) ** multiplicity."""
+    """W(x, y) ** multiplicity, or 1 - W(x, y) for a `NON_EDGE`."""
 
     multiplicity: int
 
     def __post_init__(self) -> None:
-        self.feature, self.size, self.key = power(self.multiplicity), 1, f"W{self.multiplicity}"
+        self.feature = power(abs(self.multiplicity))
+        self.size, self.key = 1, f"W{self.multiplicity}"
 
     def evaluate(self, kernels: Kernels) -> Tensor:
-        return kernels.moments[self.feature]
+        kernel = kernels.moments[self.feature]
+        return 1 - kernel if self.multiplicity == NON_EDGE else kernel
 
 
 @dataclass(eq=False)

@@ -6,14 +6,14 @@ from functools import cache, cached_property
 from typing import TypeAlias
 
 from graphon_mv.objectives.evaluation import Node
-from graphon_mv.objectives.features import Feature, power
+from graphon_mv.objectives.features import Feature
 from graphon_mv.objectives.motifs import nodes
 from graphon_mv.objectives.motifs.canonical_form import Arcs, canonical_numbers
 from graphon_mv.objectives.motifs.contraction import contraction
-from graphon_mv.objectives.motifs.nodes import ONE
+from graphon_mv.objectives.motifs.nodes import NON_EDGE, ONE
 from graphon_mv.objectives.motifs.tiling import Work
 
-#: Sorted (u, v, multiplicity) with u < v.
+#: Sorted (u, v, multiplicity) with u < v. A multiplicity may be `NON_EDGE`.
 Edges: TypeAlias = tuple[tuple[int, int, int], ...]
 
 
@@ -23,8 +23,10 @@ class Orbit:
 
     That kernel is the density of ``rest``, the motif without the edge, given the labels (x, y) of
     the edge's ends 0 and 1. ``node`` gives it, and must be symmetrised unless ``symmetric``.
+    The ``count`` of non-edges is negative.
     """
 
+    edge: Node
     feature: Feature
     count: int
     rest: Edges
@@ -33,14 +35,14 @@ class Orbit:
     works: tuple[Work, ...]
 
     @cached_property
-    def sides(self) -> tuple[tuple[tuple[int, Feature], ...], ...]:
-        """The neighbours of each end, with the feature that links them."""
-        return tuple(tuple((v, power(k)) for u, v, k in self.rest if u == end) for end in (0, 1))
+    def sides(self) -> tuple[tuple[tuple[int, Node], ...], ...]:
+        """The neighbours of each end, with the edge that links them."""
+        return tuple(tuple((v, nodes.edge(k)) for u, v, k in self.rest if u == x) for x in (0, 1))
 
     @cached_property
-    def inner(self) -> tuple[tuple[int, int, Feature], ...]:
+    def inner(self) -> tuple[tuple[int, int, Node], ...]:
         """The edges that touch neither end."""
-        return tuple((u, v, power(k)) for u, v, k in self.rest if u > 1)
+        return tuple((u, v, nodes.edge(k)) for u, v, k in self.rest if u > 1)
 
 
 @cache
@@ -50,18 +52,20 @@ def density(edges: Edges) -> tuple[Node, tuple[Work, ...]]:
 
 
 @cache
-def orbits(edges: Edges) -> tuple[Orbit, ...]:
-    """The terms of the derivative: each edge is left out in turn, with its ends held fixed."""
+def orbits(edges: Edges, copies: int = 1) -> tuple[Orbit, ...]:
+    """The derivative of copies·t(H, W): each edge is left out in turn, with its ends held fixed."""
     counts: Counter[tuple[int, Edges, bool]] = Counter()
     for edge in edges:
         u, v, multiplicity = edge
         rest = tuple(other for other in edges if other != edge)
         forward, backward = _rooted(rest, u, v), _rooted(rest, v, u)
-        counts[multiplicity, min(forward, backward), forward == backward] += 1
+        share = -copies if multiplicity == NON_EDGE else copies
+        counts[multiplicity, min(forward, backward), forward == backward] += share
     found = []
     for (multiplicity, rest, flips), count in counts.items():
         node, works = _Reduction(rest, (0, 1)).run()
-        found.append(Orbit(power(multiplicity), count, rest, flips or node.T is node, node, works))
+        link, symmetric = nodes.edge(multiplicity), flips or node.T is node
+        found.append(Orbit(link, link.feature, count, rest, symmetric, node, works))
     return tuple(found)
 
 
