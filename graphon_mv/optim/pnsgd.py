@@ -3,22 +3,25 @@
 import copy
 import difflib
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
 from graphon_mv import checks
 from graphon_mv.box import finite_box
 from graphon_mv.checks import Seed
-from graphon_mv.optim.parameter_step import ParameterStep, require_matrices
+from graphon_mv.optim.parameter_step import ParameterStep, WideAxes, named_scheme, require_parameter
 from graphon_mv.stepping.matrix_step import MatrixScheme
-from graphon_mv.stepping.noise.laws import NOISE_LAWS
 from graphon_mv.stepping.rounding import loses_steps
-from graphon_mv.stepping.walls import WALL_RULES
 
-_OPTIONS = "lr", "sigma", "box", "noise", "scheme"
+_OPTIONS = "lr", "sigma", "box", "noise", "scheme", "wide_axes"
+_NO_WALLS = -math.inf, math.inf
+#: What a parameter with fewer than two wide axes has in place of the optimizer's own options.
+_PLAIN_DESCENT = {"sigma": 0.0, "box": _NO_WALLS, "scheme": "projection"}
 _OPTIONS_OF_OTHERS = "momentum", "weight_decay", "maximize", "nesterov", "dampening", "betas"
 
 
@@ -29,16 +32,24 @@ class PNSGD(torch.optim.Optimizer):
     when the loss is R(W): an average over entries, such as ``(W - A).square().mean()``, and not a
     sum. For a batch of matrices, add up their losses. A parameter without a gradient stays still.
 
+    With ``wide_axes``, a parameter belongs to a network whose loss averages over those axes. Then
+    g is G times their sizes, and every entry of Z is independent.
+
     Parameters
     ----------
     params : iterable of tensors, or of dicts that define groups
-        Symmetric matrices in the box, of shape (n, n) or (..., n, n), in float32 or float64.
+        In the box, and float32 or float64. Without ``wide_axes`` they are symmetric matrices, of
+        shape (n, n) or (..., n, n).
     lr : float
         τ. This, ``sigma`` and ``box`` are required, here or in each group.
     sigma : float
     box : (float, float)
     noise : {"gaussian", "rademacher", "uniform"}
     scheme : {"projection", "bridge", "mirror"}
+    wide_axes : tuple of int, optional
+        The axes that run over neurons: (0, 1) for a rectangular or directed matrix, (0,) for a
+        bias or a first layer, (1,) for a last layer, and () for an output's bias. Noise on fewer
+        than two would not average out, so those get none, and no walls but their group's own.
     rng : int or numpy.random.Generator, optional
         Each parameter gets its own stream of noise. `state_dict` holds the seed and the position.
     """
@@ -52,11 +63,12 @@ class PNSGD(torch.optim.Optimizer):
         box: tuple[float, float] | None = None,
         noise: str = "gaussian",
         scheme: str = "projection",
+        wide_axes: WideAxes = None,
         rng: Seed = None,
     ) -> None:
         self._steps: dict[tuple[int, int], tuple[Any, ParameterStep]] = {}
         defaults = {"lr": lr, "sigma": sigma, "box": box, "noise": noise, "scheme": scheme}
-        super().__init__(params, defaults | {"seed": checks.seed_from(rng)})
+        super().__init__(params, defaults | {"wide_axes": wide_axes, "seed": checks.seed_from(rng)})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -67,15 +79,17 @@ class PNSGD(torch.optim.Optimizer):
         return copy.deepcopy(super().state_dict())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, with any of ``lr``, ``sigma``, ``box``, ``noise`` and ``scheme``."""
+        """Add parameters, with any of the optimizer's options but ``rng``."""
         # The first group's seed is the one that `load_state_dict` restores.
         seed = (self.param_groups[0] if self.param_groups else self.defaults)["seed"]
-        super().add_param_group({"seed": seed, **param_group})
+        axes = _wide_axes(param_group.get("wide_axes", self.defaults.get("wide_axes")))
+        own = _PLAIN_DESCENT if _is_narrow(axes) else {}
+        super().add_param_group({"seed": seed, **own, **param_group, "wide_axes": axes})
         group, number = self.param_groups.pop(), len(self.param_groups)
         _refuse_stray_options(group)
         _clean(group)
         for place, parameter in enumerate(group["params"]):
-            require_matrices(_name(number, place), parameter, group["box"])
+            require_parameter(_name(number, place), parameter, group["box"], axes)
         self.param_groups.append(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -99,20 +113,21 @@ class PNSGD(torch.optim.Optimizer):
     def _parameter_step(self, number: int, place: int, tau: float, sigma: float) -> ParameterStep:
         """That of the last step, unless someone has changed the parameter or its group since."""
         group = self.param_groups[number]
-        parameter = group["params"][place]
+        parameter, axes = group["params"][place], group.get("wide_axes")
         # Would rounding show within one unit of time?
         compensated = tau > 0 and loses_steps(parameter.dtype, group["box"], sigma, tau, 1 / tau)
         settings = (
             (parameter.data_ptr(), parameter.shape, parameter.dtype, torch.get_num_threads()),
-            (*group["box"], group["noise"], group["scheme"], group["seed"], bool(sigma)),
+            (*group["box"], group["noise"], group["scheme"], group["seed"], bool(sigma), axes),
             compensated,
             torch.is_inference_mode_enabled(),  # Buffers made in that mode are frozen outside it.
         )
         known, step = self._steps.get((number, place), (None, None))
         if step is None or known != settings or step.version != parameter._version:
             scheme = _scheme(group)
-            require_matrices(_name(number, place), parameter, scheme.box)
-            step = ParameterStep(parameter, scheme, (number, place, group["seed"]), compensated)
+            require_parameter(_name(number, place), parameter, scheme.box, axes)
+            stream = number, place, group["seed"]
+            step = ParameterStep(parameter, scheme, axes, stream, compensated)
             self._steps[number, place] = settings, step
         return step
 
@@ -129,21 +144,36 @@ def _not_negative(name: str, value: Any) -> float:
     return level
 
 
-def _scheme(group: dict[str, Any]) -> MatrixScheme:
-    box = finite_box(group["box"])
-    rule = WALL_RULES[checks.choice("scheme", group["scheme"], WALL_RULES)]
-    law = NOISE_LAWS[checks.choice("noise", group["noise"], NOISE_LAWS)]
-    if rule.uses_spread and group["noise"] != "gaussian":
-        raise ValueError(
-            f"scheme={group['scheme']!r} is Brownian, so noise={group['noise']!r} cannot apply. "
-            "Drop one of them."
+def _wide_axes(axes: Any) -> WideAxes:
+    if axes is None:
+        return None
+    if not isinstance(axes, tuple | list) or len(axes) > 2:
+        raise TypeError(
+            "wide_axes must be a tuple of at most two axes, such as (0, 1) for a layer's matrix "
+            f"or (0,) for its bias, got {checks.brief(axes)}."
         )
-    return MatrixScheme(rule, law, box, noisy=bool(group["sigma"]))
+    return tuple(map(operator.index, axes))
+
+
+def _is_narrow(axes: WideAxes) -> bool:
+    return axes is not None and len(axes) < 2
+
+
+def _scheme(group: dict[str, Any]) -> MatrixScheme:
+    is_narrow, box = _is_narrow(group.get("wide_axes")), group["box"]
+    if is_narrow and group["sigma"]:
+        raise ValueError(
+            f"A group with wide_axes={group['wide_axes']} has sigma={group['sigma']}, but only "
+            "noise on two wide axes averages out. Leave that group's sigma at 0."
+        )
+    is_free = is_narrow and group["scheme"] == "projection" and np.array_equal(box, _NO_WALLS)
+    box = _NO_WALLS if is_free else finite_box(box)
+    return named_scheme(group["scheme"], group["noise"], box, bool(group["sigma"]))
 
 
 def _clean(group: dict[str, Any]) -> None:
     """Check a group's options, and make them plain numbers, which load with ``weights_only``."""
-    for name in _OPTIONS:
+    for name in "lr", "sigma", "box":
         if group[name] is None:
             raise TypeError(
                 f"{name} is required, as in PNSGD([W], lr=1e-3, sigma=0.25, box=(0, 1))."
