@@ -1,1 +1,7 @@
 """Noisy SGD on wide deep networks, and its limit as the widths grow."""
+
+from graphon_mv.nn.kinds import Edges, Neurons, Shared
+from graphon_mv.nn.network import Network
+from graphon_mv.nn.results import parameters
+
+__all__ = ["Edges", "Network", "Neurons", "Shared", "parameters"]
