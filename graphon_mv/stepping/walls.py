@@ -2,6 +2,8 @@
 
 Each takes the position ``x``, the free ``increment`` D = b·dt + σ·ΔB, and ``spread`` = 2σ²·dt·E
 for a unit exponential E. Each returns the new position x + D + ΔL⁻ - ΔL⁺, then ΔL⁻ and ΔL⁺.
+If σ depends on X, then σ(X)·σ(wall) stands for σ² in the spread: in units of the noise, the wall
+is ∫dx/σ ≈ distance/√(σ(X)·σ(wall)) away.
 The same code runs on tensors and, on lanes, inside the compiled loops.
 """
 
@@ -54,6 +56,24 @@ def bridge(x: Tensor, increment: Tensor, spread: Tensor, lo: Any, hi: Any) -> St
     # A step that does feel both walls can still end outside, and then L⁺ takes up the rest.
     end = torch.clamp(raised - torch.relu(middle + reach - hi), lo, hi)
     return end, push_up, torch.relu(raised - end)
+
+
+@inlined
+def mean_preserving_step(
+    x: Tensor, pull: Tensor, noise: Tensor, wall: Any, inwards: Any
+) -> tuple[Tensor, Tensor]:
+    """The start and the increment to give a wall rule, beside a ``wall`` on which σ = 0.
+
+    The ``noise`` σ·ΔB is cut, on both sides, to the distance that ``pull`` = b·dt leaves to the
+    wall, from which the box lies in the direction ``inwards`` = ±1. Such a wall has no local time
+    unless the drift points out of the box. Clipping or folding would add some, and with it a bias
+    of order less than 1 in dt, whereas the cut keeps the step's mean.
+    """
+    room = torch.clamp_min(inwards * (x - wall + pull), 0.0)
+    # A step that ends on the wall is put exactly there, with the derivative 0.
+    lands = (room > 0) & (inwards * noise <= -room)
+    increment = pull + torch.clamp(noise, -room, room)
+    return torch.where(lands, wall, x), torch.where(lands, 0.0, increment)
 
 
 @dataclass(frozen=True)
