@@ -74,6 +74,10 @@ class Objective(ABC):
         """
         return AtMean(self)
 
+    def complement(self) -> "Objective":
+        """R at 1 - W: for the triangle, the density of three vertices with no edge among them."""
+        return Complement(self)
+
     def value_at(self, moments: Mapping[Feature, Tensor], widths: Tensor | None) -> Tensor:
         """F(M) for feature kernels of shape (..., m, m) on ``widths``, equal if None."""
         return self.evaluate(Kernels(moments, widths))[..., 0, 0]
@@ -89,9 +93,11 @@ class Objective(ABC):
 
     def check_box(self, lo: float, hi: float) -> None:
         """Refuse a box on which a feature or its slope is not finite."""
-        for feature in dict.fromkeys(f for node in self.walk() for f in node.features):
+        for feature in self.features:
             if feature is not IDENTITY:
                 feature.check_box(lo, hi)
+        for part in self.parts:
+            part.check_box(*((1 - hi, 1 - lo) if isinstance(self, Complement) else (lo, hi)))
 
     def walk(self) -> Iterator["Objective"]:
         """This objective and all that it is built from."""
@@ -260,6 +266,36 @@ class AtMean(Objective):
 
     def __repr__(self) -> str:
         return f"{_bracket(self.parts[0], 3)}.at_mean()"
+
+
+class Complement(Objective):
+    """R(1 - W). Each feature φ becomes φ(1 - x), but 1 - X needs only the identity's kernel."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.parts = (objective,)
+        self._outer = {f: f if f is IDENTITY else f.reflected() for f in objective.features}
+        self.features = distinct(self._outer.values())
+
+    def complement(self) -> Objective:
+        return self.parts[0]
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        return self.parts[0].evaluate(self._reflected(kernels))
+
+    def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
+        inner = Partials()
+        self.parts[0].add_partials(self._reflected(kernels), weight, inner)
+        for feature, partial in inner.items():
+            partials.add(self._outer[feature], -1.0 if feature is IDENTITY else 1.0, partial)
+
+    def _reflected(self, kernels: Kernels) -> Kernels:
+        moments = {inner: kernels.moments[outer] for inner, outer in self._outer.items()}
+        if IDENTITY in moments:
+            moments[IDENTITY] = 1 - moments[IDENTITY]
+        return Kernels(moments, kernels.widths, kernels.vertices)
+
+    def __repr__(self) -> str:
+        return f"{_bracket(self.parts[0], 3)}.complement()"
 
 
 def as_objective(value: Any) -> Objective:
