@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -64,6 +64,20 @@ class Coefficient:
         """A mean of its values over entries across the box, in the shape of ``gamma``."""
         weights = gamma.new_tensor(_LEVELS).add_(1)  # Unequal, so that odd terms do not cancel.
         return torch.tensordot(weights / weights.sum(), self.unchecked(t, self._x(gamma), gamma), 1)
+
+    def sections(self) -> list[Callable[[Tensor], Tensor]]:
+        """b or σ² as a function of the entry alone, at two unrelated times and graphons."""
+
+        def section(t: float, gamma: Tensor, x: Tensor) -> Tensor:
+            values = self.unchecked(t, x.reshape(-1, 1, 1).expand(-1, *gamma.shape), gamma)
+            values = values if self._signed else values.square()
+            return (values * (2 + gamma.sin())).mean(dim=(1, 2)).nan_to_num(0, 0, 0).view_as(x)
+
+        (lo, hi), small = self.box, torch.zeros(2, 2, dtype=torch.float64)
+        size = self._size if self._fails(as_time(0), self._x(small), small + lo) else 2
+        shares = torch.from_numpy(np.random.default_rng(0).uniform(0.1, 0.4, (2, size, size)))
+        gammas = lo + (hi - lo) * (shares + shares.mT)
+        return [partial(section, t, gamma) for t, gamma in zip((0, 1e-3), gammas, strict=True)]
 
     @cached_property
     def reads_time(self) -> bool:

@@ -18,7 +18,7 @@ from graphon_mv.problem import Problem
 
 
 def fingerprint(field: MeanField, horizon: float) -> Array:
-    """The horizon; F and the mean square of its partials; and the mean of σ at nine times.
+    """The horizon; F; the size of its partials and of a user's drift; σ at nine times.
 
     Saved results hold these numbers, so their inputs must never change. A value that a user's
     function does not give there, or not on these cells, is NaN.
@@ -32,7 +32,12 @@ def fingerprint(field: MeanField, horizon: float) -> Array:
 
     def slope() -> Any:
         moments = torch.stack([feature(gamma) for feature in field.features])
-        return field.unbuffered_partials(moments).square().mean()
+        squares = field.unbuffered_partials(moments).square().mean()
+        if field.drift.is_gradient:
+            return squares
+        x = torch.linspace(lo, hi, 5, dtype=torch.float64, device=field.device)
+        drifts = [field.added_drift(share * horizon, x, gamma) for share in np.linspace(0, 1, 9)]
+        return squares + (torch.stack(drifts).atan() + x.sin()).square().mean()
 
     def sigma(t: float) -> Any:
         return field.sigma(t, gamma).mean()
@@ -51,7 +56,7 @@ def differing_part(
     # The margin is for rounding on another processor.
     same = np.isclose(fingerprint(field, stored[0]), stored, rtol=1e-9, atol=0, equal_nan=True)
     if not same[:3].all():
-        return "objective"
+        return "objective" if problem.drift.is_gradient else "drift"
     return "sigma" if with_sigma and not same.all() else None
 
 

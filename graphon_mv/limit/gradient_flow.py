@@ -9,6 +9,7 @@ from graphon_mv.limit.deterministic.record import Record
 from graphon_mv.limit.deterministic.stepper import Budget
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.request import Request
+from graphon_mv.limit.schedule import Schedule
 from graphon_mv.limit.solution import Solution
 
 
@@ -28,7 +29,8 @@ def solve_once(field: MeanField, request: Request) -> Solution:
 def _run(
     classes: CellClasses, request: Request, budget: Budget, accuracy: float, level: int
 ) -> Solution:
-    record, flow = Record(classes, request), Flow(classes, accuracy, level, budget=budget)
+    record, schedule = Record(classes, request), Schedule.of(classes.field, request)
+    flow = Flow(classes, accuracy, level, schedule=schedule, budget=budget)
     for _ in flow.visit(request.times, "Gradient flow"):
         record.add(*flow.observed())
     return record.solution(flow.law(), steps=flow.steps)

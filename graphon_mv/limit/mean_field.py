@@ -35,8 +35,10 @@ class MeanField:
         cells: Cells,
         device: torch.device | str = "cpu",
         start: Start | None = None,
+        probe: bool = True,
     ) -> None:
-        refuse_hidden_entrywise_terms(problem, cells, device)
+        if probe:  # A caller with many problems of one family probes only a few.
+            refuse_hidden_entrywise_terms(problem, cells, device)
         self.problem, self.cells, self.start = problem, cells, start or Start(problem, cells)
         self.drift, self.device = problem.drift, torch.device(device)
         self.entrywise, self.features = self.drift.entrywise, self.drift.features

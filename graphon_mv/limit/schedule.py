@@ -1,8 +1,9 @@
-"""What σ(t, Γ) does in time: where a step must stop, and the integral of σ² over a step."""
+"""What the coefficients do in time: where a step must stop, and the integral of σ² over a step."""
 
 import math
 from bisect import bisect_right
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ class Schedule:
     """The *breaks* of σ: its jumps and kinks, and enough other times to resolve it between them.
 
     Between two breaks σ² is, for a fixed Γ, a polynomial of degree 8 to six digits. What σ does
-    because Γ moves is left to the engine's step controller.
+    because Γ moves is left to the engine's step controller. A user's drift adds its own breaks.
     """
 
     def __init__(self, times: Array) -> None:
@@ -38,6 +39,7 @@ class Schedule:
         self._times = np.unique(np.append(self._horizon * _SCAN, times))
         self._pieces: list[Piece] = []
         self._ends: list[float] = []
+        self._drift_ends: list[float] | None = None
         #: Whether σ is one number at each time, whatever Γ is. It is known after `next_break`.
         self.is_tabulated = False
 
@@ -52,14 +54,20 @@ class Schedule:
 
     def next_break(self, field: MeanField, t: float, gamma: Tensor) -> float:
         """The time that a step from t must not cross, or ∞. ``gamma`` is Γ(t), packed."""
-        if not field.problem.diffusion.depends_on_time or t >= self._horizon:
+        if t >= self._horizon:
             return math.inf
         # A break within rounding of t, such as a jump at a saved time, counts as passed.
         t *= 1 + 4 * SLIVER
-        while not self._ends or self._ends[-1] <= t < self._horizon:
-            self._scan(field, gamma)
-        k = bisect_right(self._ends, t)
-        return self._ends[k] if k < len(self._ends) and self._ends[k] < self._horizon else math.inf
+        drift, diffusion = field.drift, field.problem.diffusion
+        if diffusion.function.reads_time if diffusion.function else diffusion.depends_on_time:
+            while not self._ends or self._ends[-1] <= t < self._horizon:
+                self._scan(field, gamma)
+        if self._drift_ends is None and drift.function and drift.depends_on_time:
+            pieces = self._pieces_with_graphon(field, gamma, 0, self._horizon, drift.function)
+            self._drift_ends = [piece.end for piece in pieces]
+        both = self._ends, self._drift_ends or []
+        end = min((ends[k] for ends in both if (k := bisect_right(ends, t)) < len(ends)), default=t)
+        return end if t < end < self._horizon else math.inf
 
     @staticmethod
     def within(start: float, end: float, share: float) -> float:
@@ -118,20 +126,22 @@ class Schedule:
         self._ends = [piece.end for piece in self._pieces]
 
     def _pieces_with_graphon(
-        self, field: MeanField, gamma: Tensor, start: float, end: float
+        self, field: MeanField, gamma: Tensor, start: float, end: float, drift: Any = None
     ) -> list[Piece]:
+        """The pieces of σ, or of a user's ``drift``."""
         cells, diffusion = field.cells, field.problem.diffusion
+        name, function = ("drift", drift.sampled) if drift else ("sigma", diffusion.sampled)
         packed = gamma.reshape(-1, cells.count)[0].double()
-        if diffusion.without_graphon(start) is None:
-            blocks = equal_refinement(cells.blocks.widths, "sigma")
+        if drift or diffusion.without_graphon(start) is None:
+            blocks = equal_refinement(cells.blocks.widths, name)
         else:  # It reads gamma only later, or is at fault later. The run will find out which.
             blocks = np.arange(cells.blocks.size)
         kernel = packed[torch.from_numpy(cells.index[np.ix_(blocks, blocks)]).to(packed.device)]
-        squares = squares_of(diffusion.sampled, kernel)
+        squares = squares_of(function, kernel, rooted=bool(drift))
         times = self._times[(start <= self._times) & (self._times <= end)]
         try:
             return pieces_of(
-                lambda t: np.nan_to_num(squares(t), posinf=0, neginf=0), start, end, times, "sigma"
+                lambda t: np.nan_to_num(squares(t), posinf=0, neginf=0), start, end, times, name
             )
         except EngineLimitError:
             raise

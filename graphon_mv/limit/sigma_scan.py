@@ -12,8 +12,11 @@ from graphon_mv.checks import Array
 from graphon_mv.limit.pieces import Function
 
 
-def squares_of(sigma: Callable[[Any, Any], Any], gamma: Any) -> Function:
-    """t ↦ σ(t, ``gamma``)², with σ's sign. A matrix counts by a weighted mean of its entries."""
+def squares_of(sigma: Callable[[Any, Any], Any], gamma: Any, rooted: bool = False) -> Function:
+    """t ↦ σ(t, ``gamma``)², with σ's sign. A matrix counts by a weighted mean of its entries.
+
+    ``rooted`` leaves out the square, for a drift, whose every change of sign it would make a kink.
+    """
     is_matrix = isinstance(gamma, Tensor)
     # Unequal weights keep changes in two entries from cancelling.
     weights = 1.5 + torch.arange(gamma.numel()).to(gamma).square().sin() if is_matrix else None
@@ -22,11 +25,11 @@ def squares_of(sigma: Callable[[Any, Any], Any], gamma: Any) -> Function:
         level = sigma(t, gamma)
         if weights is not None and getattr(level, "ndim", 0) == 2 and len(level) > 1:
             level = torch.as_tensor(level).to(weights).flatten()
-            return (level * level.abs()) @ weights / weights.sum()
-        return level * abs(level)
+            return (level if rooted else level * level.abs()) @ weights / weights.sum()
+        return level if rooted else level * abs(level)
 
     def batched(times: Tensor) -> Array:
-        chunk = 2**22 // gamma.numel() + 1 if is_matrix else None
+        chunk = 2**20 // gamma.numel() + 1 if is_matrix else None
         found = torch.vmap(lambda t: torch.as_tensor(square(t)), chunk_size=chunk)(times)
         return found.to("cpu", torch.float64).numpy().reshape(len(times))
 

@@ -1,12 +1,15 @@
 """Cells that a symmetry keeps equal are solved once, so that rounding cannot part them."""
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.coefficient import Coefficient
 from graphon_mv.limit.deterministic.kinks import Kinks
 from graphon_mv.limit.deterministic.quadrature import start_atoms
 from graphon_mv.limit.mean_field import MeanField
@@ -19,22 +22,40 @@ class ClassesSplit(Exception):
     """Cells of one class felt different forces. They are apart now, and the run must restart."""
 
 
+class Forces(NamedTuple):
+    """All that the drift reads besides X."""
+
+    time: float
+    moments: Tensor
+    partials: Tensor
+
+
 class CellClasses:
     """The mean field on classes of cells that start alike and feel the same drift and noise.
 
     Tensors have one entry for each class where those of `MeanField` have one for each cell.
+    Without ``merge``, each cell is a class of its own.
     """
 
-    def __init__(self, field: MeanField, accuracy: float) -> None:
+    def __init__(self, field: MeanField, accuracy: float, merge: bool = True) -> None:
         self.field, self.problem, self.cells = field, field.problem, field.cells
-        self._assign(np.zeros(self.cells.count, dtype=np.int64))
+        self._accuracy = accuracy
+        self._assign(np.arange(self.cells.count) * (not merge))
         self._scales = torch.zeros(len(field.features), 1, dtype=torch.float64)
         #: The rough seconds of one call of `partials`, as timed on one core for triangles.
         self.cost = 5e-5 + 1e-8 * self.cells.count + 1e-10 * self.cells.size**3
-        lo, hi = self.problem.box
-        self._start = values, weights = start_atoms(
-            field, np.arange(self.cells.count), 16, accuracy
-        )
+        for function in self.problem.coefficients:
+            self.cost += 1e-4 + (0 if function.is_local else 5e-7 * self.cells.size**2)
+        if merge:
+            self._tell_apart()
+        self.shake(0)
+
+    @cached_property
+    def _start(self) -> tuple[Array, Array]:
+        return start_atoms(self.field, np.arange(self.cells.count), 16, self._accuracy)
+
+    def _tell_apart(self) -> None:
+        field, (lo, hi), (values, weights) = self.field, self.problem.box, self._start
         # Laws that agree on three unrelated test functions are taken to be the same.
         shares = (values - lo) / self.problem.width
         for test in shares, np.cos(3 * shares), np.sin(17 * shares):
@@ -52,7 +73,6 @@ class CellClasses:
                 break
             except ClassesSplit:
                 continue
-        self.shake(0)
 
     def shake(self, size: float) -> None:
         """From now on, misread Γ by ``size`` times the box's width, as rounding might."""
@@ -84,8 +104,39 @@ class CellClasses:
         shaken[0].clamp_(*self.problem.box)
         return self._shared(self.field.partials(self.on_cells(shaken)), self._scales)
 
+    def forces(self, t: float, moments: Tensor) -> Forces:
+        """The forces at one time."""
+        return Forces(t, moments, self.partials(moments))
+
+    def drift(self, forces: Forces, x: Tensor) -> Tensor:
+        """The whole drift at ``x``, of shape (classes, k) or (k,). One column may stand for all."""
+        drift = self.field.drift(forces.partials, x)
+        if self.field.drift.is_gradient:
+            return drift
+        return drift + self.added_drift(forces.time, x, forces.moments[0])
+
+    def mean_partials(self, t: float, x: Tensor, weights: Tensor, moments: Tensor) -> Tensor:
+        """`partials`, with the mean of a user's drift over weighted atoms as a further force.
+
+        Its derivative tells how stiff the mean field is.
+        """
+        partials = self.partials(moments)
+        if not self.field.drift.is_gradient:
+            partials[0] -= (self.added_drift(t, x, moments[0]) * weights).sum(dim=1)
+        return partials
+
+    def added_drift(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
+        """`MeanField.added_drift` in each class."""
+        return self._at_entries(self.field.drift.function, self.field.added_drift, t, x, gamma)
+
+    def sigma_at(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
+        """`MeanField.sigma_at` in each class."""
+        if (function := self.problem.diffusion.function) is None:
+            return self.sigma(t, gamma)[:, None].expand(-1, x.shape[-1])
+        return self._at_entries(function, self.field.sigma_at, t, x, gamma)
+
     def sigma(self, t: float, gamma: Tensor) -> Tensor:
-        """σ in each class."""
+        """σ in each class, if it does not depend on the entry."""
         if (level := self.problem.diffusion.without_graphon(t)) is not None:
             return torch.full_like(gamma, level)
         levels = self.field.sigma(t, self.on_cells(gamma.clamp(*self.problem.box)))[None]
@@ -98,6 +149,22 @@ class CellClasses:
     def on_cells(self, values: Tensor) -> Tensor:
         """From classes to cells, along the last axis."""
         return values if self.count == self.cells.count else values[..., self.of_cell]
+
+    def _at_entries(
+        self,
+        function: Coefficient | None,
+        on_cells: Callable[[float, Tensor, Tensor], Tensor],
+        t: float,
+        x: Tensor,
+        gamma: Tensor,
+    ) -> Tensor:
+        assert function is not None
+        if function.is_local:
+            return on_cells(t, x, gamma)
+        # A step that has blown up will be rejected, and the function is not to blame.
+        shaken = (gamma + self._offset[0]).nan_to_num().clamp(*self.problem.box)
+        values = on_cells(t, x if x.ndim == 1 else self.on_cells(x.T).T, self.on_cells(shaken))
+        return self._shared(values.T, values.new_full((1, 1), function.scale)).T
 
     def _shared(self, values: Tensor, scales: Tensor) -> Tensor:
         """The one value of each class, for rows of ``values`` on the cells."""

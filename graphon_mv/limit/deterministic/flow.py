@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.deterministic.cell_classes import CellClasses, Forces
 from graphon_mv.limit.deterministic.intervals import Intervals, WholeBox
 from graphon_mv.limit.deterministic.record import MeanOf, atom_fields
 from graphon_mv.limit.deterministic.rosenbrock import GAMMA, Jacobian, rosenbrock_step
 from graphon_mv.limit.deterministic.stepper import Budget, Stepper, StepTooLong
 from graphon_mv.limit.linearisation import Linearisation
+from graphon_mv.limit.schedule import Schedule
 
 
 def atoms_for(accuracy: float) -> int:
@@ -39,15 +40,17 @@ class Flow(Stepper):
         *,
         start: tuple[Tensor, Tensor] | None = None,
         time: float = 0.0,
+        schedule: Schedule | None = None,
         budget: Budget | None = None,
     ) -> None:
         super().__init__(classes, accuracy, level, time, budget)
+        self._schedule = schedule if classes.field.drift.depends_on_time else None
         values, self.weights = start or classes.atoms(atoms_for(accuracy), accuracy)
         self._box, self._width = classes.problem.box, classes.problem.width
         self._masses, self._edges = self.weights.abs(), torch.from_numpy(classes.kinks.edges)
         self._room, self._was_stopped = WholeBox(classes), torch.tensor(False)
-        partials = classes.partials(classes.moments(values, self.weights))
-        self._arrive(values, partials, self._room.drift(partials, values))
+        forces = classes.forces(time, classes.moments(values, self.weights))
+        self._arrive(values, forces, self._room.drift(forces, values))
         #: E L⁻ and E L⁺, of shape (2, classes).
         self.local_times = values.new_zeros(2, classes.count)
         self.rate = float(self.drift.abs().max()) / self._width
@@ -57,7 +60,7 @@ class Flow(Stepper):
 
     def observed(self) -> tuple[MeanOf, dict[str, Tensor]]:
         """The arguments of `Record.add` for the present time."""
-        mean_of, fields = atom_fields(self.classes, self.values, self.weights)
+        mean_of, fields = atom_fields(self.classes, self.forces.time, self.values, self.weights)
         held = self.drift * self._is_held()
         on_walls = (self.values == self._box[0]) | (self.values == self._box[1])
         fields["drift"] = ((self.drift - held * ~on_walls) * self.weights).sum(dim=1)
@@ -70,26 +73,40 @@ class Flow(Stepper):
         values, order = self.values.sort(dim=1)
         return values, self.weights.gather(1, order)
 
+    def next_break(self) -> float:
+        if self._schedule is None:
+            return math.inf
+        classes, moments = self.classes, self.forces.moments
+        end = self._schedule.next_break(classes.field, self.time, classes.on_cells(moments[0]))
+        # The drift may have jumped.
+        forces = classes.forces(Schedule.within(self.time, min(end, self.horizon), 0), moments)
+        self._arrive(self.values, forces, self._room.drift(forces, self.values))
+        return end
+
     def attempt(self, step: float) -> float:
         x, first, room = self.values, self.drift, self._room
 
         def rate(share: float, free: Tensor) -> Tensor:
-            self._next = self._evaluate(free)
-            return self._next[2].expand_as(x)
+            self._next = self._evaluate(Schedule.within(self.time, self.time + step, share), free)
+            return self._next[2]
 
         if self.implicit:
             free, gap = rosenbrock_step(
-                self, self._jacobian(step), x, first.expand_as(x), rate, step
+                self,
+                self._jacobian(step),
+                x,
+                first.expand_as(x),
+                lambda share, free: rate(share, free).expand_as(x),
+                step,
             )
         else:
-            second = self._evaluate(x.add(first, alpha=step / 2))[2]
-            third = self._evaluate(x.add(second, alpha=3 * step / 4))[2]
+            second = rate(0.5, x.add(first, alpha=step / 2))
+            third = rate(0.75, x.add(second, alpha=3 * step / 4))
             free = x.add(first.add(second, alpha=1.5).add_(third, alpha=2), alpha=2 / 9 * step)
-            self._next = self._evaluate(free)
             gap = second.add(first, alpha=-5 / 6).add_(third, alpha=4 / 3)
-            gap.sub_(self._next[2], alpha=1.5).mul_(step / 12)
-        new, partials, last = self._next
-        error = gap.abs() + room.carry_error(free, partials, last, step)
+            gap.sub_(rate(1, free), alpha=1.5).mul_(step / 12)
+        new, forces, last = self._next
+        error = gap.abs() + room.carry_error(free, forces, last, step)
         # Where the drift turns within the step, the furthest point may lie beyond a wall.
         turning = first * last < 0
         if turning.any():
@@ -119,25 +136,24 @@ class Flow(Stepper):
         return self.values / self._width
 
     def may_be_stiff(self, step: float) -> bool:
-        moments = self.classes.moments(self.values, self.weights)
-        linear = Linearisation(self.classes.problem, self.classes.partials, moments)
+        linear = Linearisation(self.classes.problem, self._partials, self.forces.moments)
         direction = torch.from_numpy(np.random.default_rng(0).random(self.values.shape))
         radius = linear.stiffness(self.values, direction, 2)[0] + float(
             self._own_slope().abs().max()
         )
         return step * radius > 0.5  # The explicit method is stable up to 2.5.
 
-    def _arrive(self, values: Tensor, partials: Tensor, drift: Tensor) -> None:
+    def _arrive(self, values: Tensor, forces: Forces, drift: Tensor) -> None:
         if len(self.classes.kinks.jumps):
-            self._room = Intervals(self.classes, partials, values)
-            drift = self._room.drift(partials, values)
-        self.values, self.partials, self.drift = values, partials, drift
+            self._room = Intervals(self.classes, forces, values)
+            drift = self._room.drift(forces, values)
+        self.values, self.forces, self.drift = values, forces, drift
 
-    def _evaluate(self, free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _evaluate(self, t: float, free: Tensor) -> tuple[Tensor, Forces, Tensor]:
         """Where atoms that moved freely end up, the forces there, and the atoms' drift."""
         values = self._room.carry(free).clamp(*self._box)
-        partials = self.classes.partials(self.classes.moments(values, self.weights))
-        return values, partials, self._room.drift(partials, values)
+        forces = self.classes.forces(t, self.classes.moments(values, self.weights))
+        return values, forces, self._room.drift(forces, values)
 
     def _leap(self, new: Tensor) -> float:
         """Above 1 if an atom went so far that it may have passed a state at rest unseen."""
@@ -161,7 +177,7 @@ class Flow(Stepper):
             self._room.inside((self.values + shift * self._width).clamp_(*self._box))
             for shift in (1e-7, -1e-7)
         )
-        change = self._room.drift(self.partials, above) - self._room.drift(self.partials, below)
+        change = self._room.drift(self.forces, above) - self._room.drift(self.forces, below)
         return (change / (above - below)).nan_to_num(0)
 
     def _jacobian(self, step: float) -> Jacobian:
@@ -176,10 +192,17 @@ class Flow(Stepper):
         slopes = [torch.ones_like(x), *(f.slope(x) for f in self.classes.field.entrywise)]
         answers, scale = -torch.stack(slopes, dim=1), 1 / (1 - GAMMA * step * own[:, None])
         reader = (answers * -(self.weights * moves)[:, None]).mT
-        moments = self.classes.moments(self.values, self.weights)
         return Jacobian(
-            moments, lambda r: r * scale, answers, lambda rows: rows @ reader, repulsion
+            self.forces.moments,
+            self._partials,
+            lambda r: r * scale,
+            answers,
+            lambda rows: rows @ reader,
+            repulsion,
         )
+
+    def _partials(self, moments: Tensor) -> Tensor:
+        return self.classes.mean_partials(self.forces.time, self.values, self.weights, moments)
 
     def _by_wall(self, push: Tensor) -> Tensor:
         """The means of the parts of a push that come from the lower wall and from the upper."""

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.deterministic.cell_classes import CellClasses, Forces
 from graphon_mv.limit.deterministic.kinks import SIDE
 
 
@@ -28,12 +28,12 @@ class WholeBox:
         """Where to read the drift that moves these atoms through the step."""
         return values
 
-    def drift(self, partials: Tensor, values: Tensor) -> Tensor:
+    def drift(self, forces: Forces, values: Tensor) -> Tensor:
         """That drift."""
-        return self._classes.field.drift(partials, values)
+        return self._classes.drift(forces, values)
 
     def carry_error(
-        self, free: Tensor, partials: Tensor, drift: Tensor, step: float
+        self, free: Tensor, forces: Forces, drift: Tensor, step: float
     ) -> Tensor | float:
         """How far `carry` may be off, given the forces and the `drift` at the step's end."""
         return 0.0
@@ -47,13 +47,13 @@ class Intervals(WholeBox):
     goes on, with its overshoot scaled by the ratio of the speeds on the two sides.
     """
 
-    def __init__(self, classes: CellClasses, partials: Tensor, values: Tensor) -> None:
+    def __init__(self, classes: CellClasses, forces: Forces, values: Tensor) -> None:
         super().__init__(classes)
         lo, hi = box = classes.problem.box
         self._side = SIDE * max(hi - lo, abs(lo), abs(hi))
         edges = torch.from_numpy(np.concatenate([[lo], classes.kinks.jumps, [hi]]))
         sides = torch.cat([edges - self._side, edges + self._side]).clamp_(*box)
-        below, above = classes.field.drift(partials, sides).split(len(edges), dim=1)
+        below, above = classes.drift(forces, sides).split(len(edges), dim=1)
         index = torch.searchsorted(edges[1:-1], values + self._side)
         # An atom on a kink takes the side that it leaves by, or will sooner leave by.
         on_kink = (index > 0) & (values - edges[index] < self._side)
@@ -74,17 +74,17 @@ class Intervals(WholeBox):
     def inside(self, values: Tensor) -> Tensor:
         return values.clamp(self._lo + self._side, self._hi - self._side)
 
-    def drift(self, partials: Tensor, values: Tensor) -> Tensor:
-        return super().drift(partials, self.inside(values)) * self._moves
+    def drift(self, forces: Forces, values: Tensor) -> Tensor:
+        return super().drift(forces, self.inside(values)) * self._moves
 
-    def carry_error(self, free: Tensor, partials: Tensor, drift: Tensor, step: float) -> Tensor:
+    def carry_error(self, free: Tensor, forces: Forces, drift: Tensor, step: float) -> Tensor:
         lo, hi = box = self._classes.problem.box
         stopped = self.clamp(free)
         overshoot = (free - stopped) * ((lo < stopped) & (stopped < hi))
         if not overshoot.any():
             return overshoot
         way = overshoot.sign()
-        beyond = super().drift(partials, (self.carry(free) + self._side * way).clamp_(*box))
+        beyond = super().drift(forces, (self.carry(free) + self._side * way).clamp_(*box))
         assumed = drift * torch.where(overshoot > 0, *self._ratios)
         duration = (overshoot / drift).nan_to_num(0).abs().clamp_(max=step)
         return duration * ((beyond * way).clamp_(min=0) - (assumed * way).clamp_(min=0)).abs()

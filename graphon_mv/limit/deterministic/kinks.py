@@ -1,12 +1,15 @@
-"""Where the slopes of the entrywise terms jump, bend or change fast."""
+"""Where the entrywise terms' slopes, or a user's coefficients, jump, bend or change fast."""
 
 from collections.abc import Callable
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.coefficient import Coefficient
 from graphon_mv.limit.pieces import pieces_of
 from graphon_mv.objectives.features import Entropy, Feature
 from graphon_mv.problem import Problem
@@ -17,10 +20,13 @@ _SCAN = np.linspace(1, 2, 4201)
 SIDE = 1e-11
 #: A slope that needs polynomial pieces shorter than this share of the box has a narrow feature.
 _NARROW = 1 / 100
+#: Corners that are found this close together, in shares of the box, are one.
+_SAME_PLACE = 1e-7
+_known: WeakKeyDictionary[Coefficient, tuple[Array, ...]] = WeakKeyDictionary()
 
 
 class Kinks:
-    """The points inside the box at which the drift is not smooth in X. Each array is sorted.
+    """The points inside the box at which the coefficients are not smooth in X. Each array is sorted.
 
     Attributes
     ----------
@@ -33,20 +39,35 @@ class Kinks:
     """
 
     def __init__(self, problem: Problem, features: tuple[Feature, ...]) -> None:
-        found: list[list[float]] = [[], [], []]
+        found: list[tuple[Array, ...]] = [(np.empty(0),) * 3]
         for feature in features:
             if not isinstance(feature, Entropy):  # It is steep only towards the walls.
-                points = _points(partial(_slope, feature, problem.box), f"The slope of {feature}")
-                for so_far, more in zip(found, points, strict=True):
-                    so_far.extend(more.round(12))
+                slope = partial(_on_box, feature.slope, problem.box)
+                found.append(_points(slope, f"The slope of {feature}"))
+        found += map(_fixed_points, problem.coefficients)
         self.jumps, self.rough, self.edges = (
-            problem.box[0] + problem.width * (np.unique(points) - 1) for points in found
+            problem.box[0] + problem.width * (np.unique(np.concatenate(points).round(12)) - 1)
+            for points in zip(*found, strict=True)
         )
 
 
-def _slope(feature: Feature, box: tuple[float, float], u: Array) -> Array:
+def _on_box(function: Callable[[Tensor], Tensor], box: tuple[float, float], u: Array) -> Array:
     x = torch.from_numpy(box[0] + (box[1] - box[0]) * (u - 1)).clamp_(*box)
-    return feature.slope(x).numpy()
+    return function(x).detach().numpy()
+
+
+def _fixed_points(coefficient: Coefficient) -> tuple[Array, ...]:
+    """`_points` for a user's function, but for those that move with t or Γ."""
+    if coefficient not in _known:
+        one, other = (
+            _points(partial(_on_box, section, coefficient.box), coefficient.name)
+            for section in coefficient.sections()
+        )
+        _known[coefficient] = tuple(
+            mine[(np.abs(mine[:, None] - theirs) < _SAME_PLACE).any(axis=1)]
+            for mine, theirs in zip(one, other, strict=True)
+        )
+    return _known[coefficient]
 
 
 def _points(slope: Callable[[Array], Array], name: str) -> tuple[Array, Array, Array]:

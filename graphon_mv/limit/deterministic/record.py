@@ -63,11 +63,11 @@ class Record:
 
 
 def atom_fields(
-    classes: CellClasses, values: Tensor, weights: Tensor
+    classes: CellClasses, t: float, values: Tensor, weights: Tensor
 ) -> tuple[MeanOf, dict[str, Tensor]]:
     """The arguments of `Record.add` for weighted atoms: their variance and their mean drift."""
     moments = classes.moments(values, weights)
-    drift = classes.field.drift(classes.partials(moments), values)
+    drift = classes.drift(classes.forces(t, moments), values)
     return lambda feature: (feature(values) * weights).sum(dim=1), {
         "variance": ((values - moments[0][:, None]).square() * weights).sum(dim=1),
         "drift": (drift * weights).sum(dim=1),

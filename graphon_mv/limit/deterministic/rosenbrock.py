@@ -50,6 +50,8 @@ class Jacobian(NamedTuple):
     """The parts of J at a state of shape (classes, n), for one length h of the step."""
 
     moments: Tensor
+    #: M ↦ DₖF(M), whose derivative is F″.
+    partials: Callable[[Tensor], Tensor]
     #: r ↦ (I - γhA)⁻¹r, for r of shape (classes, columns, n).
     solve: Callable[[Tensor], Tensor]
     #: U, of shape (classes, features, n).
@@ -75,7 +77,7 @@ def rosenbrock_step(
     ``time_slope`` its partial derivative in t.
     """
     classes, accuracy, level = stepper.classes, stepper.accuracy, stepper.level
-    linearised = Linearisation(classes.problem, classes.partials, jacobian.moments, exact=True)
+    linearised = Linearisation(classes.problem, jacobian.partials, jacobian.moments, exact=True)
 
     def hessian(change: Tensor) -> Tensor:
         forces = linearised(change)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.errors import EngineLimitError, TooLittleNoiseError
-from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.deterministic.cell_classes import CellClasses, Forces
 from graphon_mv.limit.fokker_planck.legendre import Basis
 
 #: The finer run needs 1.6 times as many, which is the largest basis.
@@ -49,20 +49,18 @@ def refuse_thin_layers(
 
 def speed_of(classes: CellClasses, values: Tensor, weights: Tensor, time: float) -> float:
     """The largest mean |b| of a class's weighted atoms, on the box [-1, 1]."""
-    drift = classes.field.drift(classes.partials(classes.moments(values, weights)), values)
+    drift = classes.drift(classes.forces(time, classes.moments(values, weights)), values)
     speed = float((drift.abs() * weights).sum(dim=1).max())
     if not math.isfinite(speed):
         raise classes.field.drift.undefined(time)
     return 2 * speed / classes.problem.width
 
 
-def squeeze_of(classes: CellClasses, partials: Tensor) -> float:
+def squeeze_of(classes: CellClasses, forces: Forces) -> float:
     """Half the range of b across the box [-1, 1], in the class where that is largest."""
-    if not classes.field.entrywise:
+    if not classes.field.drift.depends_on_entry:
         return 0.0
-    drifts = classes.field.drift(
-        partials, partials.new_tensor(np.linspace(*classes.problem.box, 9))
-    )
+    drifts = classes.drift(forces, torch.from_numpy(np.linspace(*classes.problem.box, 9)))
     return float((drifts.amax(dim=1) - drifts.amin(dim=1)).max()) / classes.problem.width
 
 

@@ -6,7 +6,8 @@ On z = (x - centre)/radius ∈ [-1, 1], with drift b and diffusion D = σ²/(2·
 
 The walls appear nowhere in this form, because no flux crosses them. A row of a *state* holds
 E ψₖ(Z), and then ∫E b dt and ∫(2·E[Z·b] + 2D) dt: what E Z and E Z² would have gained without
-walls. The local times make up the difference.
+walls. The local times make up the difference. `nodal` adds a user's drift, and a D that varies
+with z.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,11 @@ from torch import Tensor
 
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.fokker_planck.legendre import Basis
+from graphon_mv.limit.fokker_planck.nodal import NodalValues, Nodes, nodes_on_box
 from graphon_mv.limit.fokker_planck.transport import Transport
+
+#: Where a D that depends on z is read for its mean.
+_ACROSS = torch.linspace(-8 / 9, 8 / 9, 9, dtype=torch.float64, device="cpu")
 
 
 class Point(NamedTuple):
@@ -25,10 +30,13 @@ class Point(NamedTuple):
     state: Tensor
     moments: Tensor
     partials: Tensor
-    #: D: a column, or one number for all classes.
+    #: D: a column, or one number for all classes. If D varies with z, it bounds D/`Basis.profile`.
     diffusion: Tensor
     #: The rate of the state but for its decay, which is D·`Equation.decay`·state.
     rate: Tensor
+    time: float
+    #: A user's coefficients, if there are any.
+    values: NodalValues | None
 
 
 class Equation:
@@ -36,22 +44,76 @@ class Equation:
 
     def __init__(self, classes: CellClasses, basis: Basis, accuracy: float) -> None:
         self.classes, self.transport = classes, Transport(classes, basis, accuracy)
+        self.nodes = Nodes(classes, basis) if classes.problem.coefficients else None
+        self._basis = basis
         self.decay = torch.cat([basis.decay, basis.decay.new_zeros(2)])
         #: Errors are measured as in the distribution function, where fine ripples count for little.
         self.error_weights = 1 / (1 + self.decay)
 
-    def at(self, t: float, state: Tensor, diffusion: Tensor | None) -> Point:
-        """The point of a state. σ is called unless its ``diffusion`` is known."""
-        moments = (state @ self.transport.moments).T
+    def at(
+        self, t: float, state: Tensor, diffusion: Tensor | None, frozen: Tensor | None = None
+    ) -> Point:
+        """The point of a state. An additive σ is called unless its ``diffusion`` is known.
+
+        With ``frozen`` moments in place of the state's own, the rate is linear in the state.
+        """
+        moments = (state @ self.transport.moments).T if frozen is None else frozen
+        values = self.nodes.values(t, moments[0]) if self.nodes else None
+        inner, masses = self.split(state, values)
+        if masses is not None and len(moments) > 1 and frozen is None:
+            moments = (inner @ self.transport.moments + masses @ self.transport.wall_moments).T
         partials = self.classes.partials(moments)
+        rate = self.transported(inner, masses, partials, values)
+        if values is None or values.diffusion is None:
+            diffusion = (
+                diffusion_at(self.classes, t, moments[0]) if diffusion is None else diffusion
+            )
+            rate[:, -1:].add_(diffusion, alpha=2)
+        else:
+            diffusion = self.bound(values.diffusion) if diffusion is None else diffusion
+            rate = rate + diffusion * self.decay * state
+        return Point(state, moments, partials, diffusion, rate, t, values)
+
+    def rebounded(self, point: Point) -> Point:
+        """The same point, with the ``diffusion`` that bounds its own D."""
+        assert point.values
+        assert point.values.diffusion is not None
+        bound = self.bound(point.values.diffusion)
+        return point._replace(diffusion=bound, rate=self.full_rate(point, bound))
+
+    def split(self, rows: Tensor, values: NodalValues | None) -> tuple[Tensor, Tensor | None]:
+        """`Nodes.split`, for any problem."""
+        return self.nodes.split(rows, values) if self.nodes and values else (rows, None)
+
+    def transported(
+        self, inner: Tensor, masses: Tensor | None, partials: Tensor, values: NodalValues | None
+    ) -> Tensor:
+        """The rate of `split` rows at fixed coefficients, but for a D that is constant in z."""
         forces, matrices = partials.unsqueeze(2).unbind(), self.transport.rates
-        rate = (state @ matrices[0]).mul_(forces[0])
+        rate = (inner @ matrices[0]).mul_(forces[0])
         for matrix, force in zip(matrices[1:], forces[1:], strict=True):
-            rate.addcmul_(state @ matrix, force)
-        if diffusion is None:
-            diffusion = diffusion_at(self.classes, t, moments[0])
-        rate[:, -1:].add_(diffusion, alpha=2)
-        return Point(state, moments, partials, diffusion, rate)
+            rate.addcmul_(inner @ matrix, force)
+        if self.nodes and values:
+            return rate + self.nodes.rate(inner, masses, values, partials)
+        return rate
+
+    def matrices(self, point: Point) -> Tensor:
+        """For each class, the matrix from its row to its whole rate, at fixed coefficients."""
+        if point.values is None:  # The same as below, but sooner.
+            matrices = torch.tensordot(point.partials.T, torch.stack(self.transport.rates), 1)
+        else:
+            rows = torch.eye(len(self.decay), dtype=torch.float64)[:, None]
+            parts = self.split(rows.expand(-1, self.classes.count, -1), point.values)
+            matrices = self.transported(*parts, point.partials, point.values).transpose(0, 1)
+        if not self.classes.problem.diffusion.depends_on_entry:
+            matrices.diagonal(dim1=1, dim2=2).sub_(point.diffusion * self.decay)
+        return matrices
+
+    def bound(self, diffusion: Tensor) -> Tensor:
+        """The least multiple of the basis's profile that is above D at the nodes, in each class."""
+        ratios = diffusion.detach()[:, : len(self._basis.gauss[0])] / self._basis.profile
+        bounds = ratios.amax(dim=1, keepdim=True)
+        return bounds[:1] if (bounds == bounds[0]).all() else bounds
 
     def full_rate(self, point: Point, exact: Tensor | float = 0.0) -> Tensor:
         """The rate of a state, less the decay by a diffusion that is taken as ``exact``."""
@@ -59,8 +121,11 @@ class Equation:
 
 
 def diffusion_at(classes: CellClasses, t: float, gamma: Tensor) -> Tensor:
-    """D(t, Γ): a column, or one number for all classes."""
+    """D(t, Γ): a column, or one number for all classes. It is averaged across the box."""
     scale = 2 / classes.problem.width**2
+    if classes.problem.diffusion.depends_on_entry:
+        levels = classes.sigma_at(t, nodes_on_box(classes, _ACROSS), gamma)
+        return scale * levels.square().mean(dim=1, keepdim=True)
     if (sigma := classes.problem.diffusion.without_graphon(t)) is not None:
         return gamma.new_full((1, 1), scale * sigma**2)
     if not gamma.isfinite().all():  # The step will be rejected, and σ is not to blame.

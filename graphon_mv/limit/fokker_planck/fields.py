@@ -18,7 +18,6 @@ def density_fields(solver: Galerkin, bins: int) -> tuple[MeanOf, dict[str, Tenso
     """The arguments of `Record.add` for a density."""
     basis, radius, density = solver.basis, solver.radius, solver.density
     mean, square = (density @ basis.powers).T
-    at_walls = (density @ basis.at_walls).clamp_(min=0)
     at_nodes, weights = basis.quadrature
     p = (density @ at_nodes).clamp_(min=1e-300)
     fields = {
@@ -27,19 +26,21 @@ def density_fields(solver: Galerkin, bins: int) -> tuple[MeanOf, dict[str, Tenso
         "log_density": p.log().mul_(p) @ weights - math.log(radius),
     }
     fields["local_time_lo"], fields["local_time_hi"] = solver.local_times
-    fields["wall_lo"], fields["wall_hi"] = (radius * solver.diffusion * at_walls).T
+    fields["wall_lo"], fields["wall_hi"] = (radius * solver.pushes.clamp(min=0)).T
     if bins:
-        masses = (density @ basis.bin_masses(bins)).clamp_(min=0)
+        inner, on_walls = solver.parts
+        masses = inner @ basis.bin_masses(bins)
+        masses.index_add_(1, torch.tensor([0, bins - 1]), on_walls).clamp_(min=0)
         fields["density"] = masses * (bins / (2 * radius) / masses.sum(dim=1, keepdim=True))
     return solver.mean_of, fields
 
 
 def fields_of_atoms(
-    classes: CellClasses, values: Tensor, weights: Tensor, bins: int
+    classes: CellClasses, t: float, values: Tensor, weights: Tensor, bins: int
 ) -> tuple[MeanOf, dict[str, Tensor]]:
     """The same for the atoms that a run starts from."""
     problem = classes.problem
-    mean_of, fields = atom_fields(classes, values, weights)
+    mean_of, fields = atom_fields(classes, t, values, weights)
     fields["log_density"] = torch.full_like(fields["variance"], math.inf)
     for side, wall in zip(("lo", "hi"), problem.box, strict=True):
         fields[f"local_time_{side}"] = zeros = torch.zeros_like(fields["variance"])

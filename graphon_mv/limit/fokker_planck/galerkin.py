@@ -41,7 +41,7 @@ class Galerkin(Stepper):
     start, time
         Values and weights of atoms at that time, in place of the problem's start.
     schedule
-        What σ does in time, unless it is a number.
+        What the coefficients do in time, unless they cannot change.
     """
 
     order = 4
@@ -66,8 +66,9 @@ class Galerkin(Stepper):
         problem, times = classes.problem, np.atleast_1d(times)
         self.centre, self.radius = sum(problem.box) / 2, problem.width / 2
         self._schedule = schedule
-        #: The schedule if D may change before the next break, and else None.
-        self._varying = schedule
+        self._is_additive = not problem.diffusion.depends_on_entry
+        #: The schedule if an additive D may change before the next break, and else None.
+        self._varying = schedule if self._is_additive else None
 
         values, weights = start or classes.atoms(16, 1e-3)
         moments, speed = classes.moments(values, weights), speed_of(classes, values, weights, time)
@@ -79,9 +80,12 @@ class Galerkin(Stepper):
         diffusion = float(np.mean([float(each.min()) for each in diffusions]))
         refuse_thin_layers(classes, speed, diffusion, time, times[-1])
         fewest = modes_to_leave_walls(classes, values, weights, diffusion, delays, tolerance)
-        squeeze = squeeze_of(classes, classes.partials(moments))
+        squeeze = squeeze_of(classes, classes.forces(time, moments))
         peclet = squeeze / diffusion if diffusion else 0
-        self._modes = Modes(classes, accuracy, level, diffusion * first, peclet, fewest, sharp)
+        at_start = early[0], moments[0]
+        self._modes = Modes(
+            classes, accuracy, level, diffusion * first, peclet, fewest, sharp, at_start
+        )
         self.rate = speed + diffusion
         self.step = min(first, accuracy**0.4 / 2 / self.rate) if self.rate else first
 
@@ -89,7 +93,7 @@ class Galerkin(Stepper):
         z = (self.values - self.centre) / self.radius
         project = without_ringing if self._modes.falls_short else Basis.project
         density = project(self.basis, z, self.weights) @ self.basis.to_legendre.T
-        self._load(density, density.new_zeros(classes.count, 2), diffusions[0])
+        self._load(density, density.new_zeros(classes.count, 2), early[0])
         self._start_powers = self.position()
         # A run takes 20 steps or more, and is checked by a finer one.
         self.budget.require(20 * self.cost(False), time)
@@ -121,7 +125,26 @@ class Galerkin(Stepper):
 
     def mean_of(self, feature: Feature) -> Tensor:
         """E φ(X) in each class, for any feature."""
-        return self.density @ self._equation.transport.to_mean_of(feature)
+        inner, on_walls = self.parts
+        at_walls = feature(inner.new_tensor(self.classes.problem.box))
+        mean = inner @ self._equation.transport.to_mean_of(feature)
+        return mean + on_walls @ at_walls if on_walls.any() else mean
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor]:
+        """`density` without its atoms on the two walls, and their masses."""
+        inner, masses = self._equation.split(self._now.state, self._now.values)
+        return inner[:, :-2], inner.new_zeros(len(inner), 2) if masses is None else masses
+
+    @property
+    def pushes(self) -> Tensor:
+        """The rates of the two local times on [-1, 1], of shape (classes, 2)."""
+        now, nodes = self._now, self._equation.nodes
+        if self._is_additive:
+            return self.diffusion * (self.density @ self.basis.at_walls)
+        assert nodes
+        assert now.values
+        return nodes.pushes(now.state, now.values, now.partials)
 
     @property
     def drift(self) -> Tensor:
@@ -145,11 +168,12 @@ class Galerkin(Stepper):
             classes.field, self.time, classes.on_cells(gamma.clamp(*classes.problem.box))
         )
         ahead = self.time, min(end, self.horizon)
-        self._varying = None if self._schedule.is_constant(*ahead) else self._schedule
-        # σ may have jumped. In the rate, D appears only in the last column, the integral for Z².
-        diffusion, rate = diffusion_at(classes, Schedule.within(*ahead, 0), gamma), now.rate.clone()
-        rate[:, -1:].add_(diffusion - now.diffusion, alpha=2)
-        self._now = now._replace(diffusion=diffusion, rate=rate)
+        may_vary = self._is_additive and classes.problem.diffusion.depends_on_time
+        self._varying = (
+            self._schedule if may_vary and not self._schedule.is_constant(*ahead) else None
+        )
+        # The coefficients may have jumped.
+        self._now = self._equation.at(Schedule.within(*ahead, 0), now.state, None)
         return end
 
     def attempt(self, step: float) -> float:
@@ -174,9 +198,12 @@ class Galerkin(Stepper):
         if is_kept:
             smoothing = step * float(self.diffusion.min())
             self._now, change = self._next, self._modes.change_after(smoothing, *self._next_tails)
-        if change:
-            density = self._modes.move(change, self.density, self.time + step * is_kept)
-            self._load(density, self._now.state[:, -2:], self.diffusion)
+        now = self._now
+        if change or self._modes.misfits(now.values):
+            density = self._modes.move(change, self.density, (now.time, now.moments[0]))
+            self._load(density, now.state[:, -2:], now.time)
+        elif not self._is_additive:
+            self._now = self._equation.rebounded(now)
         if self.steps % 50 == 49:
             self._look_ahead()
         return is_kept
@@ -185,30 +212,32 @@ class Galerkin(Stepper):
         # Fitted to timings on one core: overheads, passes over the state, and matrix products.
         rows, size = self._now.state.shape
         features, forces = len(self._equation.transport.rates), self.classes.cost
-        explicit = 5e-4 + 4 * features * forces + rows * size * (3e-8 + 4e-10 * features * size)
+        features += 2 * len(self.classes.problem.coefficients)
+        explicit = (
+            5e-4 + 4 * len(self.moments) * forces + rows * size * (3e-8 + 4e-10 * features * size)
+        )
         if not implicit:
             return explicit
         if rows * size**2 > _MOST_ENTRIES:
             return math.inf
         solves = rows * size**2 * (1.6e-8 + 2e-11 * size)
-        return explicit + 1e-3 + 4 * min(2 * rows * features, 20) * forces + solves
+        solves *= 1 + 2 * len(self.classes.problem.coefficients)
+        return explicit + 1e-3 + 4 * min(2 * rows * len(self.moments), 20) * forces + solves
 
     def _look_ahead(self) -> None:
         """Give up early if half the present push on a wall would be too much for later noise."""
-        push = (self.diffusion * (self.density @ self.basis.at_walls)).amax(dim=1)
+        push = self.pushes.amax(dim=1)
         speed, gamma = float(push.minimum(self._now.rate[:, -2].abs()).max()) / 2, self.moments[0]
         times = np.linspace(self.time, self.horizon, 34)[1:-1].reshape(8, 4).tolist()
         for stretch in times:  # The largest of four, so that a passing lull does not count.
             diffusion = max(float(diffusion_at(self.classes, t, gamma).min()) for t in stretch)
             refuse_thin_layers(self.classes, speed, diffusion, stretch[0], self.horizon)
 
-    def _load(self, density: Tensor, integrals: Tensor, diffusion: Tensor) -> None:
+    def _load(self, density: Tensor, integrals: Tensor, t: float) -> None:
         """Take up a new basis."""
         # As measured: the matrices of an entrywise term cost more than hundreds of steps.
         work = 1.5e-9 * len(self.classes.field.entrywise) * density.shape[1] ** 3
         self.budget.require(work, self.time)
         self.budget.spent += work
         self._equation = Equation(self.classes, self.basis, self.accuracy)
-        self._now = self._equation.at(
-            self.time, torch.column_stack([density, integrals]), diffusion
-        )
+        self._now = self._equation.at(t, torch.column_stack([density, integrals]), None)

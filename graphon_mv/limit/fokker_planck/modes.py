@@ -10,6 +10,7 @@ from graphon_mv import checks
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.fokker_planck.boundary_layers import too_little_noise
 from graphon_mv.limit.fokker_planck.legendre import basis_of
+from graphon_mv.limit.fokker_planck.nodal import NodalValues, nodes_on_box, vanishes_at_walls
 
 #: The numbers of modes on offer. They are few, so that their bases can be kept between calls.
 _SIZES = (8, 12, 16, 20, 26, 32, 40, 50, 64, 80, 100, 128, 160, 200, 256, 320, 400, 512, 640)
@@ -20,10 +21,18 @@ _AMPLE = 160
 _MOST_CUTS = 12
 #: A shorter element, on [-1, 1], would cost more digits in the basis than it gains.
 _SHORTEST = 2e-4
+#: How many times more modes each finer run has, where a tail says nothing. An error of order 1/N
+#: is then 2.5 times the gap between runs, and one of order 1/N² equals it.
+_GROWTH = 1.4
+#: How far the shape of D may move from the basis's profile, as a ratio, before that is renewed.
+_MISFIT = 1.5
 
 
 class Modes:
     """The basis of a run. It follows the *tail*: each element's last two Legendre coefficients.
+
+    Where D vanishes at a wall the density may be singular there. Its moments still converge, but
+    not its coefficients, so then only the gap between runs with more and more modes tells.
 
     Parameters
     ----------
@@ -35,6 +44,8 @@ class Modes:
         A floor on the first modes.
     sharp
         Whether the density itself must be resolved, at any cost.
+    at
+        The time and Γ at the start.
     """
 
     def __init__(
@@ -46,8 +57,14 @@ class Modes:
         peclet: float,
         fewest: float,
         sharp: bool,
+        at: tuple[float, Tensor],
     ) -> None:
-        self._classes, self._level, self._sharp, self._cuts = classes, level, sharp, _cuts(classes)
+        self._classes, self._level, self._sharp, self._cuts = (
+            classes,
+            level,
+            sharp,
+            element_cuts(classes),
+        )
         # Γ's error is far below the tail, which is that of the density.
         self._limit, self.most = 10 * accuracy, 0
         #: ∫D dt in the quietest class, and the tail that the start's atoms may leave after it.
@@ -59,16 +76,21 @@ class Modes:
         # A steep well carries the ringing of an atom's series to the local times. On a quartic well
         # that error fell like exp(-3.7·modes/√peclet).
         wanted = max(wanted, digits * max(min(len(classes.field.features), 2), peclet**0.5 / 3.7))
-        wanted *= 1 + level / 4
+        self._is_singular = False
+        if classes.problem.diffusion.depends_on_entry:
+            self._note_walls(self._diffusion(torch.tensor([-0.4, 0.3, -1, 1]).double(), at))
+        wanted *= _GROWTH**level if self._is_singular else 1 + level / 4
         affordable = math.inf if sharp else _AMPLE if classes.count < 10_000 else 32
         modes = max(min(wanted, affordable * 1.6**level), fewest * 1.6**level)
-        self._use(sum(size < modes for size in _SIZES[:-1]), 0)
+        self._use(sum(size < modes for size in _SIZES[:-1]), at)
         #: Whether the start's atoms will still be too sharp for the basis when they are read.
         self.falls_short = self.basis.modes < wanted
 
     @property
     def allowed_tail(self) -> float:
         """The tail past which the basis must grow."""
+        if self._is_singular:  # Twice the tail of an atom on a wall, which no law exceeds.
+            return 2 * float((self.basis.at_walls.T @ self.to_tails[:-2]).norm())
         is_ample = self.basis.modes >= _AMPLE and not self._sharp
         return (math.sqrt(self._limit) / 10 if is_ample else self._limit) + self._roughness
 
@@ -84,12 +106,21 @@ class Modes:
         self._ripples = max(ripples, self._ripples / 2)
         if tail > self.allowed_tail + 8 * self._ripples:
             return 1
-        return -1 if self._index and lower_tail < self._limit / 3 else 0
+        has_spare = lower_tail < self._limit / 3 and not self._is_singular
+        return -1 if self._index and has_spare else 0
 
-    def move(self, change: int, density: Tensor, time: float) -> Tensor:
-        """Go up or down by one size, and give ``density`` in the new basis."""
+    def misfits(self, values: NodalValues | None) -> bool:
+        """Whether D has changed its shape so much that the basis should be renewed."""
+        if values is None or values.diffusion is None:
+            return False
+        self._note_walls(values.diffusion)
+        ratios = _profile(values.diffusion[:, : len(self.basis.gauss[0])]) / self.basis.profile
+        return bool(ratios.max() > _MISFIT * ratios.min())
+
+    def move(self, change: int, density: Tensor, at: tuple[float, Tensor]) -> Tensor:
+        """Change the size by up to one, ``at`` a time and Γ. Give ``density`` in the new basis."""
         old = self.basis
-        self._use(self._index + change, time)
+        self._use(self._index + change, at)
         shared = np.minimum(old.counts, self.basis.counts).tolist()
         before, after = (
             b.to_legendre[:, b.columns([0] * len(shared), shared)] for b in (old, self.basis)
@@ -98,9 +129,15 @@ class Modes:
         moved[:, 0] = density[:, 0]  # No rounding in the total mass.
         return moved
 
-    def _use(self, index: int, time: float) -> None:
+    def _diffusion(self, z: Tensor, at: tuple[float, Tensor]) -> Tensor:
+        return self._classes.sigma_at(at[0], nodes_on_box(self._classes, z), at[1]).square()
+
+    def _note_walls(self, diffusion: Tensor) -> None:
+        self._is_singular |= bool(vanishes_at_walls(diffusion).any())
+
+    def _use(self, index: int, at: tuple[float, Tensor]) -> None:
         if index == len(_SIZES):
-            raise too_little_noise(f"{_SIZES[-1]} modes are too few at t = {time:.3g}")
+            raise too_little_noise(f"{_SIZES[-1]} modes are too few at t = {at[0]:.3g}")
         # A finer run has a few more modes at each size, so that no two runs share a basis.
         sizes = _SIZES[index], _SIZES[max(index - 1, 0)]
         modes, lower = (size + self._level * max(2, size // 10) for size in sizes)
@@ -112,7 +149,10 @@ class Modes:
                 "Lower it, or loosen tolerance.",
             )
         self._index, self.most = index, max(self.most, modes)
-        self.basis = basis = basis_of(modes, self._cuts)
+        basis = basis_of(modes, self._cuts)
+        if self._classes.problem.diffusion.depends_on_entry:
+            basis = basis.weighted(_profile(self._diffusion(basis.gauss[0], at)))
+        self.basis = basis
         columns = [
             column
             for counts in (basis.counts, basis.counts_for(lower))
@@ -122,7 +162,13 @@ class Modes:
         self.to_tails = torch.nn.functional.pad(basis.to_legendre[:, columns], (0, 0, 0, 2))
 
 
-def _cuts(classes: CellClasses) -> tuple[float, ...]:
+def _profile(diffusion: Tensor) -> Tensor:
+    """The mean shape of D over the classes, with mean 1 and a floor that lets it divide."""
+    shapes = diffusion.detach() / diffusion.detach().mean(dim=1, keepdim=True)
+    return shapes.nan_to_num(1).mean(dim=0) + 1e-9
+
+
+def element_cuts(classes: CellClasses) -> tuple[float, ...]:
     """The ends of elements: where the drift is rough, which leaves a kink in the density."""
     problem, kinks, cuts = classes.problem, classes.kinks, [-1.0, 1.0]
     for x in *kinks.jumps, *kinks.rough:

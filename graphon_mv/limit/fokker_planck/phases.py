@@ -37,12 +37,12 @@ class Phases:
 
     def __init__(self, classes: CellClasses, request: Request) -> None:
         self._classes, self._times = classes, request.times
-        #: What σ does in time, unless it is a number.
+        #: What the coefficients do in time, unless they cannot change.
         self.schedule: Schedule | None = None
         self._first_break = float(self._times[self._times > 0].min(initial=self._times[-1]))
         field, horizon = classes.field, float(self._times[-1])
         edges = np.array([0, horizon])
-        if horizon and field.problem.diffusion.depends_on_time:
+        if horizon and (field.problem.diffusion.depends_on_time or field.drift.depends_on_time):
             self.schedule = Schedule.of(field, request)
             gamma = classes.on_cells(classes.moments(*classes.atoms(16, 1e-3))[0])
             self._first_break = min(self._first_break, self.schedule.next_break(field, 0, gamma))
@@ -94,7 +94,7 @@ class Phases:
             lasting = float((moved + (flow.local_times - pushed).sum(dim=0)).max()) / (t - before)
             if lasting / radius < min(max(speed / 100, 100 * diffusion), limit * diffusion / 4):
                 # A drift that depends on X must not have had the time to act on the noise.
-                is_brief = t * squeeze_of(classes, flow.partials) < 0.025
+                is_brief = t * squeeze_of(classes, flow.forces) < 0.025
                 return Transient(t, accuracy, radius * diffusion / speed) if is_brief else None
             before = t
         return None
@@ -112,11 +112,8 @@ def cross_transient(
     flow = Flow(classes, min(accuracy / 100, transient.accuracy), level, start=start, budget=budget)
     list(flow.visit(np.array([transient.duration]), "Gradient flow"))
     # Each atom becomes two, with the variance of the noise. One that a wall holds has felt none.
-    values, sigma = (
-        flow.values,
-        classes.sigma(transient.duration / 2, classes.moments(flow.values, weights)[0]),
-    )
-    noise = sigma[:, None] * transient.duration**0.5
+    values, duration = flow.values, transient.duration
+    noise = classes.sigma_at(duration / 2, values, flow.forces.moments[0]) * duration**0.5
     spread = torch.minimum(values - lo, hi - values).minimum(noise)
     law = torch.cat([values - spread, values + spread], dim=1), weights.repeat(1, 2) / 2
     return law, flow.local_times, flow.steps

@@ -77,13 +77,21 @@ def _run(
         pushed = dict(zip(LOCAL_TIMES, local_times, strict=True))
         if not times[0]:
             start_atoms = classes.atoms(atoms_for(accuracy), accuracy)
-            record.add(*fields_of_atoms(classes, *start_atoms, bins))
+            record.add(*fields_of_atoms(classes, 0, *start_atoms, bins))
     for start, end, is_silent in intervals:
         saved = times[((times > start) | (start == 0)) & (times <= end)]
         stops = np.union1d(saved, [end])
         solver: Flow | Galerkin
         if is_silent:
-            solver = Flow(classes, accuracy / 10, level, start=law, time=start, budget=budget)
+            solver = Flow(
+                classes,
+                accuracy / 10,
+                level,
+                start=law,
+                time=start,
+                schedule=phases.schedule,
+                budget=budget,
+            )
         else:
             solver = Galerkin(
                 classes,
@@ -101,7 +109,7 @@ def _run(
             if isinstance(solver, Galerkin) and t:
                 mean_of, fields = density_fields(solver, bins)
             else:
-                mean_of, fields = fields_of_atoms(classes, solver.values, solver.weights, bins)
+                mean_of, fields = fields_of_atoms(classes, t, solver.values, solver.weights, bins)
                 fields |= solver.observed()[1] if isinstance(solver, Flow) and t else {}
             fields |= {name: fields[name] + pushed[name] for name in LOCAL_TIMES}
             if t < end or end in saved:

@@ -1,8 +1,11 @@
 """The two kinds of time step for the Fokker-Planck equation.
 
 Each gives the new point, the estimate of its state's error, and the size of any further error.
-``varying`` is σ's schedule if D may change within the step, and else None.
+``varying`` is σ's schedule if a D that is constant in z may change within the step, and else None.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +15,10 @@ from graphon_mv.limit.deterministic.stepper import Stepper
 from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_at
 from graphon_mv.limit.fokker_planck.etdrk4 import exponential_step
 from graphon_mv.limit.schedule import Schedule
+
+#: The later nodes of Simpson's rule and those of Gauss's with two, and the difference of the rules.
+_SHARES = 0.5, 1, 0.5 - 12**-0.5, 0.5 + 12**-0.5
+_SIMPSON_LESS_GAUSS = torch.tensor([1, 4, 1, -3, -3], dtype=torch.float64, device="cpu") / 6
 
 
 def explicit_step(
@@ -31,9 +38,15 @@ def explicit_step(
     first = equation.full_rate(now, exact) if varying else now.rate
     decay = exact * equation.decay
     _, gap = exponential_step(now.state, first, rate, -decay, h)
+    # The gap compares two states at one time, so it is blind to an error in an integral over t.
+    if any(function.reads_time for function in classes.problem.coefficients):
+        rates = [
+            equation.at(Schedule.within(start, end, s), now.state, exact).rate for s in _SHARES
+        ]
+        missed = h * (torch.stack([now.rate, *rates], dim=2) @ _SIMPSON_LESS_GAUSS)
+        gap = torch.hypot(gap, missed / (1 + h * decay))
     if not varying:
         return last, gap, 0.0
-    # The gap compares two states at one time, so it is blind to an error in ∫D dt.
     if varying.is_tabulated:
         mean = 2 * varying.tabulated_mean_square(start, end) / classes.problem.width**2
         missed = h * ((now.diffusion + 4 * exact + last.diffusion) / 6 - mean).abs()
@@ -50,10 +63,9 @@ def implicit_step(
 ) -> tuple[Point, Tensor, float]:
     """A Rosenbrock step, which factorises one matrix for each class."""
     start, end, transport, last = stepper.time, stepper.time + h, equation.transport, now
-    rates = torch.stack(transport.rates)
     # The equation acts on rows, so each of these matrices is the transpose of I - γhA.
-    matrices = torch.tensordot(-GAMMA * h * now.partials.T, rates, 1)
-    matrices.diagonal(dim1=1, dim2=2).add_(1 + GAMMA * h * now.diffusion * equation.decay)
+    matrices = equation.matrices(now).mul_(-GAMMA * h)
+    matrices.diagonal(dim1=1, dim2=2).add_(1)
     # With several threads, MKL can hang on a batch of matrices of over about 150 rows.
     batches = matrices.mT.split(len(matrices) if len(equation.decay) < 128 else 1)
     factors = [torch.linalg.lu_factor_ex(batch)[:2] for batch in batches]
@@ -76,8 +88,11 @@ def implicit_step(
         slope = (later - now.diffusion) / (0.01 * h)
         time_slope = -slope * equation.decay * now.state
         time_slope[:, -1:] += 2 * slope
-    answers = (now.state @ rates).transpose(0, 1)
-    jacobian = Jacobian(now.moments, solve, answers, lambda rows: rows @ transport.moments)
+    answers = (now.state @ torch.stack(transport.rates)).transpose(0, 1)
+    partials: Callable[[Tensor], Tensor] = stepper.classes.partials
+    if equation.nodes:
+        partials = partial(stepper.classes.mean_partials, now.time, *equation.nodes.law(now.state))
+    jacobian = Jacobian(now.moments, partials, solve, answers, lambda r: r @ transport.moments)
     first = equation.full_rate(now)
     new, gap = rosenbrock_step(stepper, jacobian, now.state, first, rate, h, time_slope)
     gap[:, -2:] /= new[:, -2:].abs().clamp_(min=1)  # A large local time errs relatively.

@@ -21,6 +21,8 @@ class Transport:
     ----------
     moments : tensor of shape (modes + 2, features)
         To Mₖ = E φₖ(X).
+    wall_moments : tensor of shape (2, features)
+        φₖ at the walls.
     rates : list of tensors of shape (modes + 2, modes + 2)
         For each feature, to E[b·f′(Z)] for f = ψ₀, ψ₁, …, z, z², where b = -φₖ′/radius.
     """
@@ -40,6 +42,8 @@ class Transport:
         # The two integrals at the end of a row act on nothing.
         self.moments = torch.nn.functional.pad(torch.stack(moments, dim=1), (0, 0, 0, 2))
         self.rates = [torch.nn.functional.pad(rate, (0, 0, 0, 2)) for rate in rates]
+        walls = mean.new_tensor(box)
+        self.wall_moments = torch.stack([phi(walls) for phi in classes.field.features], dim=1)
         for rate in self.rates:
             rate[:, 0] = 0  # No rounding in the total mass.
 

@@ -1,6 +1,6 @@
 """The grids that suit a problem: which rules its functions allow, and where its start breaks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -126,7 +126,8 @@ class Grids:
 def needs_equal_cells(problem: Problem, request: Request) -> bool:
     """Whether a user's function is handed the graphon as a plain matrix."""
     users = any(map(holds_users_function, request.observed.values()))
-    return users or problem.diffusion.depends_on_graphon
+    takes_matrix = not all(function.is_local for function in problem.coefficients)
+    return users or takes_matrix or problem.diffusion.depends_on_graphon
 
 
 def reads_labels(problem: Problem, request: Request) -> bool:
@@ -140,7 +141,11 @@ def reads_labels(problem: Problem, request: Request) -> bool:
             moments = {feature: feature(gamma) for feature in objective.features}
             yield from objective.partials_at(moments, None).values()
 
-    if problem.diffusion.depends_on_graphon and _sigma_reads_labels(problem, request.times[-1]):
+    times, diffusion = request.times[-1] * SCAN, problem.diffusion
+    scans = [(f.sampled, times if f.reads_time else times[:1]) for f in problem.coefficients]
+    if diffusion.depends_on_graphon and not diffusion.depends_on_entry:
+        scans.append((diffusion.sampled, times))
+    if any(_function_reads_labels(problem, *scan) for scan in scans):
         return True
     try:
         pairs = list(zip(kernels(matrix), kernels(matrix[order][:, order]), strict=True))
@@ -153,17 +158,17 @@ def reads_labels(problem: Problem, request: Request) -> bool:
     )
 
 
-def _sigma_reads_labels(problem: Problem, horizon: float) -> bool:
-    """Whether, at any time of the run, σ fails to follow the vertices into another order."""
-    sigma, (matrix, order) = problem.diffusion.sampled, _shuffle(problem, 16)
+def _function_reads_labels(problem: Problem, function: Callable[..., Any], times: Array) -> bool:
+    """Whether, at any of ``times``, it fails to follow the vertices into another order."""
+    matrix, order = _shuffle(problem, 16)
     back = order.argsort()
 
     def shuffled(t: torch.Tensor, gamma: torch.Tensor) -> Any:
-        level = sigma(t, gamma[order][:, order])
+        level = function(t, gamma[order][:, order])
         return level[back][:, back] if getattr(level, "ndim", 0) == 2 and len(level) > 1 else level
 
     try:
-        plain, other = (squares_of(f, matrix)(horizon * SCAN) for f in (sigma, shuffled))
+        plain, other = (squares_of(f, matrix)(times) for f in (function, shuffled))
     except CALL_FAILURES:  # It cannot be told, and midpoints suit every function.
         return True
     return bool((np.abs(plain - other) > _SAME * np.abs(plain)).any())

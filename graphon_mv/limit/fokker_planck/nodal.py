@@ -1,0 +1,121 @@
+"""A user's drift b and a D that depends on Z, which act on a density through their nodal values.
+
+    d/dt E ψ(Z) = E[b·ψ′ + D·ψ″] + (D·p·ψ′)(-1) - (D·p·ψ′)(1)
+
+Where D vanishes at a wall, the law may have an atom there. It feels the drift only if that points
+inward; otherwise the wall holds it, and the local time grows.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.fokker_planck.legendre import Basis
+
+#: D vanishes at a wall if it is below this share of its largest value: the square of rounding.
+_VANISHES = 1e-14
+
+
+class NodalValues(NamedTuple):
+    """The coefficients at `Nodes.x`, on the box [-1, 1], in shape (classes, nodes)."""
+
+    drift: Tensor | None
+    diffusion: Tensor | None
+    #: At each of the two walls, whether it can hold an atom. None if no wall can.
+    holds: Tensor | None
+
+
+class Nodes:
+    """The nodes for one ``basis``: Gauss's, then the ends of the elements, the walls last."""
+
+    def __init__(self, classes: CellClasses, basis: Basis) -> None:
+        self._classes, self._radius = classes, classes.problem.width / 2
+        z, weights = basis.gauss
+        ends, jumps = basis.slope_jumps()
+        self.x = nodes_on_box(classes, torch.cat([z, ends]))
+        #: From a row of a state to the density at the nodes.
+        self._to_nodes = _padded(basis.at(torch.cat([z, ends])))
+        slopes = torch.column_stack([basis.slopes_at(z).T, torch.ones_like(z), 2 * z])
+        self._slopes = _padded(weights[:, None] * slopes, len(ends))
+        bends = torch.column_stack([basis.slopes_at(z, 2).T, 0 * z, 2 + 0 * z])
+        self._bends = torch.cat([weights[:, None] * bends, _padded(jumps).T])
+
+        walls = ends[-2:]
+        #: The rows of an atom on each wall; their rates for a drift of 1; and for a wall's push.
+        self._atoms = _padded(basis.at_walls).T
+        self._pushes = _padded(basis.slopes_at(walls)).T
+        self._moves = self._pushes.clone()
+        self._moves[:, -2], self._moves[:, -1] = 1, 2 * walls
+        # A smooth density has no tail, so the last coefficients tell the atoms' masses.
+        total = sum(basis.counts)
+        tail = basis.to_legendre[:, [basis.counts[0] - 1, total - 1 - (len(basis.counts) == 1)]]
+        self._to_atoms = _padded(tail @ torch.linalg.inv(basis.at_walls.T @ tail))
+
+    def values(self, t: float, gamma: Tensor) -> NodalValues:
+        """The coefficients at one time."""
+        classes, drift, diffusion, holds = self._classes, None, None, None
+        if not classes.field.drift.is_gradient:
+            drift = classes.added_drift(t, self.x, gamma) / self._radius
+        if classes.problem.diffusion.depends_on_entry:
+            diffusion = classes.sigma_at(t, self.x, gamma).square() / (2 * self._radius**2)
+            holds = vanishes_at_walls(diffusion)
+        return NodalValues(drift, diffusion, holds if holds is not None and holds.any() else None)
+
+    def law(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The nodes, and the signed mass of each."""
+        return self.x, state @ self._to_nodes * self._slopes[:, -2]
+
+    def split(self, rows: Tensor, values: NodalValues) -> tuple[Tensor, Tensor | None]:
+        """Rows of shape (..., classes, modes + 2) without their atoms, and the atoms' masses."""
+        if values.holds is None:
+            return rows, None
+        masses = (rows @ self._to_atoms) * values.holds
+        return rows - masses @ self._atoms, masses
+
+    def rate(
+        self, inner: Tensor, masses: Tensor | None, values: NodalValues, partials: Tensor
+    ) -> Tensor:
+        """What the user's coefficients do to `split` rows, and the whole drift to the atoms."""
+        density, rate = inner @ self._to_nodes, torch.zeros_like(inner)
+        for coefficient, tests in (values.drift, self._slopes), (values.diffusion, self._bends):
+            if coefficient is not None:
+                rate = rate + (density * coefficient) @ tests
+        if masses is None:
+            return rate
+        drift, push = self._at_walls(values, partials)
+        return rate + (masses * drift) @ self._moves + (masses * push) @ self._pushes
+
+    def pushes(self, state: Tensor, values: NodalValues, partials: Tensor) -> Tensor:
+        """The rates of the two local times, for a D that depends on Z."""
+        assert values.diffusion is not None
+        inner, masses = self.split(state, values)
+        rates = (inner @ self._to_nodes * values.diffusion)[:, -2:]
+        if masses is None:
+            return rates
+        return rates + masses * self._at_walls(values, partials)[1].abs()
+
+    def _at_walls(self, values: NodalValues, partials: Tensor) -> tuple[Tensor, Tensor]:
+        """The whole drift at the two walls, and the push that cancels its outward part."""
+        drift = self._classes.field.drift(partials, self.x[-2:]) / self._radius
+        if values.drift is not None:
+            drift = drift + values.drift[:, -2:]
+        inward = drift.new_tensor([1, -1])
+        return drift, inward * (-inward * drift).relu()
+
+
+def nodes_on_box(classes: CellClasses, z: Tensor) -> Tensor:
+    """The entries x at points z of [-1, 1], with the walls exact."""
+    lo, hi = classes.problem.box
+    return (lo * (1 - z) / 2 + hi * (1 + z) / 2).clamp_(lo, hi)
+
+
+def vanishes_at_walls(diffusion: Tensor) -> Tensor:
+    """Whether D is 0 at each wall, from rows of its values that end with those two."""
+    return diffusion[:, -2:] <= _VANISHES * diffusion.amax(dim=1, keepdim=True)
+
+
+def _padded(matrix: Tensor, rows: int = 2) -> Tensor:
+    """With rows of zeros added; by default for the two integrals, which act on nothing."""
+    return torch.nn.functional.pad(matrix, (0, 0, 0, rows))
