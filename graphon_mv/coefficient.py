@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import ROUNDING
-from graphon_mv.errors import UndefinedError
+from graphon_mv.errors import CallError, UndefinedError
 from graphon_mv.graphons.symmetry import worst_asymmetry
 from graphon_mv.objectives.user_function import UserFunction
 
 #: Entries at which a function is sampled, as shares of the box. They miss its ends and its middle.
 _LEVELS = 0.03, 0.19, 0.37, 0.53, 0.68, 0.84, 0.98
+#: `torch.vmap` costs about three calls, and gains nothing on matrices of more entries than this.
+_MAPPED_FROM, _MAPPED_ENTRIES = 4, 64**2
 
 
 class Coefficient:
@@ -34,13 +36,28 @@ class Coefficient:
         self._function = UserFunction(
             function, name, f"a function {name}(t, x, gamma) of torch tensors"
         )
-        self.scale = 0.0
+        self.scale, self._maps = 0.0, True
         #: A size at which it works.
         self._size = 4
 
     def __call__(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
         """Its values in the shape of a symmetric ``x``, refused unless finite and symmetric."""
-        values = self.unchecked(t, x, gamma)
+        return self._checked(t, x, self.unchecked(t, x, gamma))
+
+    def of_matrices(self, t: float, w: Tensor, x: Tensor | None = None) -> Tensor:
+        """Its values with each of ``w``, (runs, n, n), as ``gamma``, and by default as ``x``."""
+        x = w if x is None else x
+        is_small = w[0].numel() <= _MAPPED_ENTRIES or not w.is_cpu
+        if self._maps and len(w) >= _MAPPED_FROM and is_small:
+            try:
+                values = torch.vmap(partial(self.unchecked, t))(x, w)
+            except CallError:  # It branches on a value, or leaves torch. A true fault recurs below.
+                self._maps = False
+            else:
+                return self._checked(t, x, values)
+        return torch.stack([self(t, *pair) for pair in zip(x, w, strict=True)])
+
+    def _checked(self, t: float, x: Tensor, values: Tensor) -> Tensor:
         if values.is_cpu:
             self._check(t, x.detach(), values.detach())
         elif not self._signed:  # Reading a GPU would stall it. A NaN stops the run later.

@@ -97,8 +97,7 @@ class Drift:
         drift = -self.potential.derivative(self.inside(w))
         if self.function is None:
             return drift
-        added = [self.function(t, each, each) for each in w.reshape(-1, *w.shape[-2:])]
-        return drift + torch.stack(added).view_as(w)
+        return drift + self.function.of_matrices(t, w.reshape(-1, *w.shape[-2:])).reshape(w.shape)
 
     def undefined(self, time: float) -> UndefinedError:
         """The error for a run in which the drift has stopped being a number."""
@@ -158,7 +157,7 @@ class Diffusion:
         Their entries stand for X too, as in the finite system.
         """
         if self.function is not None:
-            return torch.stack([self.function(t, kernel, kernel) for kernel in gamma])
+            return self.function.of_matrices(t, gamma)
         if (level := self.without_graphon(t)) is not None:
             return gamma.new_full((len(gamma), 1, 1), level)
         levels = torch.stack([self.unchecked(t, kernel) for kernel in gamma])

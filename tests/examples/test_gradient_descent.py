@@ -1,10 +1,8 @@
 """Every example runs at a small size, and gives the answer that theory or a record says."""
 
 import re
-import runpy
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import networkx as nx
 import numpy as np
 import pytest
@@ -12,35 +10,13 @@ from scipy.linalg import expm
 
 from reference import KNOWN
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 NAMES = sorted(path.stem for path in (ROOT / "examples").glob("*.py"))
 
 
-def load(name):
-    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
-
-
-@pytest.fixture
-def main(request, tmp_path, monkeypatch, capsys):
-    """The main function of the example that the test is named after."""
-    name = request.node.name.removeprefix("test_")
-    monkeypatch.chdir(tmp_path)
-
-    def run(**sizes):
-        answer = load(name)["main"](**sizes)
-        assert capsys.readouterr().out.strip()
-        (figure,) = (tmp_path / "out").iterdir()
-        assert figure.name == f"{name}.png"
-        assert len(plt.get_fignums()) == 1
-        return answer
-
-    plt.close("all")
-    yield run
-    plt.close("all")
-
-
 def test_every_example_is_tested_and_listed():
-    assert {f"test_{name}" for name in NAMES} <= globals().keys()
+    tests = "".join(path.read_text("utf-8") for path in Path(__file__).parent.glob("test_*.py"))
+    assert set(NAMES) <= set(re.findall(r"^def test_(\w+)", tests, re.MULTILINE))
     page = (ROOT / "docs/examples.md").read_text(encoding="utf-8")
     assert sorted(re.findall(r"^\| `(\w+)\.py`", page, re.MULTILINE)) == NAMES
 
@@ -79,10 +55,6 @@ def test_gamma_against_flow(main):
     assert small / smaller == pytest.approx(4, rel=0.2)
 
 
-def test_phase_diagram(main):
-    assert main(points=2, precision=2e-3) == pytest.approx((0.3025, 0.325), abs=2.5e-3)
-
-
 def test_edge_triangle_entropy(main):
     few, many = main(targets=(0.03, 0.25), resolution=8, time=2)
     # Below the curve t = e³, two equal blocks with values e ± (e³ - t)^⅓ are a critical point.
@@ -106,9 +78,8 @@ def test_entropy_drift(main):
     assert abs(means["pnsgd"] - means["at_mean"]) > allowed
 
 
-def test_linear_regression(main):
+def test_linear_regression(main, script):
     limit, run = main(n=128, resolution=8)
-    script = load("linear_regression")
     data, gains = script["DATA"].numpy(), np.diag(script["GAINS"])
     covariance = data.T @ data / len(data)
     # Until the walls are felt, the error in the cosine basis solves E′ = -(CE + EC).
