@@ -19,6 +19,38 @@ def turan(initial=None, sigma=0.25):
     return gmv.Problem(gmv.triangle() - gmv.edge(), start, sigma=sigma, box=(0, 1))
 
 
+def triangles_through(gamma):
+    """G = Γ∘Γ."""
+    return gamma @ gamma / len(gamma)
+
+
+def wright_fisher(t, x, gamma):
+    return 0.5 * (x * (1 - x)).sqrt()
+
+
+#: (drift, sigma). KNOWN[name] and KNOWN[name + "_variance"] hold the cells 11, 12 and 22 at t = 2.
+GENERAL = {
+    "closure": (
+        lambda t, x, gamma: 2 * (1 - x) * triangles_through(gamma) + 0.1 * (1 - x) - 0.6 * x,
+        wright_fisher,
+    ),
+    "selection": (
+        lambda t, x, gamma: 4 * x * (1 - x) * (1 - 3 * triangles_through(gamma)),
+        wright_fisher,
+    ),
+    "linear_noise": (
+        lambda t, x, gamma: 1 - 3 * triangles_through(gamma),
+        lambda t, x, gamma: 0.1 + 0.5 * x,
+    ),
+}
+
+
+def general(name):
+    """One of the `GENERAL` equations, from two blocks. The walls of "selection" absorb."""
+    drift, sigma = GENERAL[name]
+    return gmv.Problem(None, [[0.2, 0.7], [0.7, 0.4]], sigma=sigma, box=(0, 1), drift=drift)
+
+
 def ripple_gamma():
     """Γ of the ripple workload at RIPPLE_TIMES, resolution 32, from stress/regenerate.py."""
     table = np.loadtxt(Path(__file__).parent / "data/ripple_gamma.csv", delimiter=",", skiprows=1)

@@ -1,12 +1,16 @@
-"""Problems drawn from a seed. The seed's remainders choose the kinds, so any run of 100 has all."""
+"""Problems drawn from a seed. The seed's remainders choose the kinds, so any run of 100 has all.
+
+Seeds from `GENERAL` on draw drifts that are no gradient, and noise that depends on the entry.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
 from stress.function_starts import FUNCTION_STARTS
-from stress.solver.model import Blocks, Case, Energy, Noise
+from stress.solver.model import Blocks, Case, Drift, Energy, Noise, Profile
 
+GENERAL = 100_000
 _BOXES = (0.0, 1.0), (0.0, 1.0), (0.0, 1.0), (-1.0, 1.0), (0.2, 0.7), (-0.5, 2.0)
 
 
@@ -120,9 +124,95 @@ def blocks(rng, box):
     return Blocks(values.tolist(), tuple((widths / widths.sum()).tolist()), bernoulli)
 
 
+def closure(rng):
+    """Edges form at random and by triadic closure, and decay: inward on both walls."""
+    closing, forming, decay = (log_uniform(rng, lo, 30 * lo) for lo in (0.3, 0.02, 0.1))
+    return Drift((forming, -forming - decay), (closing, -closing))
+
+
+def selection(rng):
+    """It is 0 on both walls, so a wall without noise absorbs."""
+    gain = float(rng.choice([-1, 1])) * log_uniform(rng, 0.3, 10)
+    cost = round(gain * uniform(rng, 0, 4), 4)
+    return Drift((0, gain, -gain), (0, -cost, cost))
+
+
+def feedback(rng):
+    """It does not read the entry, and may point out of the box."""
+    scale = log_uniform(rng, 0.2, 5)
+    level, square, degree = (round(scale * uniform(rng, lo, lo + 2), 4) for lo in (-0.3, -3, -1))
+    return Drift((level,), (square,), (degree,))
+
+
+def cubic(rng):
+    scale = log_uniform(rng, 0.3, 8)
+    return Drift(*(tuple(uniform(rng, -scale, scale) for _ in range(n)) for n in (4, 2, 3)))
+
+
+def bent(rng):
+    bend = float(rng.choice([-1, 1])) * log_uniform(rng, 0.5, 6)
+    return replace(closure(rng), bend=(bend, uniform(rng, 0.15, 0.85)))
+
+
+def threshold(rng):
+    """`draw` adds a jump in the entry."""
+    return closure(rng)
+
+
+def gradient(rng):
+    """No drift but the objective's."""
+    return Drift()
+
+
+DRIFTS = closure, selection, feedback, cubic, bent, threshold, gradient
+PROFILES = {
+    "wright_fisher": lambda rng: Profile((0, 1, -1), 0.5),
+    "additive": lambda rng: Profile(),
+    "linear": lambda rng: Profile((log_uniform(rng, 0.05, 1), 1)),
+    "square_root": lambda rng: Profile(((0, 1), (1, -1))[rng.integers(2)], 0.5),
+    "proportional": lambda rng: Profile(((0, 1), (1, -1))[rng.integers(2)]),
+    "degrees": lambda rng: Profile(coupling=uniform(rng, -0.8, 2)),
+}
+
+
+def _draw_general(seed, rng):
+    family, shape = DRIFTS[seed % len(DRIFTS)], list(PROFILES)[seed % len(PROFILES)]
+    box = _BOXES[rng.integers(len(_BOXES))]
+    drift, profile, energy = family(rng), PROFILES[shape](rng), Energy()
+    if len(profile.polynomial) > 1 and rng.random() < 0.25:
+        profile = replace(profile, coupling=uniform(rng, -0.8, 2))
+    if family is gradient or rng.random() < 0.3:
+        energy = (motifs, well, turan)[rng.integers(3)](rng, box, 1.5)
+    if family is threshold:
+        energy = replace(energy, kink=(log_uniform(rng, 0.1, 1), inside(rng, box)))
+    if seed % 5 == 4:
+        maker = FUNCTION_STARTS[seed // 5 % len(FUNCTION_STARTS)]
+        start, kind, horizon = maker(rng, box), maker.__name__, log_uniform(rng, 0.1, 2)
+    else:
+        start, kind, horizon = blocks(rng, box), "blocks", log_uniform(rng, 0.05, 20)
+    # Only fixed volumes take noise that depends on the entry, and they need some.
+    least = 0.1 if len(profile.polynomial) > 1 or kind != "blocks" else 0.005
+    sigma = round(log_uniform(rng, least, 1.5) * (box[1] - box[0]), 4)
+    times, bins = _times(rng, horizon), int(rng.choice([0, 0, 7, 16]))
+    in_sigma, in_drift = (str(rng.choice(("constant",) * 3 + NOISES)) for _ in range(2))
+    if family is gradient:
+        in_drift = "constant"
+    elif in_drift != "constant":
+        drift = replace(drift, schedule=noise(rng, in_drift, 0.5, times))
+    case = Case(energy, start, noise(rng, in_sigma, sigma, times), times, box, bins, drift, profile)
+    return case, (family.__name__, f"{in_drift}_drift", shape, in_sigma, kind)
+
+
+def _times(rng, horizon):
+    earlier = {round(horizon * log_uniform(rng, 0.03, 0.9), 6) for _ in range(rng.integers(3))}
+    return *sorted(earlier), horizon
+
+
 def draw(seed):
     """The case of this seed, and the names of its kinds."""
     rng = np.random.default_rng([seed, 2718])
+    if seed >= GENERAL:
+        return _draw_general(seed, rng)
     family, schedule = ENERGIES[seed % len(ENERGIES)], NOISES[seed % len(NOISES)]
     box = _BOXES[rng.integers(len(_BOXES))]
     if family is entropy:
@@ -138,7 +228,6 @@ def draw(seed):
     else:
         start, kind, energy = blocks(rng, box), "blocks", family(rng, box, 10)
         sigma, horizon = log_uniform(rng, 0.002, 3), log_uniform(rng, 0.01, 200)
-    earlier = {round(horizon * log_uniform(rng, 0.03, 0.9), 6) for _ in range(rng.integers(3))}
-    times, bins = (*sorted(earlier), horizon), int(rng.choice([0, 0, 7, 16]))
+    times, bins = _times(rng, horizon), int(rng.choice([0, 0, 7, 16]))
     case = Case(energy, start, noise(rng, schedule, sigma, times), times, box, bins)
     return case, (family.__name__, schedule, kind)

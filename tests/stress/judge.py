@@ -149,7 +149,7 @@ def _measure(case, result, references, tolerance):
     found["std"], std = np.sqrt(read("variance")), reference.values["std"]
     if result.attrs.get("averaged"):  # There the documented measure of a small spread is softer.
         found["std"] = std + (read("variance") - std**2) / (2 * np.maximum(std, case.width / 10))
-    found |= {name: result[name].values for name in ("objective", "triangles")}
+    found |= {name: result[name].values for name in ("objective", "triangles") if name in result}
     if case.bins:
         found["bins"] = read("density") * case.width / case.bins
     gaps, doubts = reference.gaps(found), dict(reference.errors)

@@ -1,15 +1,19 @@
 """A drawn case as the package's `Problem`."""
 
 import math
+from dataclasses import replace
 
 import graphon_mv as gmv
-from stress.solver.model import Blocks
+from stress.solver.model import Blocks, Drift, Energy, Profile, horner
 
 
 def problem(case):
-    return gmv.Problem(
-        objective(case.energy), initial(case.start), sigma=sigma(case.noise), box=case.box
-    )
+    """Beside a `Drift`, the jump of V′ is a part of ``drift=``, and the objective may be None."""
+    start, energy, options = initial(case.start), case.energy, {}
+    if case.drift != Drift():
+        energy, options = replace(energy, kink=(0, 0)), {"drift": drift(case)}
+    terms = None if case.is_general and energy == Energy() else objective(energy)
+    return gmv.Problem(terms, start, sigma=general_sigma(case), box=case.box, **options)
 
 
 def objective(energy):
@@ -42,8 +46,47 @@ def initial(start):
 def sigma(noise):
     if not noise.breaks and not noise.swing:
         return noise.levels[0]
+    return lambda t, gamma: _at(noise, t)
 
-    def schedule(t, gamma):
-        return noise.level(float(t)) * (1 + noise.swing * math.sin(noise.frequency * float(t)))
 
-    return schedule
+def general_sigma(case):
+    """A number or a function, with no more arguments than it needs."""
+    profile = case.profile
+    if profile == Profile() or not max(case.noise.levels):
+        return sigma(case.noise)
+
+    def of_graphon(t, gamma):
+        coupled = profile.coupling and profile.coupling * _degree(_unit(case, gamma))
+        return _at(case.noise, t) * (1 + coupled)
+
+    if len(profile.polynomial) == 1:
+        return of_graphon
+    return lambda t, x, gamma: of_graphon(t, gamma) * profile(_unit(case, x))
+
+
+def drift(case):
+    given, (jump, at) = case.drift, case.energy.kink
+    bend, corner = given.bend
+
+    def function(t, x, gamma):
+        u, unit = _unit(case, x), _unit(case, gamma)
+        value = horner(given.polynomial(unit @ unit / len(unit), _degree(unit)), u)
+        value = value + bend * (u - corner).abs() if bend else value
+        value = case.width * _at(given.schedule, t) * value
+        return value - jump * (x - at).sign() if jump else value
+
+    return function
+
+
+def _at(schedule, t):
+    t = float(t)
+    return schedule.level(t) * (1 + schedule.swing * math.sin(schedule.frequency * t))
+
+
+def _unit(case, values):
+    return (values - case.box[0]) / case.width
+
+
+def _degree(unit):
+    degrees = unit.mean(dim=1)
+    return (degrees[:, None] + degrees) / 2

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from stress.function_starts import ripple
-from stress.solver.model import Blocks, Case, Energy, Noise
+from stress.solver.model import Blocks, Case, Drift, Energy, Noise, Profile
 from stress.solver.solve import FixedVolumes, solve
 
 DATA = Path(__file__).parents[1] / "data"
@@ -16,7 +16,14 @@ def turan(start, times):
     return Case(Energy(edge=-1, triangle=1), start, Noise((0.25,)), times)
 
 
-#: Γ of each goes into reference_values.json, time by time along the upper triangle.
+def general(drift, sigma, profile):
+    start = Blocks([[0.2, 0.7], [0.7, 0.4]], (0.5, 0.5))
+    return Case(Energy(), start, Noise((sigma,)), (2,), drift=drift, profile=profile)
+
+
+WRIGHT_FISHER = Profile((0, 1, -1), 0.5)
+#: Γ of each goes into reference_values.json, time by time along the upper triangle. So does the
+#: variance of each general one.
 CASES = {
     "turan_constant": turan(Blocks([[0.5]]), (0.5, 1)),
     "turan_bernoulli": turan(Blocks([[0.5]], bernoulli=True), (0.5, 1)),
@@ -24,6 +31,9 @@ CASES = {
     "entropy": Case(
         Energy(edge=-1, entropy=1), Blocks([[0.2]]), Noise((0.5,)), (0.25, 2), (0.01, 0.99)
     ),
+    "closure": general(Drift((0.1, -0.7), (2, -2)), 0.5, WRIGHT_FISHER),
+    "selection": general(Drift((0, 4, -4), (0, -12, 12)), 0.5, WRIGHT_FISHER),
+    "linear_noise": general(Drift((1,), (-3,)), 1, Profile((0.1, 0.5))),
 }
 
 
@@ -34,7 +44,12 @@ def _precisely(case):
 
 
 def main():
-    values = {name: _precisely(case).values["gamma"].ravel() for name, case in CASES.items()}
+    values = {}
+    for name, case in CASES.items():
+        found = _precisely(case).values
+        values[name] = found["gamma"].ravel()
+        if case.is_general:
+            values[f"{name}_variance"] = found["std"].ravel() ** 2
     x = (np.arange(32) + 0.5) / 32
     found = _precisely(turan(Blocks(ripple(x[:, None], x), (1 / 32,) * 32), (0.5, 1, 2, 4)))
     values |= {f"ripple_{name}": found.values[name] for name in ("edges", "triangles")}

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from stress.families import draw
+from stress.families import GENERAL, draw
 from stress.judge import TOLERANCES, has_no_answer, is_understated, is_wrong, judge
 
 COLUMNS = {
@@ -67,7 +67,8 @@ def seed_range(text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("seeds", nargs="*", type=seed_range, default=[range(500)], help="as 7 or 0:500")
+    usual = [range(500), range(GENERAL, GENERAL + 210)]
+    add("seeds", nargs="*", type=seed_range, default=usual, help="as 7 or 0:500")
     add("--engines", nargs="+", choices=TOLERANCES, help="call these on every problem")
     add("--kind", help="only problems of this kind, such as blocks, pulse, kink or curved_jump")
     add("--workers", type=int, default=os.cpu_count())

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,8 @@ import pytest
 from scipy.special import erf
 
 from stress.function_starts import ripple
-from stress.regenerate import CASES
-from stress.solver.model import Blocks, Case, Energy, Function, Noise
+from stress.regenerate import CASES, WRIGHT_FISHER
+from stress.solver.model import Blocks, Case, Drift, Energy, Function, Noise, Profile
 from stress.solver.places import at_labels
 from stress.solver.solve import FixedVolumes, MovingVolumes, solve
 
@@ -77,6 +78,44 @@ def test_known_figures_to_their_last_digit(case, name, figure):
 def test_the_stored_values_are_its_own(name):
     (found,) = solve(CASES[name], goal=1e-6)
     assert found.values["gamma"].ravel() == pytest.approx(KNOWN[name], abs=1e-6)
+
+
+@pytest.mark.parametrize("method", [FixedVolumes, MovingVolumes])
+def test_a_gradient_written_as_a_drift(method):
+    drift = Drift((0.5,), (-1.5,), schedule=Noise((2,)))
+    case = replace(CASES["turan_constant"], energy=Energy(), drift=drift)
+    (found,) = solve(case, goal=1e-5, method=method)
+    assert found.values["gamma"].ravel() == pytest.approx(KNOWN["turan_constant"], abs=found.error)
+
+
+@pytest.mark.parametrize(
+    ("drift", "mean", "variance"),
+    [
+        # A martingale that the walls absorb: E X(1 - X) decays at the rate σ².
+        (Drift(), 0.3, 0.21 * -np.expm1(-2 * 0.64)),
+        # Stratonovich's mean would differ. E X² solves m′ = σ²·E X - (2 + σ²)·m.
+        (
+            Drift((0, -1)),
+            0.3 * np.exp(-2),
+            0.192 / 1.64 * (np.exp(-2) - np.exp(-5.28)) + 0.09 * (np.exp(-5.28) - np.exp(-4)),
+        ),
+    ],
+)
+def test_noise_that_vanishes_at_the_walls(drift, mean, variance):
+    case = replace(constant(Energy(), 0.3, 0.8, 2), drift=drift, profile=WRIGHT_FISHER)
+    (found,) = solve(case, goal=1e-6)
+    exact = {"gamma": mean, "std": variance**0.5, "local_time_lo": 0, "local_time_hi": 0}
+    assert max(found.gaps(exact).values()) < found.error < 1e-6
+
+
+def test_a_wall_without_noise_holds_an_outward_drift():
+    case = replace(
+        constant(Energy(), 0.3, 0.4, 1), drift=Drift((-0.5,)), profile=Profile((0, 1), 0.5)
+    )
+    (found,) = solve(case, goal=1e-5)
+    lo, hi = (found.values[f"local_time_{wall}"].item() for wall in ("lo", "hi"))
+    assert lo > 0.2
+    assert found.values["gamma"].item() == pytest.approx(0.3 - 0.5 + lo - hi, abs=found.error)
 
 
 def on_function(start, time, labels):

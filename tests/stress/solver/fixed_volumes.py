@@ -10,6 +10,8 @@ import numpy as np
 from numba import njit
 from scipy.interpolate import CubicSpline
 
+from stress.solver.model import added_drift
+
 
 class FixedVolumes:
     """The mass around each node of a grid that crowds towards the walls and a kink."""
@@ -18,13 +20,16 @@ class FixedVolumes:
     floor = 1e-10
 
     def __init__(self, case, size):
-        (lo, hi), (strength, kink) = case.box, case.energy.kink
-        cuts = [lo, kink, hi] if strength and lo < kink < hi else [lo, hi]
+        lo, hi = self.box = tuple(map(float, case.box))
+        cuts = [lo, case.corner, hi] if lo < case.corner < hi else [lo, hi]
         crowded = np.sin(np.linspace(0, np.pi / 2, size + 1)[1:]) ** 2
         self.nodes = np.concatenate([[lo], *(a + (b - a) * crowded for a, b in pairwise(cuts))])
         self.faces = np.concatenate([[lo], (self.nodes[1:] + self.nodes[:-1]) / 2, [hi]])
         self.gaps, self.volumes = np.diff(self.nodes), np.diff(self.faces)
-        self.slopes, self.cuts = case.energy.slope(self.faces[1:-1]), np.arange(len(cuts)) * size
+        self.cuts = np.arange(len(cuts)) * size
+        self.profile = np.ones(len(self.nodes))
+        self.profile *= case.profile(np.append((self.nodes[:-1] - lo) / (hi - lo), 1)) ** 2
+        self.slopes = case.energy.slope(self.faces)
 
     def start(self, values):
         """Each atom is shared among four nodes on its side of a kink, which keeps three moments."""
@@ -39,8 +44,9 @@ class FixedVolumes:
             state[np.arange(len(values)), near[:, k]] = weight
         return state
 
-    def implicit(self, known, guess, force, diffusion, tau):
-        return _implicit(known, force, diffusion, tau, self.slopes, self.gaps, self.volumes)
+    def implicit(self, known, guess, force, diffusion, added, tau):
+        grid = self.slopes, self.profile, self.faces, self.gaps, self.volumes, self.box
+        return _implicit(known, force, diffusion, added, tau, *grid)
 
     def mean(self, state):
         return state[:, :-2] @ self.nodes
@@ -67,12 +73,20 @@ class FixedVolumes:
 
 
 @njit(cache=True, error_model="numpy")
-def _implicit(known, force, diffusion, tau, slopes, gaps, volumes):
-    """The flux from node j to j + 1 is b·(pⱼ + pⱼ₊₁)/2 - D·(pⱼ₊₁ - pⱼ)/gap. Thomas's algorithm."""
+def _implicit(known, force, diffusion, added, tau, slopes, profile, faces, gaps, volumes, box):
+    """The flux from node j to j + 1 is b·(pⱼ + pⱼ₊₁)/2 - ((Dp)ⱼ₊₁ - (Dp)ⱼ)/gap. Thomas's algorithm.
+
+    Read backwards this is a central difference for E φ(X), which stays smooth where D vanishes on
+    a wall. So moments converge at order 2 even if the density is singular there, or has an atom.
+    Such a wall's node moves by the drift alone, or is held by the local time.
+    """
     rows, n = len(known), len(volumes)
-    state, ratio = np.empty_like(known), np.empty(n)
-    conductance = tau * diffusion / gaps
+    state, ratio, drift = np.empty_like(known), np.empty(n), np.empty(n + 1)
+    conductance, is_gradient = tau / gaps, not added.any()
     for row in range(rows):
+        for j in range(n + 1):
+            b = 0.0 if is_gradient else added_drift(added[row], box, faces[j])[0]
+            drift[j] = tau * (b - force[row] - slopes[j]) / 2
         p, rightward, leftward, previous, kept = state[row], 0.0, 0.0, 0.0, 0.0
         for j in range(n):
             # What the elimination leaves on the diagonal, written so that nothing cancels.
@@ -80,15 +94,21 @@ def _implicit(known, force, diffusion, tau, slopes, gaps, volumes):
             previous = known[row, j] + rightward * previous
             rightward = leftward = 0.0
             if j < n - 1:
-                carried = -tau * (force[row] + slopes[j]) / 2
-                rightward, leftward = conductance[j] + carried, conductance[j] - carried
+                rightward = conductance[j] * diffusion[row] * profile[j] + drift[j + 1]
+                leftward = conductance[j] * diffusion[row] * profile[j + 1] - drift[j + 1]
+                if j == 0 and not profile[0]:
+                    rightward = max(drift[0], 0)
+                if j == n - 2 and not profile[-1]:
+                    leftward = max(-drift[n], 0)
             inverse = 1 / (kept + rightward)
             kept, previous = kept * inverse, previous * inverse
             p[j], ratio[j] = previous, leftward * inverse
         for j in range(n - 2, -1, -1):
             p[j] += ratio[j] * p[j + 1]
-        p[n] = known[row, n] + tau * diffusion * p[0]
-        p[n + 1] = known[row, n + 1] + tau * diffusion * p[n - 1]
+        for column, wall, outwards in (n, 0, -drift[0]), (n + 1, n - 1, drift[n]):
+            push = tau * diffusion[row] * profile[wall]
+            push = push if profile[wall] else 2 * max(outwards, 0) * volumes[wall]
+            p[column] = known[row, column] + push * p[wall]
         for j in range(n):
             p[j] *= volumes[j]
     return state

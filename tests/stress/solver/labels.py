@@ -26,7 +26,7 @@ class Labels:
     """
 
     def __init__(self, case, size, tracers):
-        start, self.energy = case.start, case.energy
+        start, self.case = case.start, case
         if isinstance(start, Blocks):
             self.weights = self.fine_weights = np.array(start.widths)
             self.to_rows = self.to_fine = np.eye(len(self.weights))
@@ -63,12 +63,19 @@ class Labels:
     def integral(self, kernel):
         return kernel[..., : self.size, :] @ self.fine_weights @ self.weights
 
-    def force(self, means):
-        """The derivative of the motifs' part of R, at each atom."""
+    def fields(self, means):
+        """What each atom feels of Γ, of shape (..., fields, atoms).
+
+        That is the derivative of the motifs' part of R, and in a general case also G and d.
+        """
         (e, _, t, _), degrees, square, cube = self.contractions(means)
         i, j = self.i, self.j
         pairs = degrees[..., i] + degrees[..., j], square[..., i, j], cube[..., i, j]
-        return self.energy.force(e[..., None], t[..., None], *pairs)
+        fields = [self.case.energy.force(e[..., None], t[..., None], *pairs)]
+        if self.case.is_general:
+            lo, width, (degrees, square, _) = self.case.box[0], self.case.width, pairs
+            fields += [(square - lo * degrees + lo**2) / width**2, (degrees / 2 - lo) / width]
+        return np.stack(fields, axis=-2)
 
     def contractions(self, means):
         """The densities of edges, 2-stars, triangles and 4-cycles; the degrees; Γ∘Γ and Γ∘Γ∘Γ."""

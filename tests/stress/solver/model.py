@@ -1,7 +1,13 @@
-"""A problem as plain numbers: dX = -(force(x, y) + V′(X)) dt + σ(t) dB + dL⁻ - dL⁺."""
+"""A problem as plain numbers: dX = (b - force(x, y) - V′(X)) dt + σ dB + dL⁻ - dL⁺, after Itô.
+
+`Drift` and `Profile` are in units of the box: u is the entry, and G = U∘U and d, the mean of the
+two degrees, belong to the graphon U, each moved and scaled so that the box becomes [0, 1].
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from itertools import zip_longest
 
 import numpy as np
 from numba import njit
@@ -71,7 +77,10 @@ def smooth_slope(terms, z):
 
 @dataclass(frozen=True)
 class Noise:
-    """σ(t) = level·(1 + swing·sin(frequency·t)), with a new level after each of ``breaks``."""
+    """level·(1 + swing·sin(frequency·t)), with a new level after each of ``breaks``.
+
+    It is σ(t), or the factor in time of a `Drift`.
+    """
 
     levels: tuple
     breaks: tuple = ()
@@ -83,6 +92,51 @@ class Noise:
 
     def factor(self, t):
         return 1 + self.swing * np.sin(self.frequency * t)
+
+
+@dataclass(frozen=True)
+class Drift:
+    """b = width·schedule(t)·(plain(u) + G·square(u) + d·degree(u) + κ|u - c|)."""
+
+    #: The coefficients of three polynomials, from the constant up, of degree 3 at most.
+    plain: tuple = ()
+    square: tuple = ()
+    degree: tuple = ()
+    #: (κ, c).
+    bend: tuple = (0, 0)
+    schedule: Noise = Noise((1,))
+
+    def polynomial(self, square, degree):
+        """The coefficients in u, given G and d."""
+        columns = zip_longest(self.plain, self.square, self.degree, fillvalue=0)
+        return [a + b * square + c * degree for a, b, c in columns]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The factor polynomial(u)^power·(1 + coupling·d) by which σ differs from σ(t)."""
+
+    polynomial: tuple = (1,)
+    power: float = 1
+    coupling: float = 0
+
+    def __call__(self, u):
+        return horner(self.polynomial, u) ** self.power
+
+
+def horner(coefficients, u):
+    """For arrays and tensors alike. u - u² is exactly 0 on both walls."""
+    return reduce(lambda value, coefficient: value * u + coefficient, coefficients[::-1])
+
+
+@njit(cache=True, error_model="numpy")
+def added_drift(added, box, z):
+    """b and ∂b/∂z, from one row of `Case.coefficients`."""
+    a, b, c, d, bend, corner = added[0], added[1], added[2], added[3], added[4], added[5]
+    width = box[1] - box[0]
+    u = (z - box[0]) / width
+    value = a + u * (b + u * (c + u * d)) + bend * abs(u - corner)
+    return width * value, b + u * (2 * c + u * 3 * d) + bend * np.sign(u - corner)
 
 
 @dataclass(frozen=True)
@@ -142,7 +196,34 @@ class Case:
     times: tuple
     box: tuple = (0.0, 1.0)
     bins: int = 0
+    drift: Drift = Drift()
+    profile: Profile = Profile()
 
     @property
     def width(self):
         return self.box[1] - self.box[0]
+
+    @property
+    def is_general(self):
+        """Whether it is more than a gradient drift with the noise σ(t)."""
+        return (self.drift, self.profile) != (Drift(), Profile())
+
+    @property
+    def corner(self):
+        """Where the whole drift has its jump or its kink, or else the lower wall."""
+        (jump, at), (bend, unit) = self.energy.kink, self.drift.bend
+        return at if jump else self.box[0] + self.width * unit * bool(bend)
+
+    def coefficients(self, period, t, fields):
+        """For each atom: the force, σ²/2 without its factor in u, and what `added_drift` reads.
+
+        ``fields`` are those of `Labels.fields`. The levels are those at the time ``period``.
+        """
+        force, square, degree = fields if self.is_general else (fields[0], 0, 0)
+        sigma, pace = (s.level(period) * s.factor(t) for s in (self.noise, self.drift.schedule))
+        added = np.zeros((len(force), 6))
+        for k, coefficient in enumerate(self.drift.polynomial(square, degree)):
+            added[:, k] = pace * coefficient
+        added[:, 4:] = pace * self.drift.bend[0], self.drift.bend[1]
+        sigma = np.full(len(force), sigma * (1 + self.profile.coupling * degree))
+        return force, sigma**2 / 2, added

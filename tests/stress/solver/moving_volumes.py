@@ -6,6 +6,7 @@ The quantile zⱼ at a fixed level follows the ODE of the drift, corrected for t
 
 where mⱼ is its mass, and p± is the density in the gap on either side. A wall closes the last gap,
 and D·p there is the rate of its local time. So a layer at a wall is resolved however thin it is.
+D must not depend on the entry.
 """
 
 import numpy as np
@@ -13,7 +14,7 @@ from numba import njit
 from scipy.interpolate import PchipInterpolator
 from scipy.special import ndtr, ndtri
 
-from stress.solver.model import smooth_slope
+from stress.solver.model import added_drift, smooth_slope
 
 
 class MovingVolumes:
@@ -35,9 +36,9 @@ class MovingVolumes:
         z = values.clip(lo + half, hi - half)[:, None] + half * (2 * self.levels - 1)
         return np.pad(z, ((0, 0), (0, 2)))
 
-    def implicit(self, known, guess, force, diffusion, tau):
-        model = self.terms, self.kink, self.box
-        return _implicit(known, guess, force, diffusion, tau, self.masses, self.between, *model)
+    def implicit(self, known, guess, force, diffusion, added, tau):
+        model = self.masses, self.between, self.terms, self.kink, self.box
+        return _implicit(known, guess, force, diffusion, added, tau, *model)
 
     def mean(self, state):
         return state[:, :-2] @ self.masses
@@ -72,20 +73,27 @@ class Points(MovingVolumes):
     def start(self, values):
         return np.pad(values[:, None], ((0, 0), (0, 2)))
 
-    def implicit(self, known, guess, force, diffusion, tau):
-        return _projected(known, guess, force, tau, self.terms, self.kink, self.box)
+    def implicit(self, known, guess, force, diffusion, added, tau):
+        return _projected(known, guess, force, added, tau, self.terms, self.kink, self.box)
 
 
 @njit(cache=True, error_model="numpy")
-def _implicit(known, guess, force, diffusion, tau, masses, between, terms, kink, box):
+def _resistance(terms, added, box, z):
+    """V′ - b without the jump, and its derivative."""
+    (slope, curvature), (drift, change) = smooth_slope(terms, z), added_drift(added, box, z)
+    return slope - drift, curvature - change
+
+
+@njit(cache=True, error_model="numpy")
+def _implicit(known, guess, force, diffusions, added, tau, masses, between, terms, kink, box):
     """Newton's method, damped so that no gap closes. A row that does not converge is NaN."""
     n, (lo, hi), (strength, corner) = len(masses), box, kink
-    # A kink inside the box is rounded over a part of its layer that shrinks with the volumes.
-    rounding = 2 * diffusion / (abs(strength) * n) if strength and lo < corner < hi else 0.0
     state, z, move = np.empty_like(known), np.empty(n + 2), np.zeros(n + 2)
     pressure, spring = np.empty(n + 1), np.empty(n + 1)
     residual, diagonal, ratio = np.empty(n), np.empty(n), np.empty(n)
-    for row in range(len(known)):
+    for row, diffusion in enumerate(diffusions):
+        # A kink inside the box is rounded over a part of its layer that shrinks with the volumes.
+        rounding = 2 * diffusion / (abs(strength) * n) if strength and lo < corner < hi else 0.0
         z[0], z[1:-1], z[-1] = lo, guess[row, :n], hi
         state[row], descent, length = np.nan, np.inf, 0.0
         for _ in range(200):
@@ -95,7 +103,7 @@ def _implicit(known, guess, force, diffusion, tau, masses, between, terms, kink,
                 spring[j] = pressure[j] * inverse
             uphill = 0.0
             for j in range(n):
-                slope, curvature = smooth_slope(terms, z[j + 1])
+                slope, curvature = _resistance(terms, added[row], box, z[j + 1])
                 if strength:
                     radius = np.sqrt((z[j + 1] - corner) ** 2 + rounding**2)
                     slope += strength * (z[j + 1] - corner) / radius
@@ -141,7 +149,7 @@ def _implicit(known, guess, force, diffusion, tau, masses, between, terms, kink,
 
 
 @njit(cache=True, error_model="numpy")
-def _projected(known, guess, force, tau, terms, kink, box):
+def _projected(known, guess, force, added, tau, terms, kink, box):
     """Newton's method on the side of the kink where the root is, stopped at the walls.
 
     An atom that the last stage left on a wall or on the kink stays while the drift holds it there.
@@ -152,7 +160,7 @@ def _projected(known, guess, force, tau, terms, kink, box):
         (lo, hi), side, target = box, 1.0 if corner <= box[0] else -1.0, known[row, 0]
         z = guess[row, 0]
         if strength and lo < corner < hi:
-            drift = -force[row] - smooth_slope(terms, corner)[0]
+            drift = -force[row] - _resistance(terms, added[row], box, corner)[0]
             pull = drift + (target - corner) / tau
             if abs(pull) <= strength or (z == corner and abs(drift) <= strength):
                 state[row, 0] = corner
@@ -160,7 +168,7 @@ def _projected(known, guess, force, tau, terms, kink, box):
             lo, hi, side = (corner, hi, 1.0) if pull > 0 else (lo, corner, -1.0)
         z, state[row, 0] = min(max(z, lo), hi), np.nan
         for _ in range(50):
-            slope, curvature = smooth_slope(terms, z)
+            slope, curvature = _resistance(terms, added[row], box, z)
             drift, before = -force[row] - slope - side * strength, z
             push = z - target - tau * drift
             if not ((z == box[0] and drift < 0) or (z == box[1] and drift > 0)):

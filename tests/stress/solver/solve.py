@@ -7,7 +7,7 @@ import numpy as np
 
 from stress.solver.fixed_volumes import FixedVolumes
 from stress.solver.labels import Labels
-from stress.solver.model import Blocks
+from stress.solver.model import Blocks, added_drift
 from stress.solver.moving_volumes import MovingVolumes, Points
 from stress.solver.places import on_blocks
 from stress.solver.time_steps import StalledError, integrate
@@ -90,8 +90,12 @@ def _kinds(case, labels):
     sigma = min(case.noise.levels) * (1 - case.noise.swing)
     if not max(case.noise.levels):
         return [Points]
+    if len(case.profile.polynomial) > 1:
+        return [FixedVolumes]
     inside = np.linspace(*case.box, 7)[1:-1]
-    speed = np.abs(labels.force(labels.values)).max() + np.abs(case.energy.slope(inside)).max()
+    force, _, added = case.coefficients(0, 0, labels.fields(labels.values))
+    speed = np.abs(force).max() + np.abs(case.energy.slope(inside)).max()
+    speed += max(abs(added_drift(row, case.box, z)[0]) for row in added for z in inside)
     spread = sigma * np.sqrt(min(t for t in case.times if t))
     is_smooth = speed * case.width < 300 * sigma**2 and spread > case.width / 50
     return [FixedVolumes, MovingVolumes] if is_smooth else [MovingVolumes, FixedVolumes]
@@ -141,6 +145,8 @@ def _run(case, labels, places, kind, level, goal):
     volumes, energy = kind(case, kind.sizes[level]), case.energy
     # Each level takes shorter steps too, so that the gap between two shows their error as well.
     loosest = {FixedVolumes: 10 * goal, MovingVolumes: max(goal, 2e-5), Points: goal}[kind]
+    # With 10·goal, general cases were off by up to four times their estimated error.
+    loosest /= 10 if case.is_general and kind is FixedVolumes else 1
     states = integrate(case, labels, volumes, loosest / (8 if kind is Points else 3) ** level)
     means = np.array([volumes.mean(state) for state in states])
     variances = [
@@ -176,7 +182,7 @@ def _run(case, labels, places, kind, level, goal):
 def _slopes(case, labels, means, square):
     """The L² norm of each total's derivative at Γ, at the first or the last time."""
     m, w, to_fine = labels.size, labels.weights, labels.to_fine.T
-    force = labels.force(means)[:, labels.index[0]] @ to_fine
+    force = labels.fields(means)[:, 0, labels.index[0]] @ to_fine
     derivative = force + case.energy.slope(labels.kernel(means)[:, :m].clip(*case.box))
     squares = {
         "objective": labels.integral(derivative**2),

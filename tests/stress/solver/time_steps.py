@@ -1,4 +1,6 @@
-"""Adaptive implicit time steps that end on every saved time and on every break of σ."""
+"""Adaptive implicit time steps that end on every saved time and on every break of σ and of b."""
+
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +16,7 @@ _A = np.array(
 )
 _ERROR = _A[-1] - [59 / 48, -17 / 96, 225 / 32, -85 / 12, 0]
 _C = _A.sum(axis=1)
-#: Up to this many atoms, Newton's method finds the force. With more, it is iterated.
+#: Up to this many atoms, Newton's method finds the fields. With more, they are iterated.
 _DENSE = 64
 
 
@@ -24,67 +26,70 @@ class StalledError(Exception):
 
 def integrate(case, labels, volumes, tolerance):
     """The state at each saved time, with an error of ``tolerance`` of the box in each step."""
-    noise, allowed = case.noise, tolerance * case.width
+    schedules, allowed = (case.noise, case.drift.schedule), tolerance * case.width
     state = volumes.start(labels.values)
-    force = labels.force(volumes.mean(state))
+    fields = labels.fields(volumes.mean(state))
     t, h, trend, saved, tries = 0.0, 1e-7 * case.times[-1], 0.0, [], 0
-    longest = 1 / noise.frequency if noise.swing else np.inf
-    for stop in sorted({*case.times, *(b for b in noise.breaks if b < case.times[-1])}):
-        level = noise.level((t + stop) / 2)
+    longest = min(1 / s.frequency if s.swing else np.inf for s in schedules)
+    breaks = (b for s in schedules for b in s.breaks if b < case.times[-1])
+    for stop in sorted({*case.times, *breaks}):
+        period = (t + stop) / 2
         while t < stop:
             if (tries := tries + 1) > 5000 or h < 1e-15 * max(t, 1e-3):
                 raise StalledError
             h = min(h, longest, stop - t)
-            diffusions = (level * noise.factor(t + _C * h)) ** 2 / 2
+            stages = [partial(case.coefficients, period, moment) for moment in t + _C * h]
             with np.errstate(all="ignore"):
-                step = _step(case, labels, volumes, state, force, trend, diffusions, h, allowed)
+                step = _step(case, labels, volumes, state, fields, trend, stages, h, allowed)
             if step is None:
                 h, trend = h / 4, 0.0
                 continue
-            new, new_force, error = step
+            new, new_fields, error = step
             if error <= allowed:
-                t, trend = stop if h == stop - t else t + h, (new_force - force) / h
-                state, force = new, new_force
+                t, trend = stop if h == stop - t else t + h, (new_fields - fields) / h
+                state, fields = new, new_fields
             h *= np.clip(0.8 * (allowed / max(error, 1e-300)) ** 0.25, 0.2, 4)
         if stop in case.times:
             saved.append(state)
     return saved
 
 
-def _step(case, labels, volumes, state, start_force, trend, diffusions, h, allowed):
-    """The new state, its force and its error; None if a stage does not converge."""
+def _step(case, labels, volumes, state, start_fields, trend, stages, h, allowed):
+    """The new state, its fields and its error; None if a stage does not converge."""
     tau, changes, stage, newton = h / 4, np.empty((5, state.size)), state, None
-    for k, diffusion in enumerate(diffusions):
+    for k, coefficients in enumerate(stages):
         known = state + (_A[k, :k] @ changes[:k]).reshape(state.shape)
-        force = start_force + trend * _C[k] * h
+        fields = start_fields + trend * _C[k] * h
         for _ in range(12):
-            stage = volumes.implicit(known, stage, force, diffusion, tau)
+            stage = volumes.implicit(known, stage, *coefficients(fields), tau)
             means = volumes.mean(stage)
             if not np.isfinite(means).all():
                 return None
-            correction = labels.force(means) - force
+            correction = (labels.fields(means) - fields).ravel()
             if len(means) <= _DENSE:
                 if newton is None:
                     nudge = 1e-7 * case.width / min(tau, 1)
-                    moved = volumes.implicit(known, stage, force + nudge, diffusion, tau)
-                    newton = _inverse_jacobian(labels, means, (volumes.mean(moved) - means) / nudge)
+                    nudged = map(coefficients, fields + nudge * np.eye(len(fields))[..., None])
+                    moved = [volumes.mean(volumes.implicit(known, stage, *c, tau)) for c in nudged]
+                    newton = _inverse_jacobian(labels, means, (moved - means) / nudge)
                 correction = newton @ correction
-            force = force + correction
+            fields = fields + correction.reshape(fields.shape)
             if min(tau, 1) * _rms(correction) < allowed / 100:
                 break
         else:
             return None
-        trend = (force - start_force) / (_C[k] * h)
+        trend = (fields - start_fields) / (_C[k] * h)
         changes[k] = 4 * (stage - known).ravel()
     error = (_ERROR @ changes).reshape(state.shape)
     local_times = np.abs(error[:, -2:]) / np.maximum(1, stage[:, -2:] / case.width)
-    return stage, force, _rms(volumes.distance(error) + local_times.sum(axis=1))
+    return stage, fields, _rms(volumes.distance(error) + local_times.sum(axis=1))
 
 
 def _inverse_jacobian(labels, means, response):
-    """Of force - labels.force(means(force)). A complex step differentiates the polynomial."""
-    slopes = labels.force(means + 1e-30j * np.eye(len(means))).imag.T * 1e30
-    return np.linalg.inv(np.eye(len(means)) - slopes * np.nan_to_num(response))
+    """Of fields - labels.fields(means(fields)). A complex step differentiates the polynomials."""
+    slopes = labels.fields(means + 1e-30j * np.eye(len(means))).imag * 1e30
+    slopes = np.tile(slopes.reshape(len(means), -1).T, len(response))
+    return np.linalg.inv(np.eye(response.size) - slopes * np.nan_to_num(response).ravel())
 
 
 def _rms(values):
