@@ -37,7 +37,9 @@ def terms(
     problem: Problem, observed: Iterable[Objective], device: torch.device | str
 ) -> list[Subject]:
     """Each `functional`, and each instance of a user's subclass, in the objectives."""
-    parts = (part for whole in (problem.objective, *observed) for part in _users_parts(whole))
+    parts = (
+        part for whole in (*problem.observed.values(), *observed) for part in _users_parts(whole)
+    )
     return [
         Subject(str(part), _field(problem, partial(_partials, part, problem.width), device), part)
         for part in dict.fromkeys(parts)
