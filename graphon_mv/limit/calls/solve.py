@@ -112,10 +112,10 @@ def _soonest(call: Call, rng: Seed) -> Engine:
     if call.problem.diffusion.is_zero:  # The flow has no density to give.
         engines = [particles] if call.request.bins else [FLOW, particles]
         surrogates = surrogates[1:]  # The first is Fokker-Planck, which needs noise.
-    return Engine("solve_limit", partial(_in_turns, engines), particles.bytes_per_cell, surrogates)
+    return Engine("solve_limit", partial(in_turns, engines), particles.bytes_per_cell, surrogates)
 
 
-def _in_turns(engines: list[Engine], field: MeanField, request: Request) -> Solution:
+def in_turns(engines: list[Engine], field: MeanField, request: Request) -> Solution:
     """Nothing foretells which engine is sooner, so they take turns with growing budgets."""
     # Particles cost 1/tolerance in number, and about its root in steps.
     scale = max(1, field.cells.count / 1000) * max(ROUGH_TOLERANCE / request.tolerance, 1) ** 1.5

@@ -45,6 +45,7 @@ class Galerkin(Stepper):
     """
 
     order = 4
+    equation_type: type[Equation] = Equation
     _now: Point
     _next: Point
 
@@ -239,5 +240,5 @@ class Galerkin(Stepper):
         work = 1.5e-9 * len(self.classes.field.entrywise) * density.shape[1] ** 3
         self.budget.require(work, self.time)
         self.budget.spent += work
-        self._equation = Equation(self.classes, self.basis, self.accuracy)
+        self._equation = self.equation_type(self.classes, self.basis, self.accuracy)
         self._now = self._equation.at(t, torch.column_stack([density, integrals]), None)

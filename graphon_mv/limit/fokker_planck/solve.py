@@ -28,7 +28,7 @@ _MOST_ATOMS = 4000
 def solve(field: MeanField, request: Request) -> Solution:
     """The densities on the cells of ``field``, to the request's tolerance."""
     classes, run = _prepared(field, request)
-    coarse, fine, *_ = to_tolerance(classes, run, request.tolerance, _first_accuracy(request))
+    coarse, fine, *_ = to_tolerance(classes, run, request.tolerance, first_accuracy(request))
     fine.variables["density_error"] = "time", _diagnostic_gaps(coarse, fine)
     return fine
 
@@ -36,10 +36,10 @@ def solve(field: MeanField, request: Request) -> Solution:
 def solve_once(field: MeanField, request: Request) -> Solution:
     """One run that aims at the request's tolerance, with no check that it got there."""
     classes, run = _prepared(field, request)
-    return shaken(classes, 1, partial(run, _first_accuracy(request), 0))
+    return shaken(classes, 1, partial(run, first_accuracy(request), 0))
 
 
-def _first_accuracy(request: Request) -> float:
+def first_accuracy(request: Request) -> float:
     """The error allowed to a step. A step's estimate is that of a method of lower order.
 
     The constants were fitted on triangle - edge from `ripple`, so that the first run is just
