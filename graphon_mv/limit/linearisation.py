@@ -19,7 +19,8 @@ class Linearisation:
     """δM ↦ δDₖF at ``moments`` of shape (features, cells), for ``partials`` that give DₖF(M).
 
     An ``exact`` one is taken at the very state, by a much shorter difference. A stiff penalty
-    needs that, and ``partials`` must then accept a Γ that is just outside the box.
+    needs that, and ``partials`` must then accept a Γ that is just outside the box. A ``nudge``
+    sets the difference's step.
     """
 
     def __init__(
@@ -29,9 +30,11 @@ class Linearisation:
         moments: Tensor,
         *,
         exact: bool = False,
+        nudge: float | None = None,
     ) -> None:
         self._drift, self._partials = problem.drift, partials
-        (lo, hi), self._nudge = problem.box, (_EXACT_NUDGE if exact else _NUDGE) * problem.width
+        lo, hi = problem.box
+        self._nudge = nudge or (_EXACT_NUDGE if exact else _NUDGE) * problem.width
         self._moments = moments.clone()
         if not exact:
             self._moments[0].clamp_(lo + self._nudge, hi - self._nudge)

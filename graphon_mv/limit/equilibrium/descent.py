@@ -15,7 +15,7 @@ def minimum_below(
 ) -> tuple[GibbsFamily, Gibbs]:
     """The state at rest below ``moments``, and the quadrature that it is held on."""
     for _ in range(2):  # The second time, the quadrature suits the drift at rest.
-        family = GibbsFamily(classes, diffusion, moments, level)
+        family = GibbsFamily(classes, diffusion, classes.partials(moments), level)
         if (law := descend(family, family.nearest(moments), cautious=False)) is None:
             raise UnstableStateError(
                 "initial leads to no stable state at rest: it stays at an unstable one, or the "

@@ -36,18 +36,19 @@ class Gibbs:
 
 
 class GibbsFamily:
-    """The laws of that form, on a quadrature rule that resolves the drifts at ``moments``."""
+    """The laws of that form, on a quadrature rule that resolves the drifts of ``forces``."""
 
-    def __init__(self, classes: CellClasses, diffusion: float, moments: Tensor, level: int) -> None:
+    def __init__(self, classes: CellClasses, diffusion: float, forces: Tensor, level: int) -> None:
         self.classes, self.diffusion = classes, diffusion
-        self.nodes, self.weights = _rule(classes, 4 * peclet(classes, moments, diffusion), level)
+        self.peclet = peclet(classes, forces, diffusion)
+        self.nodes, self.weights = _rule(classes, 4 * self.peclet, level)
         checks.require_memory(
             8 * 6 * classes.count * len(self.nodes),
             f"resolution={classes.cells.size}, with {len(self.nodes)} nodes in each cell,",
             "Lower it.",
         )
-        self.origin = self._features(self.nodes).mean(dim=0)
-        self._values = self._features(self.nodes) - self.origin
+        self.origin = self.features(self.nodes).mean(dim=0)
+        self._values = self.features(self.nodes) - self.origin
         self._products = (self._values[:, :, None] * self._values[:, None]).flatten(1)
 
     def law(self, multipliers: Tensor) -> Gibbs:
@@ -65,7 +66,7 @@ class GibbsFamily:
 
     def log_density(self, law: Gibbs, x: Tensor) -> Tensor:
         """log p at the points x, of shape (classes, points)."""
-        energy = law.multipliers @ (self._features(x) - self.origin).T / self.diffusion
+        energy = law.multipliers @ (self.features(x) - self.origin).T / self.diffusion
         return -energy - law.log_partition[:, None]
 
     def nearest(self, moments: Tensor) -> Gibbs:
@@ -82,20 +83,21 @@ class GibbsFamily:
         for _ in range(_MOST_CHANGES):
             deviation = law.covariance[:, 0, 0].clamp(min=1e-300).sqrt()
             move = ((law.moments[:, 0] - target) / deviation).clamp(-TRUST, TRUST)
-            if move.abs().max() < 1e-6:
-                break
             multipliers[:, 0] += move * self.diffusion / deviation
             law = self.law(multipliers)
+            if move.abs().max() < 1e-6:
+                break
         return law
 
-    def _features(self, x: Tensor) -> Tensor:
+    def features(self, x: Tensor) -> Tensor:
+        """φₖ(x), of shape (points, features)."""
         return torch.stack([feature(x) for feature in self.classes.field.features], dim=1)
 
 
-def peclet(classes: CellClasses, moments: Tensor, diffusion: float) -> float:
-    """The largest |drift|·(hi - lo)/σ² anywhere in the box."""
+def peclet(classes: CellClasses, forces: Tensor, diffusion: float) -> float:
+    """The largest |drift|·(hi - lo)/σ² anywhere in the box, for the ``forces`` DₖF."""
     x = torch.linspace(*classes.problem.box, 9, dtype=torch.float64)
-    speed = float(classes.field.drift(classes.partials(moments), x).abs().max())
+    speed = float(classes.field.drift(forces, x).abs().max())
     return speed * classes.problem.width / (2 * diffusion)
 
 

@@ -87,29 +87,34 @@ def class_areas(classes: CellClasses) -> Tensor:
 
 
 def is_stable(classes: CellClasses, law: Gibbs, diffusion: float) -> bool:
-    """Whether a state at rest is stable to every small perturbation, splitting of blocks included.
+    """Whether a state at rest withstands every small perturbation, splitting included."""
 
-    On halved blocks a perturbation can be constant on a block, or have mean 0 in one label or in
-    both. Finer splits bring no other kind, unless the objective reads the labels.
-    """
-    problem, cells = classes.problem, classes.cells
-
-    def when_split(first: Array, second: Array) -> bool:
-        widths, block = np.column_stack([first, second]).ravel(), np.arange(len(first)).repeat(2)
-        parts, block = Cells(widths[widths > 0]), block[widths > 0]
-        parent = classes.of_cell[cells.index[block[parts.upper[0]], block[parts.upper[1]]]]
-        partials, responses = MeanField(problem, parts).partials, law.covariance[parent] / diffusion
-        linearisation = Linearisation(problem, partials, law.moments[parent].T)
+    def when_split(parts: Cells, parent: Array) -> bool:
+        partials, own = MeanField(classes.problem, parts).partials, classes.of_cell[parent]
+        linearisation = Linearisation(classes.problem, partials, law.moments[own].T)
+        responses = law.covariance[own] / diffusion
         return Hessian(linearisation, responses, torch.from_numpy(parts.areas)).is_positive()
 
-    whole = cells.blocks.widths
+    whole = classes.cells.blocks.widths
     try:
-        return when_split(whole / 2, whole / 2)
+        return when_split(*split_blocks(classes.cells, whole / 2, whole / 2))
     except CallError:  # A function that works at one size only has no parts to be split into.
-        return when_split(whole, 0 * whole)
+        return when_split(*split_blocks(classes.cells, whole, 0 * whole))
     except UnsuitableCellsError:  # Halves would need too fine a grid, so split on the present one.
         counts = np.bincount(equal_refinement(whole, "objective"))
-        return when_split(counts // 2 / counts.sum(), -(-counts // 2) / counts.sum())
+        first, second = counts // 2 / counts.sum(), -(-counts // 2) / counts.sum()
+        return when_split(*split_blocks(classes.cells, first, second))
+
+
+def split_blocks(cells: Cells, first: Array, second: Array) -> tuple[Cells, Array]:
+    """Each block in two parts of these widths, and the cell that each new cell is a part of.
+
+    On such parts a perturbation can be constant on a block, or have mean 0 in one label or in
+    both. Finer splits bring no other kind, unless a function reads the labels.
+    """
+    widths, block = np.column_stack([first, second]).ravel(), np.arange(len(first)).repeat(2)
+    parts, block = Cells(widths[widths > 0]), block[widths > 0]
+    return parts, cells.index[block[parts.upper[0]], block[parts.upper[1]]]
 
 
 def _conjugate_gradients(

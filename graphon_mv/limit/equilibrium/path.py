@@ -47,14 +47,14 @@ def follow(
     """By the gradient flow while the Péclet number is above ``limit``, then by Fokker-Planck."""
     flow, numbers, is_tried = Flow(classes, accuracy, level), list[float](), False
     moments = classes.moments(flow.values, flow.weights)
-    if classes.field.entrywise and peclet(classes, moments, diffusion) > limit:
-        family = GibbsFamily(classes, diffusion, moments, 0)
-        law = family.law(classes.partials(moments).T)
-        atoms = split_at_barriers(family, law, flow.values, flow.weights)
+    forces = classes.partials(moments)
+    if classes.field.entrywise and peclet(classes, forces, diffusion) > limit:
+        family = GibbsFamily(classes, diffusion, forces, 0)
+        atoms = split_at_barriers(family, family.law(forces.T), flow.values, flow.weights)
         flow = Flow(classes, accuracy, level, start=atoms)
     for _ in _until_slow(flow):
         moments = classes.moments(flow.values, flow.weights)
-        number = peclet(classes, moments, diffusion)
+        number = peclet(classes, classes.partials(moments), diffusion)
         if number <= limit and not is_tried:
             is_tried = True
             with suppress(TooLittleNoiseError):
@@ -101,13 +101,14 @@ def _close_in(solver: Galerkin, diffusion: float, most_peclet: float) -> End | N
     before, targets = solver.moments, 0
     for change in _checkpoints(solver):
         moments = solver.moments
-        if peclet(classes, moments, diffusion) > most_peclet:
+        forces = classes.partials(moments)
+        if peclet(classes, forces, diffusion) > most_peclet:
             return None
         moved, before = (moments[0] - before[0]).abs().max(), moments
         if moved > 3 * _NEAR * width:
             continue
-        family = GibbsFamily(classes, diffusion, moments, 0)
-        if change < _STALLED and barrier_tops(family, family.law(classes.partials(moments).T)):
+        family = GibbsFamily(classes, diffusion, forces, 0)
+        if change < _STALLED and barrier_tops(family, family.law(forces.T)):
             break
         law = descend(family, family.nearest(moments), cautious=True)
         if law is None:

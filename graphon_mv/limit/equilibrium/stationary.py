@@ -65,7 +65,8 @@ def solve_once(field: MeanField, request: Request) -> Solution:
 
 
 def constant_diffusion(problem: Problem, user: str) -> float:
-    """σ²/2, refused unless σ is a positive number."""
+    """σ²/2, refused unless the drift has a potential and σ is a positive number."""
+    problem.require_gradient(user)
     sigma = problem.diffusion.constant
     if sigma is None:
         raise ValueError(f"{user} needs a constant sigma, got a function. Give sigma as a number.")
@@ -121,7 +122,7 @@ class _Search:
     def _settle(self, end: End, level: int) -> Solution:
         family, law = minimum_below(self.classes, self._diffusion, end.moments, level)
         record = Record(self.classes, self._request)
-        mean_of, fields = atom_fields(self.classes, family.nodes, law.masses)
+        mean_of, fields = atom_fields(self.classes, 0, family.nodes, law.masses)
         walls = torch.tensor(self.classes.problem.box, dtype=torch.float64)
         pushes = self._diffusion * family.log_density(law, walls).exp()
         fields["wall_lo"], fields["wall_hi"] = pushes.T

@@ -1,0 +1,207 @@
+"""The growth rates of a state at rest, over every perturbation of its laws.
+
+Unless a function reads the labels, the vertices of a block are alike. So the linearised equation
+falls into independent systems, by what a perturbation does within the blocks. Let f have mean 0
+on one block, and g on one block.
+
+=========  ================================  =========================
+Kind       Perturbation                      Systems
+=========  ================================  =========================
+"blocks"   constant on each cell             one, of all cells
+"split"    f(x) times a block function of y  one a block, of its row
+"entries"  f(x)·g(y)                         one a cell, of it alone
+=========  ================================  =========================
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import ArpackError, LinearOperator, eigs
+from torch import Tensor
+
+from graphon_mv.checks import Array
+from graphon_mv.errors import CallError, EngineLimitError
+from graphon_mv.limit.equilibrium.hessian import split_blocks
+from graphon_mv.response.states import Laws, State
+
+KINDS = "blocks", "split", "entries"
+#: Rates below this are 0 but for rounding: the mode neither grows nor decays.
+NEUTRAL = 1e-7
+#: Larger systems are left to Arnoldi's method, which was measured to be quicker from here on.
+_MOST_DENSE = 300
+#: exp(z) ≈ (1 + z/3)/(1 - 2z/3 + z²/6), which is a real part with this pole and residue.
+_POLE, _RESIDUE = 2 + 2**0.5 * 1j, -2 + 10j / 2**0.5
+
+
+class System(NamedTuple):
+    """The laws of some cells, and H among them, of shape (cells, forces, cells, features)."""
+
+    laws: Laws
+    coupling: Tensor
+
+    def matrix(self) -> Tensor:
+        """J = A + U·H·V. Its parts may have further axes in front."""
+        decay, drive, read = self.laws
+        driven = torch.einsum("...cnq,...cqdk->...cndk", drive, self.coupling)
+        whole = torch.einsum("...cndk,...dkm->...cndm", driven, read)
+        whole.diagonal(dim1=-4, dim2=-2).add_(decay.movedim(-3, -1))
+        return whole.flatten(-2).flatten(-3, -2)
+
+    def resolvent(self, shift: complex) -> Callable[[Tensor], Tensor]:
+        """v ↦ (shift - J)⁻¹·v on shape (cells, n), by Woodbury's identity."""
+        decay, drive, read = (part.cdouble() for part in self.laws)
+        alone = torch.linalg.inv(shift * torch.eye(decay.shape[-1]).cdouble() - decay)
+        answers, coupling = alone @ drive, self.coupling.flatten(2).contiguous()
+        gains = (read @ answers @ coupling.cdouble()).flatten(0, 1)
+        factors = torch.linalg.lu_factor(torch.eye(len(gains)) - gains)
+
+        def solve(v: Tensor) -> Tensor:
+            v = alone @ v.cdouble()[:, :, None]
+            moments = torch.linalg.lu_solve(*factors, (read @ v).view(-1, 1))
+            forces = torch.view_as_complex(coupling @ torch.view_as_real(moments[:, 0]))
+            return (v + answers @ forces[:, :, None])[:, :, 0]
+
+        return solve
+
+    def rightmost(self, count: int) -> Tensor:
+        """At least ``count`` eigenvalues of J, and all that grow, by Arnoldi's method.
+
+        It runs on a rational function of J that is close to exp((J - centre)/reach). The nearest
+        eigenvalues to a real shift would miss an oscillation behind the laws' own many rates.
+        """
+        decay, drive, read = self.laws
+        shape, size = decay.shape[:2], decay.shape[:2].numel()
+        centre = float(torch.linalg.eigvals(decay).real.max())
+        # V·U·H is how the moments first answer themselves, which bounds growth and frequency.
+        prompt = (read @ drive @ self.coupling.flatten(2)).flatten(0, 1)
+        span = torch.linalg.qr(prompt @ (prompt @ _noise(len(prompt), 32))).Q
+        bounds = torch.linalg.eigvals(span.T @ prompt @ span)
+        reach = max(2 * float(bounds.imag.max()), float(bounds.real.max()), -centre / 10, NEUTRAL)
+        solve = self.resolvent(shift := centre + reach * _POLE)
+
+        def propagate(v: Array) -> Array:
+            return (reach * _RESIDUE * solve(torch.from_numpy(v).view(shape))).real.numpy()
+
+        operator, start = LinearOperator((size, size), propagate, dtype=float), _noise(size).numpy()
+        while True:
+            try:
+                vectors = eigs(operator, count, v0=start, ncv=2 * count + 40, tol=1e-11)[1]
+            except ArpackError as error:
+                raise EngineLimitError(
+                    "The leading growth rates lie too close to tell apart.", "Use fewer blocks."
+                ) from error
+            modes = torch.from_numpy(vectors).T.reshape(-1, *shape)
+            rates = torch.stack([shift - 1 / (v.conj() * solve(v)).sum() for v in modes])
+            if rates.real.min() < NEUTRAL or 4 * count + 40 > size:
+                return rates
+            count *= 2
+
+
+class Rates(NamedTuple):
+    """Complex rates by falling real part, with each one's place in `KINDS` and its system."""
+
+    values: Array
+    kinds: Array
+    systems: Array
+
+
+class Spectrum:
+    """The rates of a ``state``: of each system at least ``count``, and all that grow."""
+
+    def __init__(self, state: State, count: int) -> None:
+        self.state, self._count = state, count
+
+    @cached_property
+    def rates(self) -> Rates:
+        """The true growth rates."""
+        return self._rates(self.state.laws)
+
+    @cached_property
+    def signs(self) -> Array:
+        """Complex numbers whose real parts have the signs of the rates, and are 0 with them."""
+        laws = self.state.static_laws
+        return (self.rates if laws is None else self._rates(laws)).values
+
+    @property
+    def unstable(self) -> int:
+        """How many modes grow."""
+        return int((self.signs.real > NEUTRAL).sum())
+
+    def leading(self, count: int) -> Rates:
+        """The first rates, without those that repeat one of their kind or are its conjugate."""
+        values, kinds, systems = self.rates
+        kept: list[int] = []
+        for k in np.flatnonzero(values.imag > -NEUTRAL):
+            alike = np.abs(values[kept] - values[k]) <= NEUTRAL * max(1, abs(values[k]))
+            if len(kept) == count:
+                break
+            if not (alike & (kinds[kept] == kinds[k])).any():
+                kept.append(k)
+        return Rates(values[kept], kinds[kept], systems[kept])
+
+    def gaps(self, other: "Spectrum", count: int) -> Array:
+        """How far each of the `leading` rates is from the nearest of its kind in ``other``."""
+        ours, theirs = self.leading(count), other.rates
+        distances = np.abs(ours.values[:, None] - theirs.values)
+        gaps = distances.min(axis=1, where=ours.kinds[:, None] == theirs.kinds, initial=np.inf)
+        gaps[0] = max(gaps[0], abs(ours.values[0].real - theirs.values[0].real))
+        return gaps
+
+    def mode(self, rate: complex, kind: int, which: int) -> Array:
+        """δΓ on the cells of one system, by inverse iteration. It is 0 if the means do not move."""
+        cells, couplings = self._systems[kind]
+        system = _system(self.state.laws, cells[which], couplings[which])
+        solve = system.resolvent(rate + 1e-9 * (1 + abs(rate)))
+        read, v = system.laws.read[:, 0], _noise(*system.laws.decay.shape[:2])
+        for _ in range(3):
+            v = solve(v / v.norm())
+        gamma = (read * v).sum(dim=1)
+        return (gamma * (gamma.norm() > 1e-8 * read.norm() * v.norm())).numpy()
+
+    def _rates(self, laws: Laws) -> Rates:
+        rates, places = list[Tensor](), []
+        for kind, (cells, couplings) in enumerate(self._systems):
+            if cells.shape[1] == 1 or cells.shape[1] * laws.decay.shape[1] <= _MOST_DENSE:
+                found = list(torch.linalg.eigvals(_system(laws, cells, couplings).matrix()))
+            else:
+                pairs = zip(cells, couplings, strict=True)
+                found = [_system(laws, *pair).rightmost(self._count + 3) for pair in pairs]
+            rates += found
+            places += [np.tile((kind, k), (len(each), 1)) for k, each in enumerate(found)]
+        values = torch.cat(rates).numpy()
+        order = np.argsort(-values.real, kind="stable")
+        return Rates(values[order], *np.concatenate(places)[order].T)
+
+    @cached_property
+    def _systems(self) -> list[tuple[Tensor, Tensor]]:
+        """For each kind: the cells of each system, and its H."""
+        state, cells = self.state, self.state.cells
+        systems = [(torch.arange(cells.count)[None], state.coupling[None])]
+        parts, parent = split_blocks(cells, cells.widths / 2, cells.widths / 2)
+        # Systems do not feel one another, so one perturbation can probe them all.
+        sign = np.tile([1.0, -1.0], cells.size)
+        rows = sign[:, None] * np.eye(cells.size).repeat(2, axis=1)[:, None]
+        patterns = parts.pack(np.concatenate([rows + rows.swapaxes(1, 2), [np.outer(sign, sign)]]))
+        try:
+            answers = state.answers(torch.from_numpy(patterns), parts, parent)
+        except CallError:  # A function that works at one size only has no parts to be split into.
+            return systems
+        answers = answers[parts.index].unflatten(1, (-1, 2)).unflatten(0, (-1, 2))
+        odd = (answers[:, 0] - answers[:, 1]) / 2
+        in_one, in_both = (odd[:, :, 0] + odd[:, :, 1]) / 2, (odd[:, :, 0] - odd[:, :, 1]) / 2
+        return [
+            *systems,
+            (torch.from_numpy(cells.index), in_one[:, :, :, :-1]),
+            (torch.arange(cells.count)[:, None], in_both[cells.upper][:, None, :, -1:]),
+        ]
+
+
+def _system(laws: Laws, cells: Tensor, coupling: Tensor) -> System:
+    return System(Laws(*(part[cells] for part in laws)), coupling)
+
+
+def _noise(*shape: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(shape))
