@@ -4,6 +4,7 @@ Each function draws on ``ax``, or on a new pyplot figure, and returns its axes. 
 colours follow your matplotlib settings, which are left as they are.
 """
 
+from graphon_mv.plot.branches import branches
 from graphon_mv.plot.entries import histogram, paths
 from graphon_mv.plot.kernels import animation, comparison, kernel, strip
 from graphon_mv.plot.plane import edge_triangle, triangle_bounds
@@ -11,6 +12,7 @@ from graphon_mv.plot.rates import gaps
 
 __all__ = [
     "animation",
+    "branches",
     "comparison",
     "edge_triangle",
     "gaps",
