@@ -29,3 +29,16 @@ def loses_steps(
     rounding = torch.finfo(dtype).eps * size / 2
     dithered = is_dithered(sigma * math.sqrt(tau), size, dtype)
     return rounding * (math.sqrt(steps) if dithered else steps) > _MOST_LOST * (hi - lo)
+
+
+def refuse_coarse_dtype(
+    dtype: Any, box: tuple[float, float], sigma: float, tau: float, steps: int
+) -> None:
+    """Refuse a ``dtype`` in which a run cannot be made, or would lose steps."""
+    if dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"dtype must be torch.float64 or torch.float32, got {dtype!r}.")
+    if loses_steps(dtype, box, sigma, tau, steps):
+        raise ValueError(
+            f"dtype={dtype} is too coarse for {steps:,} steps of {tau:g} in box={box}: their "
+            "rounding errors could add up. Use torch.float64."
+        )
