@@ -3,5 +3,6 @@
 from graphon_mv.nn.kinds import Edges, Neurons, Shared
 from graphon_mv.nn.network import Network
 from graphon_mv.nn.results import parameters
+from graphon_mv.nn.train import train
 
-__all__ = ["Edges", "Network", "Neurons", "Shared", "parameters"]
+__all__ = ["Edges", "Network", "Neurons", "Shared", "parameters", "train"]

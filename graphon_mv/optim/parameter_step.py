@@ -25,6 +25,7 @@ from graphon_mv.tensors import in_float64
 _TILE = 16
 
 
+NO_WALLS = -math.inf, math.inf
 #: The axes of a network's parameter that run over neurons. None marks symmetric matrices.
 WideAxes: TypeAlias = tuple[int, ...] | None
 

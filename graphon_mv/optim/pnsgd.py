@@ -14,14 +14,19 @@ from torch.optim.optimizer import ParamsT
 from graphon_mv import checks
 from graphon_mv.box import finite_box
 from graphon_mv.checks import Seed
-from graphon_mv.optim.parameter_step import ParameterStep, WideAxes, named_scheme, require_parameter
+from graphon_mv.optim.parameter_step import (
+    NO_WALLS,
+    ParameterStep,
+    WideAxes,
+    named_scheme,
+    require_parameter,
+)
 from graphon_mv.stepping.matrix_step import MatrixScheme
 from graphon_mv.stepping.rounding import loses_steps
 
 _OPTIONS = "lr", "sigma", "box", "noise", "scheme", "wide_axes"
-_NO_WALLS = -math.inf, math.inf
 #: What a parameter with fewer than two wide axes has in place of the optimizer's own options.
-_PLAIN_DESCENT = {"sigma": 0.0, "box": _NO_WALLS, "scheme": "projection"}
+_PLAIN_DESCENT = {"sigma": 0.0, "box": NO_WALLS, "scheme": "projection"}
 _OPTIONS_OF_OTHERS = "momentum", "weight_decay", "maximize", "nesterov", "dampening", "betas"
 
 
@@ -166,8 +171,8 @@ def _scheme(group: dict[str, Any]) -> MatrixScheme:
             f"A group with wide_axes={group['wide_axes']} has sigma={group['sigma']}, but only "
             "noise on two wide axes averages out. Leave that group's sigma at 0."
         )
-    is_free = is_narrow and group["scheme"] == "projection" and np.array_equal(box, _NO_WALLS)
-    box = _NO_WALLS if is_free else finite_box(box)
+    is_free = is_narrow and group["scheme"] == "projection" and np.array_equal(box, NO_WALLS)
+    box = NO_WALLS if is_free else finite_box(box)
     return named_scheme(group["scheme"], group["noise"], box, bool(group["sigma"]))
 
 

@@ -60,7 +60,7 @@ class Entries:
             self._seed = self._generator.initial_seed()
 
     def advance(self, g: Tensor, step: int, rate: float, scale: float, decay: float = 0.0) -> None:
-        """Take `entry_step`. ``g`` has the shape, dtype and device of ``x``."""
+        """Take `entry_step`. ``g`` broadcasts to ``x``, and has its size, dtype and device."""
         numbers, scheme = (rate, decay, scale, *self._limits), self._scheme
         if self._loop is not None:
             flat = g.numpy().ravel()
