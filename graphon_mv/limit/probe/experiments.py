@@ -20,6 +20,8 @@ from graphon_mv.errors import UndefinedError
 
 #: From an n×n matrix to the k kernels that a function gives for it, of shape (k, n, n).
 Field: TypeAlias = Callable[[Array], Array]
+#: From a stack x of shape (k, n, n) and an n×n matrix to a function's values, in the shape of x.
+AtEntries: TypeAlias = Callable[[Array, Array], Array]
 
 BLOCKS = 16
 SIZES = 32, 64, 128, 256, 512, 1024
@@ -27,15 +29,22 @@ SIZES = 32, 64, 128, 256, 512, 1024
 _SAME = 1e-5
 #: Amplitudes of the noise. The fine one finds weak terms, and the wide one finds kinks.
 _FINE, _WIDE = 1e-4, 1e-2
+#: The values of x at which a function of the entry is probed.
+LEVELS = np.array([0.007, 0.23, 0.46, 0.71, 0.993])
+#: A shift of a base that leaves room for the noise, and moves its averages by far more than that.
+NUDGE = 9e-4
 
 
 class Experiment:
     """A ``field`` near the step graphon ``base``, relative to the field's own size there.
 
     At a state at rest that size is 0, so ``scale_at`` may give another graphon to measure it at.
+    Kernels that are ``alike``, as a drift's at several values of x, share one size.
     """
 
-    def __init__(self, field: Field, base: Array, scale_at: Array | None = None) -> None:
+    def __init__(
+        self, field: Field, base: Array, scale_at: Array | None = None, alike: bool = False
+    ) -> None:
         self._field, self._base = field, base
         self._matrix = blow_up(base, SIZES[0])
         kernels = field(self._matrix)
@@ -44,6 +53,8 @@ class Experiment:
             with suppress(UndefinedError):
                 other = np.abs(field(blow_up(scale_at, SIZES[0])))
                 self._scale = np.maximum(self._scale, other.max(axis=(1, 2), keepdims=True))
+        if alike:
+            self._scale = self._scale.max(keepdims=True)
         self._scale[self._scale == 0] = 1
         self._kernels = kernels / self._scale
 
@@ -100,6 +111,26 @@ class Experiment:
         matrix, noise = blow_up(self._base, size), _WIDE * cancelling_signs(size)
         change = self.field(matrix + noise) + self.field(matrix - noise) - 2 * self.field(matrix)
         return _block_means(change) / (2 * _WIDE**2)
+
+
+def field_at_levels(function: AtEntries, matrix: Array) -> Array:
+    """A function of (x, gamma) as a field: one kernel for each of a few constant x."""
+    return function(LEVELS[:, None, None] + np.zeros_like(matrix), matrix)
+
+
+def mixes_entries(function: AtEntries, matrix: Array) -> bool:
+    """Whether the value at one entry of x changes with the others, or with the height of the stack.
+
+    Some entries of a stack are replaced by low or by high ones, and the rest must not notice.
+    """
+    shares = np.triu(np.random.default_rng(2).random((2, 3, *matrix.shape)))
+    x, coins = shares + np.triu(shares, 1).swapaxes(-1, -2)
+    values, kept = function(x, matrix), coins < np.array([0.5, 0.2, 0.05])[:, None, None]
+    others = [np.where(kept, x, other) for other in (x / 50, 1 - x / 50)]
+    # Each entry is computed by the same instructions as before, so not even rounding differs.
+    change = max(np.abs(function(other, matrix) - values)[kept].max() for other in others)
+    alone, scale = np.abs(function(x[0], matrix)[0] - values[0]).max(), np.abs(values).max()
+    return bool(change > 1e-12 * scale or alone > _SAME * scale)
 
 
 def changes_from_blocks(field: Field, size: int) -> bool:

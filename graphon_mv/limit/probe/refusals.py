@@ -1,7 +1,8 @@
 """Refuse users' functions for which the engines' limit would not be the limit of PNSGD.
 
 The engines hand a function the mean Γ, where PNSGD hands it the noisy entries. The two agree for
-averages, such as densities and degrees, but not for a term like ``(W**2).mean()``.
+averages, such as densities and degrees, but not for a term like ``(W**2).mean()``. As ``x`` they
+hand it stacks of unrelated values, where PNSGD hands it one matrix, so it must not mix them.
 """
 
 import math
@@ -19,15 +20,16 @@ from graphon_mv.graphons.step import block_widths, equal_refinement
 from graphon_mv.limit.probe import subjects
 from graphon_mv.limit.probe.experiments import (
     BLOCKS,
+    NUDGE,
     SIZES,
     Experiment,
     base_near,
     bases,
     changes_from_blocks,
+    mixes_entries,
 )
 from graphon_mv.limit.probe.sigma_times import telling_times
-from graphon_mv.limit.probe.subjects import Subject
-from graphon_mv.objectives.functional import Functional
+from graphon_mv.limit.probe.subjects import Function, Subject
 from graphon_mv.objectives.objective import Objective
 from graphon_mv.problem import Problem
 
@@ -35,7 +37,15 @@ _ENTRIES = "depends on single entries, as (W**2).mean() does, so its limit would
 _TERM_REMEDY = (
     "Move that term to entrywise() or to features=, or use .at_mean() to take it at Γ anyway."
 )
-_SIGMA_REMEDY = "Let it depend only on averages of gamma, such as densities and degrees."
+_GAMMA_ENTRIES = (
+    "depends on single entries of gamma, as gamma * (1 - gamma) and (gamma**2).mean() do, so its "
+    "limit would not be PNSGD's. For the entry's own value use x, the second of the arguments "
+    "(t, x, gamma). Read gamma only through averages, such as densities and degrees."
+)
+_MIXING = (
+    "mixes the entries of x, as x.mean(), x @ x and len(x) do. It must act on each by itself, for "
+    "x of any shape (..., m, m). Take averages and sizes from gamma: gamma @ gamma / len(gamma)."
+)
 _SPLITTING = (
     "changes when every cell is split, as W.sum() does, so it has no limit. Divide each sum over "
     "vertices by n, as in W.mean() and W @ W / n, and treat the diagonal like any other entry."
@@ -46,9 +56,9 @@ _APART = 0.1
 _LONG_HORIZON = 1e4
 _LABELS = Cells(block_widths(None, BLOCKS))
 
-#: What has passed, by the `Drift` or the `Diffusion`, which the copies of a problem share.
+#: What has passed, and when to probe, by the `Subject.owner`.
 _passed: WeakKeyDictionary[object, set[Hashable]] = WeakKeyDictionary()
-_sigma_times: WeakKeyDictionary[object, dict[float, list[float]]] = WeakKeyDictionary()
+_known_times: WeakKeyDictionary[object, dict[float, list[float]]] = WeakKeyDictionary()
 
 
 def refuse_hidden_entrywise_terms(
@@ -59,14 +69,15 @@ def refuse_hidden_entrywise_terms(
     observed: Iterable[Objective] = (),
     horizon: float | None = None,
 ) -> None:
-    """Probe the users' terms of the objective and of ``observed``, and σ up to ``horizon``.
+    """Probe the users' terms of the objective and of ``observed``, and b and σ up to ``horizon``.
 
     A function is refused if it depends on single entries, on the number of cells, or on chance.
     If ``cells`` are the few blocks of the start, it must not depend on the labels either.
     """
     found = subjects.terms(problem, observed, device)
-    if problem.diffusion.depends_on_time:
-        found += [subjects.sigma_at(problem, t, device) for t in _times(problem, horizon, device)]
+    for function in subjects.functions(problem):
+        times = _times(problem, function, horizon, device)
+        found += [subjects.function_at(problem, function, t, device) for t in times]
     for subject in found:
         for _ in _once(problem, subject, "test graphons"):
             _probe(subject)
@@ -78,8 +89,7 @@ def refuse_hidden_entrywise_terms(
         and not cells.tracers
     ):
         for subject in found:
-            reads_matrix = isinstance(subject.source, Functional)
-            if problem.diffusion.depends_on_graphon if subject.is_sigma else reads_matrix:
+            if subject.takes_matrix:
                 size = len(equal_refinement(cells.widths, subject.name))
                 for _ in _once(problem, subject, size):
                     _probe_blocks(subject, size)
@@ -100,35 +110,41 @@ def refuse_along_path(
     observed = list(observed)
     refuse_hidden_entrywise_terms(problem, None, device, observed=observed, horizon=times[-1])
     found = subjects.terms(problem, observed, device)
-    if not found and not problem.diffusion.depends_on_graphon:
+    functions = [
+        function
+        for function in subjects.functions(problem)
+        if subjects.function_at(problem, function, 0, device).takes_matrix
+    ]
+    if not found and not functions:
         return
     values, weights = problem.initial.atoms(*_LABELS.labels, 4)
     path = np.vstack([(values * weights).sum(axis=1), gamma[:, cells.at(*_LABELS.labels)]])
     path = _LABELS.unpack((path - problem.box[0]) / problem.width)
     for t, unit in _spaced(np.append(0, times), path):
-        noise = [subjects.sigma_at(problem, t, device)] * problem.diffusion.depends_on_graphon
-        for subject in found + noise:
+        for subject in found + [subjects.function_at(problem, f, t, device) for f in functions]:
             for _ in _once(problem, subject, unit.round(2).tobytes()):
                 with suppress(UndefinedError):
-                    experiment = Experiment(subject.field, base_near(unit), scale_at=bases()[0])
-                    _require_averages(subject, experiment)
+                    _require_entrywise(subject, base := base_near(unit))
+                    _require_averages(subject, base, scale_at=bases()[0])
 
 
 def _once(problem: Problem, subject: Subject, test: Hashable) -> Iterator[None]:
     """Run the body of a ``for`` once, or not at all if it has passed this ``test`` before."""
-    passed = _passed.setdefault(problem.diffusion if subject.is_sigma else problem.drift, set())
+    passed = _passed.setdefault(subject.owner, set())
     if (key := (subject.source, problem.box, test)) not in passed:
         yield
         passed.add(key)
 
 
-def _times(problem: Problem, horizon: float | None, device: torch.device | str) -> list[float]:
-    """When to probe σ. Without a horizon, that of an earlier call stands in, or else a long one."""
-    known = _sigma_times.setdefault(problem.diffusion, {})
+def _times(
+    problem: Problem, function: Function, horizon: float | None, device: torch.device | str
+) -> list[float]:
+    """When to probe. Without a horizon, that of an earlier call stands in, or else a long one."""
+    known = _known_times.setdefault(function, {})
     if horizon is None:
         horizon = max(known, default=_LONG_HORIZON)
     if horizon not in known:
-        known[horizon] = telling_times(problem, horizon, device)
+        known[horizon] = telling_times(problem, function, horizon, device)
     return known[horizon]
 
 
@@ -148,27 +164,43 @@ def _probe(subject: Subject) -> None:
     tried = 0
     for base in bases():
         with suppress(UndefinedError):
-            experiment = Experiment(subject.field, base)
+            experiment = Experiment(subject.field, base, alike=not subject.is_term)
             if experiment.is_random():
                 raise RefusalError(
                     f"{subject.name} gives another result each time, but the limit needs its mean. "
                     "Use all the data in it, and pass the minibatch to pnsgd as gradient=."
                 )
-            if experiment.feels_splitting():
-                raise RefusalError(f"{subject.name} {_SPLITTING}")
-            _require_averages(subject, experiment)
+            _require_entrywise(subject, base)
+            if subject.takes_matrix or not subject.at_entries:
+                if experiment.feels_splitting():
+                    raise RefusalError(f"{subject.name} {_SPLITTING}")
+                _require_averages(subject, base)
             tried += 1
-    if not tried and (isinstance(subject.source, Functional) or subject.source == 0):
+    if not tried and (subject.takes_matrix if subject.is_term else subject.source == 0):
         raise RefusalError(
             f"{subject.name} is not finite on graphons that span the box, so it cannot be checked "
             "for entrywise terms. Narrow the box to where it is defined."
         )
 
 
-def _require_averages(subject: Subject, experiment: Experiment) -> None:
-    if experiment.feels_entries() or (subject.is_sigma and experiment.feels_variance()):
-        remedy = _SIGMA_REMEDY if subject.is_sigma else _TERM_REMEDY
-        raise RefusalError(f"{subject.name} {_ENTRIES} {remedy}")
+def _require_entrywise(subject: Subject, base: Array) -> None:
+    if subject.at_entries and mixes_entries(subject.at_entries, base):
+        raise RefusalError(f"{subject.name} {_MIXING}")
+
+
+def _require_averages(subject: Subject, base: Array, scale_at: Array | None = None) -> None:
+    def near(base: Array) -> Experiment:
+        return Experiment(subject.field, base, scale_at, alike=not subject.is_term)
+
+    experiment = near(base)
+    if subject.is_term:
+        if experiment.feels_entries():
+            raise RefusalError(f"{subject.name} {_ENTRIES} {_TERM_REMEDY}")
+    elif experiment.feels_entries() or (
+        # A jump in an average, as in gamma @ gamma > n / 3, feels the noise only right on it.
+        experiment.feels_variance() and near(base + NUDGE).feels_variance()
+    ):
+        raise RefusalError(f"{subject.name} {_GAMMA_ENTRIES}")
 
 
 def _probe_blocks(subject: Subject, size: int) -> None:

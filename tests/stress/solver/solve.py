@@ -121,7 +121,9 @@ def _refine(case, labels, places, kind, goal):
                 for reference in best:
                     reference.errors["bins"] *= 3
             # Moving volumes converge slowly past this, and no engine is asked for more there.
-            if _worst(best) <= max(goal, 2e-5 * (kind is MovingVolumes)):
+            # The first two extrapolations of a general case were seen to agree by accident.
+            is_early = level == 2 and case.is_general and goal < 1e-6
+            if not is_early and _worst(best) <= max(goal, 2e-5 * (kind is MovingVolumes)):
                 break
     return best, runs, len(runs) - 1
 
