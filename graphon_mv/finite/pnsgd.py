@@ -19,7 +19,7 @@ from graphon_mv.progress import progress
 from graphon_mv.results.observers import checked_observers
 from graphon_mv.results.provenance import provenance, storable
 from graphon_mv.stepping import devices
-from graphon_mv.stepping.clock import as_times, iterations_at
+from graphon_mv.stepping.clock import Clock, as_times
 from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
 from graphon_mv.stepping.noise.brownian import Increments
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
@@ -42,7 +42,7 @@ def pnsgd(
     times: Any,
     *,
     n: int | None = None,
-    step: float,
+    step: float | Callable[[int], float],
     batch: int | None = None,
     gradient: Callable[..., Any] | None = None,
     noise: str = "gaussian",
@@ -56,10 +56,11 @@ def pnsgd(
     device: torch.device | str = "cpu",
     rng: Seed = None,
 ) -> xr.Dataset:
-    """Run W ← clip(W - τ·g + σ·√τ·Z), and report iterate ⌊t/τ⌋ at each time t.
+    """Run W ← clip(W - τ·g + σ·√τ·Z), and report the last iterate at or before each time t.
 
     g is DR(W) or an unbiased estimate of it. Z is symmetric, with independent entries of variance
     1 on and above the diagonal. With σ = 0 this is projected (stochastic) gradient descent.
+    A problem's ``drift`` adds τ·drift(t, W, W).
 
     Parameters
     ----------
@@ -67,8 +68,8 @@ def pnsgd(
     times : number or increasing sequence
     n : int
         Vertices. By default the size of a matrix start, or the number of given labels.
-    step : float
-        τ.
+    step : float or callable
+        τ, or a schedule τₖ = ``step(k)`` for k = 0, 1, …. Iterate k is at time τ₀ + … + τₖ₋₁.
     batch : int, optional
         Estimate DR from this many sampled vertices.
     gradient : callable, optional
@@ -95,18 +96,18 @@ def pnsgd(
     Returns
     -------
     xarray.Dataset
-        ``weights`` over (time, x, y), and ``objective`` and each observed name over time.
+        ``weights`` over (time, x, y), and any ``objective`` and each observed name over time.
     """
-    problem, times, tau = require_problem(problem), as_times(times), checks.positive("step", step)
-    iterations = iterations_at(times, tau)
-    n = vertex_count(problem, n, labels)
+    problem, times = require_problem(problem), as_times(times)
+    clock = Clock(step, times[-1])
+    iterations, n = clock.iterations(times), vertex_count(problem, n, labels)
     runs = 1 if replicas is None else checks.count("replicas", replicas)
     rule = WALL_RULES[checks.choice("scheme", scheme, WALL_RULES)]
     law = NOISE_LAWS[checks.choice("noise", noise, NOISE_LAWS)]
     batch = None if batch is None else checks.count("batch", batch)
-    observers = {"objective": problem.objective} | checked_observers(observe, NAMES)
-    _refuse_conflicts(batch, gradient, noise, scheme, bm)
-    _refuse_coarse_dtype(dtype, problem, tau, iterations[-1])
+    observers = problem.observed | checked_observers(observe, NAMES)
+    _refuse_conflicts(problem, batch, gradient, noise, scheme, bm)
+    _refuse_coarse_dtype(dtype, problem, clock.shortest, iterations[-1])
     device, seed = devices.as_device(device, dtype), checks.seed_from(rng)
     group = runs if bm is not None else _group_size(runs, n, device)
     shape, kept_as = (runs, len(times), n, n), dtype if keep_weights else None
@@ -115,7 +116,8 @@ def pnsgd(
     for_labels, for_start, for_gradient, for_noise = generators(problem.initial, seed, runs, 4)
     places, recorded = places_and_labels(problem.initial, labels, n, runs, for_labels)
     starts, record = problem.initial.for_replicas(runs), Record(observers, shape, kept_as)
-    end = min(times[-1], iterations[-1] * tau)
+    objective = problem.objective or problem.drift.potential
+    end = min(times[-1], clock.times(iterations)[-1])
     with progress("pnsgd", int(iterations[-1]) * -(-runs // group)) as bar:
         for first in range(0, runs, group):
             these = slice(first, first + group)
@@ -130,10 +132,10 @@ def pnsgd(
             )
             slope: Callable[[torch.Tensor], Slope]
             if gradient is None:
-                slope = Gradient(problem.objective, w, batch, for_gradient)
+                slope = Gradient(objective, w, batch, for_gradient)
             else:
-                slope = user_gradient(gradient, problem.objective, for_gradient)
-            state = Iteration(problem, matrices_at(w, stepping, for_noise), slope, rule, tau)
+                slope = user_gradient(gradient, objective, for_gradient)
+            state = Iteration(problem, matrices_at(w, stepping, for_noise), slope, rule, clock)
             for k, iteration in enumerate(iterations.tolist()):
                 state.run_to(iteration, bar)
                 record.take(these, k, w)
@@ -143,7 +145,7 @@ def pnsgd(
         problem,
         seed=seed,
         n=n,
-        step=tau,
+        step=clock.constant or step,
         batch=batch,
         gradient=gradient,
         noise=noise,
@@ -160,7 +162,14 @@ def pnsgd(
     return result.isel(replica=0).drop_vars("replica") if replicas is None else result
 
 
-def _refuse_conflicts(batch: int | None, gradient: Any, noise: str, scheme: str, bm: Any) -> None:
+def _refuse_conflicts(
+    problem: Problem, batch: int | None, gradient: Any, noise: str, scheme: str, bm: Any
+) -> None:
+    if problem.objective is None and (batch is not None or gradient is not None):
+        raise ValueError(
+            f"{'batch' if batch else 'gradient'} estimates DR, but problem has no objective, and "
+            "its drift is always computed exactly. Leave it out."
+        )
     if batch is not None and gradient is not None:
         raise ValueError("batch and gradient each choose the estimate of DR. Pass only one.")
     if noise != "gaussian" and (bm is not None or WALL_RULES[scheme].uses_spread):

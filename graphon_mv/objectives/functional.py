@@ -31,9 +31,11 @@ class Functional(Objective):
     def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
         moments = [kernels.moments[feature] for feature in self.features]
         gradients = self._user.gradients(lambda *at: self._values(at, kernels.widths), moments)
-        areas = kernels.areas()
         for feature, gradient in zip(self.features, gradients, strict=True):
-            partials.add(feature, weight / 2, (gradient + gradient.mT) / areas)
+            if kernels.widths is None:  # One area, which spares two passes over the matrix.
+                partials.add(feature, weight * gradient.size(-1) ** 2 / 2, gradient + gradient.mT)
+            else:
+                partials.add(feature, weight / 2, (gradient + gradient.mT) / kernels.areas())
 
     def __repr__(self) -> str:
         return self._user.name

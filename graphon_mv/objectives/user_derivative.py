@@ -45,7 +45,10 @@ class DifferentiableFunction(UserFunction):
         traced = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in at)
         count = self._gradients_taken + 1
         with torch.inference_mode(False), torch.enable_grad():
-            leaves = [(x if traced else x.detach()).clone().requires_grad_() for x in at]
+            # `call` copies its arguments, so a leaf is copied only if autograd could not use it.
+            leaves = [x if traced else x.detach() for x in at]
+            leaves = [(x.clone() if traced or x.is_inference() else x) for x in leaves]
+            leaves = [x.requires_grad_() for x in leaves]
             with _GraphWatch() if count == 1 else nullcontext() as watch:
                 total = values(*leaves).sum()
             found: Sequence[Tensor | None] = [None] * len(leaves)

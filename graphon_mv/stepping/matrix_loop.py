@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.native.compiling import inlined
@@ -18,9 +19,25 @@ from graphon_mv.native.squares import (
     transpose,
 )
 from graphon_mv.stepping.noise.laws import fill_exponential
+from graphon_mv.stepping.walls import mean_preserving_step
 
 #: The side of a tile, whose noise is drawn at once and stays in the L1 cache.
 TILE = 64
+#: σ vanishes on a wall if it is under this share of σ at the entry: √sin(πx) is 1e-8 at x = 1.
+_VANISHING = 1e-6
+
+
+@inlined
+def beside_nearest_wall(
+    x: Tensor, pull: Tensor, noise: Tensor, scale: Tensor, on_wall: Tensor, lo: float, hi: float
+) -> tuple[Tensor, Tensor]:
+    """The start and the increment of a step, where σ·√τ is ``scale`` at x but ``on_wall`` there."""
+    zero, is_upper = x * 0, x > (lo + hi) / 2
+    wall = torch.where(is_upper, zero + hi, zero + lo)
+    inwards = torch.where(is_upper, zero - 1, zero + 1)
+    start, cut = mean_preserving_step(x, pull, noise, wall, inwards)
+    vanishes = on_wall <= _VANISHING * scale
+    return torch.where(vanishes, start, x), torch.where(vanishes, cut, pull + noise)
 
 
 @inlined
@@ -36,6 +53,7 @@ def move_tile(
     right_factor: Array,
     weights: Array,
     scale: Array,
+    on_wall: Array,
     tau: float,
     step: int,
     key: int,
@@ -49,8 +67,9 @@ def move_tile(
     """Step one tile of ``w``, of shape (replicas, n, n), and sum its increments.
 
     The five arguments after ``w`` are a `Slope`, with empty arrays for its absent parts. ``scale``
-    is σ·√τ, of shape (replicas, 1, 1) or like ``w``. ``reach`` is the longest increment that
-    the rule is given. ``noise`` is working space for each thread.
+    is σ·√τ, of shape (replicas, 1, 1) or like ``w``, and ``on_wall`` is empty or as in
+    `pnsgd_step`. ``reach`` is the longest increment that the rule is given. ``noise`` is working
+    space for each thread.
     """
     n, draws = w.shape[1], (noise[thread, 0], noise[thread, 1])
     replica, tile = divmod(part, tile_count(n))
@@ -63,7 +82,7 @@ def move_tile(
         if uses_spread:
             fill_exponential(draws[1], size, key, part, step, 1)
     slope = upper[replica], constant, left_factor[replica], right_factor[replica], weights
-    given = rule, w[replica], slope, scale[replica], tau, lo, hi, reach, draws
+    given = rule, w[replica], slope, scale[replica], on_wall[replica], tau, lo, hi, reach, draws
     used, increments = 0, 0.0
     for i in range(top, bottom, SIDE):
         for j in range(max(i, left), right, SIDE):
@@ -81,6 +100,7 @@ def _move_square(
     w: Array,
     slope: tuple[Any, ...],
     scale: Array,
+    on_wall: Array,
     tau: float,
     lo: float,
     hi: float,
@@ -104,11 +124,13 @@ def _move_square(
     level = zeros(AREA, real) + scale[0, 0]
     if len(scale) > 1:
         level = load_square(scale, i, j, height, width)
-    normal = convert(load(draws[0], used, AREA, AREA), real)
-    spread = 2 * level * level * convert(load(draws[1], used, AREA, AREA), real)
-    increment = level * normal - tau * g
-    bounded = torch.clamp(increment, -reach, reach)
-    end = rule(load_square(w, i, j, height, width), bounded, spread, lo, hi)[0]
+    noise = level * convert(load(draws[0], used, AREA, AREA), real)
+    x, increment, there = load_square(w, i, j, height, width), noise - tau * g, level
+    if len(on_wall):
+        there = load_square(on_wall, i, j, height, width)
+        x, increment = beside_nearest_wall(x, -tau * g, noise, level, there, lo, hi)
+    spread = 2 * level * there * convert(load(draws[1], used, AREA, AREA), real)
+    end = rule(x, torch.clamp(increment, -reach, reach), spread, lo, hi)[0]
     if i == j:
         store_square(w, i, j, height, width, from_upper(end))
     else:

@@ -13,7 +13,7 @@ from graphon_mv.native.random_bits import new_key
 from graphon_mv.native.threads import threads_for
 from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.stepping import devices
-from graphon_mv.stepping.matrix_loop import TILE, move_tile, tile_count
+from graphon_mv.stepping.matrix_loop import TILE, beside_nearest_wall, move_tile, tile_count
 from graphon_mv.stepping.noise.brownian import Increments
 from graphon_mv.stepping.noise.laws import NoiseLaw, draw_uniforms, exponential, torch_generator
 from graphon_mv.stepping.walls import WALL_RULES, WallRule, inner_walls
@@ -29,17 +29,26 @@ def pnsgd_step(
     box: tuple[float, float],
     rule: WallRule = WALL_RULES["projection"],
     spread: Tensor | None = None,
+    on_wall: Tensor | None = None,
 ) -> Tensor:
     """The PNSGD update: W ← clip(W - τ·g + σ·√τ·Z), with ``scale`` = σ·√τ.
 
     g is DR(W) or an estimate of it, and Z has independent entries of variance 1. Only their upper
-    triangles are read. Another ``rule`` reflects in place of clipping. On the CPU,
+    triangles are read. Another ``rule`` reflects in place of clipping. If σ depends on the entry,
+    that takes ``on_wall``, which is σ·√τ at each entry's nearest wall. On the CPU,
     `matrix_loop.move_tile` is the compiled twin of this function.
     """
-    reach = _longest_increment(rule, box, w.dtype)
-    increment = (scale * z - tau * g).clamp(-reach, reach)
+    reach, increment = _longest_increment(rule, box, w.dtype), scale * z - tau * g
+    if on_wall is not None:
+        w, increment = beside_nearest_wall(w, -tau * g, scale * z, scale, on_wall, *box)
+    increment = increment.clamp(-reach, reach)
     end, _, _ = rule.step(w, increment, increment if spread is None else spread, *box)
     return end.triu() + end.triu(1).mT
+
+
+def nearest_walls(w: Tensor, box: tuple[float, float]) -> Tensor:
+    """The wall that each entry is nearer to."""
+    return torch.full_like(w, box[0]).masked_fill_(w > sum(box) / 2, box[1])
 
 
 def _longest_increment(rule: WallRule, box: tuple[float, float], dtype: torch.dtype) -> float:
@@ -70,8 +79,13 @@ class Matrices(ABC):
         w.clamp_(*self._walls)
 
     @abstractmethod
-    def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
-        """Step from t to t + τ. ``scale`` is σ·√τ: contiguous, (replicas, 1, 1) or like ``w``."""
+    def advance(
+        self, slope: Slope, scale: Tensor, t: float, tau: float, on_wall: Tensor | None = None
+    ) -> None:
+        """Step from t to t + τ. ``scale`` is σ·√τ: contiguous, (replicas, 1, 1) or like ``w``.
+
+        ``on_wall``, like ``w``, is that of `pnsgd_step`.
+        """
 
     @abstractmethod
     def seek(self, step: int) -> None:
@@ -101,11 +115,14 @@ class _Compiled(Matrices):
         self._absent = np.empty((len(w), 0, 0), self._w.dtype)
         self._no_factors = self._absent, self._absent, self._absent.ravel()
 
-    def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
+    def advance(
+        self, slope: Slope, scale: Tensor, t: float, tau: float, on_wall: Tensor | None = None
+    ) -> None:
         upper = self._absent if slope.upper is None else slope.upper.numpy()
         factors = self._no_factors if slope.factors is None else map(Tensor.numpy, slope.factors)
+        scales = scale.numpy(), self._absent if on_wall is None else on_wall.numpy()
         self._total += self._loop(
-            self._w, upper, slope.constant, *factors, scale.numpy(), tau, self._steps, *self._rest
+            self._w, upper, slope.constant, *factors, *scales, tau, self._steps, *self._rest
         )
         self._steps += 1
 
@@ -123,16 +140,21 @@ class _OnTensors(Matrices):
         self._seed = self._generator.initial_seed()
         self._total = w.new_zeros((), dtype=widest_dtype(w.device))
 
-    def advance(self, slope: Slope, scale: Tensor, t: float, tau: float) -> None:
-        scheme, g, level, spread = self._scheme, slope.dense(), scale, None
+    def advance(
+        self, slope: Slope, scale: Tensor, t: float, tau: float, on_wall: Tensor | None = None
+    ) -> None:
+        scheme, g, spread = self._scheme, slope.dense(), None
         if scheme.increments is not None:
-            level, z = scale / math.sqrt(tau), scheme.increments.between(t, t + tau)
+            z = scheme.increments.between(t, t + tau) / math.sqrt(tau)
         else:
             z = scheme.noise.from_uniform(self._uniforms()) if scheme.noisy else scale * 0
         if scheme.rule.uses_spread:
-            spread = 2 * scale**2 * exponential(self._uniforms())
+            there = scale if on_wall is None else on_wall
+            spread = 2 * scale * there * exponential(self._uniforms())
         self._total += (tau * g).triu().sum() + scale.sum()
-        self.w.copy_(pnsgd_step(self.w, g, z, tau, level, self._walls, scheme.rule, spread))
+        self.w.copy_(
+            pnsgd_step(self.w, g, z, tau, scale, self._walls, scheme.rule, spread, on_wall)
+        )
 
     def seek(self, step: int) -> None:
         self._generator.manual_seed(self._seed + step)

@@ -38,7 +38,7 @@ def chaos_study(
     times: Any,
     *,
     sizes: Any = (8, 16, 32, 64),
-    step: float | Callable[[int], float] | None = None,
+    step: float | Callable[[int], Any] | None = None,
     replicas: int = 1024,
     at: Any = (0.25, 0.75),
     resolution: int | None = None,
@@ -93,7 +93,7 @@ def chaos_study(
     if resolution is not None or problem.initial.widths is None:
         pair = midpoints(widths)[cell]
     settings = {"sizes": sizes, "replicas": replicas, "at": pair, "resolution": resolution}
-    store = Checkpoint(checkpoint, "chaos_study", rng, settings | {"step": algorithm.steps})
+    store = Checkpoint(checkpoint, "chaos_study", rng, settings | {"step": algorithm.taus})
 
     solve = partial(_limit_law, problem, times, resolution, cell, store.seed)
     [law] = run_tasks("limit", {"limit": solve}, None, store)
@@ -106,7 +106,7 @@ def chaos_study(
     runs = run_tasks("chaos", tasks, executor, store)
     by_size = [runs[k : k + len(groups)] for k in range(0, len(runs), len(groups))]
     result = xr.concat([_statistics(own, law, problem.box) for own in by_size], "n")
-    result = result.assign_coords(n=sizes, step=("n", list(algorithm.steps.values())))
+    result = result.assign_coords(n=sizes, step=("n", list(algorithm.taus.values())))
     attrs = provenance(
         "chaos_study",
         problem,

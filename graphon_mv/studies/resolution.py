@@ -54,7 +54,7 @@ def resolution_study(
     -------
     xarray.Dataset
         Over (resolution, time): ``cut_lower``, ``cut_upper`` and ``l2`` of the difference from the
-        finest; ``objective``, and its difference ``objective_gap``; and ``label_error``, the cut
+        finest; any ``objective``, and its difference ``objective_gap``; and ``label_error``, the cut
         norm by which Γₘ is estimated to miss the true Γ, which the finest has too. A gap below
         ``solver_error`` says nothing about the resolution.
     """
@@ -72,8 +72,9 @@ def resolution_study(
     kernels = [kernels_at(limit, times, "limit") for limit in limits]
     rows = [[gaps(*pair) for pair in zip(own, kernels[-1], strict=True)] for own in kernels]
     columns = {name: np.array([[gap[name] for gap in row] for row in rows]) for name in rows[0][0]}
-    columns["objective"] = np.array([limit["objective"] for limit in limits])
-    columns["objective_gap"] = np.abs(columns["objective"] - columns["objective"][-1])
+    if problem.objective is not None:
+        columns["objective"] = np.array([limit["objective"] for limit in limits])
+        columns["objective_gap"] = np.abs(columns["objective"] - columns["objective"][-1])
     columns["label_error"] = np.array([label_errors(problem.initial, own) for own in kernels])
     result = xr.Dataset(
         {name: (("resolution", "time"), column) for name, column in columns.items()},
@@ -88,4 +89,4 @@ def resolution_study(
 def _solve(problem: Problem, times: Array, size: int, tolerance: float, seed: int) -> xr.Dataset:
     rng = task_rng(seed, size)
     limit = solve_block_model(problem, times, resolution=size, tolerance=tolerance, rng=rng)
-    return limit[["gamma", "objective"]]
+    return limit[["gamma", *problem.observed]]

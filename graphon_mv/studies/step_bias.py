@@ -73,7 +73,7 @@ def step_study(
     xarray.Dataset
         Over (step, time): ``bias``, the signed bias of the mean entry, and ``gap``, the RMS of the
         bias over 8×8 blocks, in which the two walls cannot cancel. ``predicted_bias`` and
-        ``predicted_gap`` are those of the widened box, or NaN if σ is a function or the objective
+        ``predicted_gap`` are those of the widened box, or NaN if σ is a function or the drift
         is not defined there. Each has a ``_stderr``. ``rate`` is the slope in τ of the largest
         ``gap`` on log axes, with the 95% interval ``rate_ci_low`` to ``rate_ci_high``.
     """
@@ -136,7 +136,7 @@ def _size(problem: Problem, n: int | None, options: dict[str, Any]) -> int:
 
 def _differences(algorithm: Pnsgd, replicas: int, seed: int, index: int) -> xr.Dataset:
     """Block means of clipped minus reflected, and of reflected in the widened box minus that."""
-    problem, times, [(n, tau)] = algorithm.problem, algorithm.times, algorithm.steps.items()
+    problem, times, [(n, tau)] = algorithm.problem, algorithm.times, algorithm.taus.items()
 
     def blocks(model: Problem, replica: int, **changes: Any) -> Array:
         rng = task_rng(seed, index, replica)
@@ -150,7 +150,7 @@ def _differences(algorithm: Pnsgd, replicas: int, seed: int, index: int) -> xr.D
     (lo, hi), extra = problem.box, algorithm.widening(tau)
     widened = np.full_like(reflected, np.nan)
     if not math.isnan(extra):
-        with suppress(UndefinedError):  # The objective may not be defined that far out.
+        with suppress(UndefinedError):  # The drift may not be defined that far out.
             wider = problem.replace(box=(lo - extra, hi + extra))
             widened = stack(wider, scheme="bridge", noise="gaussian")
     dims = "replica", "time", "block_x", "block_y"

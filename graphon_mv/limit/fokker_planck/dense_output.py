@@ -1,6 +1,7 @@
 """The limit's drift and noise at any time, for particles that follow it without acting on it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from graphon_mv.errors import EngineLimitError, TooLittleNoiseError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.fokker_planck.solve import solve
+from graphon_mv.limit.matrix_layout import _ranks as ranks
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.refinement import Refined, refine
 from graphon_mv.limit.request import Request
@@ -33,7 +35,11 @@ class DenseOutput:
     def __init__(self, problem: Problem, entries: Cells, horizon: float) -> None:
         cells = problem.cells(entries.size if problem.initial.widths is None else None)
         self._field = MeanField(problem, cells)
-        self._cell = torch.from_numpy(cells.at(*entries.labels))
+        cell = cells.at(*entries.labels)
+        rank, counts = ranks(cell)
+        #: The entries of each cell fill a row of a table, and this is the place of each.
+        self._cell, self._rank = torch.from_numpy(cell), torch.from_numpy(rank)
+        self._table = cells.count, int(counts.max())
 
         def error(coarse: Any, fine: Any) -> float:
             # A spline errs at least four times less than one with half its knots.
@@ -63,13 +69,22 @@ class DenseOutput:
         """DₖF(M(t)), of shape (features, entries)."""
         return self._field.partials(self._at(t))[:, self._cell]
 
-    def drift(self, partials: Tensor, x: Tensor) -> Tensor:
-        """The drift at values ``x`` of shape (..., entries)."""
-        return self._field.drift(partials, x[..., None])[..., 0].expand_as(x)
+    def drift(self, t: float, partials: Tensor, x: Tensor) -> Tensor:
+        """The drift at values ``x`` of shape (replicas, entries), given the `partials` at t."""
+        field = self._field
+        drift = field.drift(partials, x[..., None])[..., 0].expand_as(x)
+        return drift if field.drift.is_gradient else drift + self._of(field.added_drift, t, x)
 
-    def sigma(self, t: float) -> Tensor:
-        """σ(t, Γ(t)), of shape (entries,)."""
-        return self._field.sigma(t, self._at(t)[0])[self._cell]
+    def sigma(self, t: float, x: Tensor) -> Tensor:
+        """σ(t, x, Γ(t)), in the shape of ``x``."""
+        return self._of(self._field.sigma_at, t, x)
+
+    def _of(self, coefficient: Callable[..., Tensor], t: float, x: Tensor) -> Tensor:
+        """A coefficient that takes a row of values for each cell, at the entries ``x``."""
+        table = x.new_full((*self._table, len(x)), sum(self._field.problem.box) / 2)
+        table[self._cell, self._rank] = x.T
+        values = coefficient(t, table.flatten(1), self._at(t)[0])
+        return values.reshape(table.shape)[self._cell, self._rank].T
 
     def _at(self, t: float) -> Tensor:
         moments = torch.from_numpy(self._spline(math.sqrt(t)))

@@ -2,9 +2,10 @@
 
 import inspect
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import xarray as xr
@@ -16,26 +17,36 @@ from graphon_mv.graphons.laws import Dirac
 from graphon_mv.graphons.step import StepGraphon
 from graphon_mv.objectives.functional import Functional
 from graphon_mv.problem import Problem
-from graphon_mv.stepping.clock import iterations_at
+from graphon_mv.stepping.clock import Clock
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
 from graphon_mv.studies.common.arguments import kernels_at
 
 
 @dataclass(frozen=True)
 class Pnsgd:
-    """`pnsgd` on one problem, with a step for each size."""
+    """`pnsgd` on one problem, with a step or a schedule for each size."""
 
     problem: Problem
     times: Array
-    steps: dict[int, float]
+    steps: Mapping[int, float | Clock]
     options: dict[str, Any]
     #: Whether τ tends to 0 as n grows.
     step_vanishes: bool = True
 
     def __post_init__(self) -> None:
-        iterations_at(self.times, min(self.steps.values()))
+        Clock(min(self.taus.values()), self.times[-1])
         for n in list(self.steps)[:2]:  # No step is taken, but every option is checked.
             pnsgd(self.problem, 0, n=n, step=self.steps[n], rng=0, **self.options)
+
+    @cached_property
+    def taus(self) -> dict[int, float]:
+        """τ at each size, and for a schedule its mean over time."""
+        return {n: float(step) for n, step in self.steps.items()}
+
+    @property
+    def width(self) -> float:
+        """That of the box."""
+        return self.problem.width
 
     @property
     def deterministic(self) -> bool:
@@ -47,24 +58,27 @@ class Pnsgd:
     @property
     def calls_python(self) -> bool:
         """Whether each step of each replica calls a function of the user's."""
-        parts = self.problem.objective.walk()
+        parts = self.problem.drift.potential.walk()
         own = "gradient" in self.options or any(isinstance(part, Functional) for part in parts)
-        return own or self.problem.diffusion.depends_on_graphon
+        diffusion = self.problem.diffusion
+        return own or (diffusion.depends_on_graphon and not diffusion.depends_on_entry)
 
     @property
     def lasting_widening(self) -> float:
         """The `widening` at the largest size if the step does not tend to 0, and otherwise 0."""
-        return 0.0 if self.step_vanishes else self.widening([*self.steps.values()][-1])
+        return 0.0 if self.step_vanishes else self.widening(self.taus[max(self.taus)])
 
     @property
     def passing_widening(self) -> float:
-        """The `widening` at the largest size if the step tends to 0, and otherwise NaN."""
-        return self.widening([*self.steps.values()][-1]) if self.step_vanishes else math.nan
+        """The `widening` at the largest size if the step tends to 0. NaN if that is not known."""
+        step = self.steps[max(self.steps)]
+        widening = self.widening(float(step)) if self.step_vanishes else math.nan
+        return math.nan if widening and callable(step) else widening
 
     @property
     def relative_steps(self) -> Array:
         """τ at each size, over τ at the largest."""
-        steps = np.array([*self.steps.values()])
+        steps = np.array([*self.taus.values()])
         return steps / steps[-1]
 
     @property
@@ -73,8 +87,9 @@ class Pnsgd:
         return str(self.options.get("labels", "grid")) == "grid"
 
     def passing_lags(self, n: int) -> Array:
-        """t - τ·⌊t/τ⌋ at each time. It is 0 unless the step vanishes, since such a lag stays."""
-        lags = self.times - self.steps[n] * iterations_at(self.times, self.steps[n])
+        """The age of the last iterate at each time; 0 unless the step vanishes, or it stays."""
+        clock = Clock(self.steps[n], self.times[-1])
+        lags = self.times - clock.times(clock.iterations(self.times))
         return lags * (lags > ROUNDING * self.times) * self.step_vanishes
 
     def widening(self, tau: float) -> float:
@@ -106,10 +121,12 @@ class Pnsgd:
 class UserAlgorithm:
     """``simulate(n, times, rng)``, with its results checked."""
 
-    problem: Problem
+    problem: Problem | None
     times: Array
     sizes: list[int]
     simulate: Callable[..., Any]
+    #: The scale of errors: that of the box, or with no problem the range of the values.
+    width: float
     deterministic, on_grid, calls_python, step_vanishes = False, True, True, True
     lasting_widening, passing_widening = 0.0, math.nan
 
@@ -148,6 +165,12 @@ class UserAlgorithm:
     def matrices(self, n: int, runs: int, rng: np.random.Generator) -> Array:
         """Independent runs, of shape (run, time, n, n)."""
         return np.array([as_matrices(self.kernels(n, own)) for own in rng.spawn(runs)])
+
+    def spanning(self, claimed: list[StepGraphon]) -> Self:
+        """The same, with the ``width`` that a small run and the claimed limit span together."""
+        kernels = [*claimed, *self.kernels(self.sizes[0], np.random.default_rng(0))]
+        span = np.ptp([(kernel.values.min(), kernel.values.max()) for kernel in kernels])
+        return replace(self, width=float(span) or 1.0)
 
     def require_repeatable(self) -> None:
         """Refuse at the start an algorithm whose checkpoint could never be resumed."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
@@ -49,8 +50,11 @@ def require_solvable_blocks(problem: Problem) -> None:
     try:
         cells = problem.cells()
         middle = np.full((cells.size, cells.size), np.mean(problem.box))
-        MeanField(problem, cells)
-        problem.objective.derivative(StepGraphon(middle, cells.widths))
+        field = MeanField(problem, cells)
+        if not problem.drift.is_gradient:
+            gamma = torch.from_numpy(cells.pack(middle))
+            field.added_drift(0, gamma[:, None], gamma)
+        problem.drift.potential.derivative(StepGraphon(middle, cells.widths))
     except UnsuitableCellsError as error:
         raise UnsuitableCellsError(
             error.fault, "Put the start on an equal grid, as in as_step_graphon(start, 64)."

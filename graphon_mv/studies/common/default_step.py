@@ -10,9 +10,11 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
+from graphon_mv.errors import CallError
 from graphon_mv.finite.pnsgd import pnsgd
 from graphon_mv.limit.linearisation import Linearisation
 from graphon_mv.problem import Problem
+from graphon_mv.stepping.clock import Clock
 
 #: The pilot has at most this many vertices, and its step is c over at least the second number.
 #: Both trade what it resolves against its cost, which stays a small share of a study's.
@@ -30,30 +32,40 @@ _SLACK = 1.001
 class Scales(NamedTuple):
     """The largest values along a run."""
 
-    #: The spectral radius of DR's derivative. A step τ is unstable past 2/stiffness.
+    #: The spectral radius of the drift's derivative. A step τ is unstable past 2/stiffness.
     stiffness: float
-    #: The RMS of DR, from the first saved time on.
+    #: The RMS of the drift, from the first saved time on.
     speed: float
     sigma: float
 
 
-def steps_for(step: Any, problem: Problem, sizes: list[int], times: Array) -> dict[int, float]:
-    """τ at each size. By default `step_constant` over n."""
+def steps_for(step: Any, problem: Problem, sizes: list[int], times: Array) -> dict[int, Any]:
+    """τ at each size, or the `Clock` of a schedule. By default `step_constant` over n."""
     if step is None:
         c = step_constant(problem, times, sizes[0], measure_scales(problem, times, sizes))
         return {n: c / n for n in sizes}
     if callable(step):
-        return {n: checks.positive(f"step({n})", step(n)) for n in sizes}
+        clocks = {n: Clock(_at_size(step, n), times[-1], f"step({n})") for n in sizes}
+        return {n: clock.constant or clock for n, clock in clocks.items()}
     return dict.fromkeys(sizes, checks.positive("step", step))
 
 
-def step_vanishes(step: Any, steps: dict[int, float]) -> bool:
+def _at_size(step: Any, n: int) -> Any:
+    try:
+        return step(n)
+    except TypeError as error:
+        expected = "a function of the size n, which gives τ or a schedule: lambda n: lambda k: …"
+        raise CallError.of("step", expected, error) from error
+
+
+def step_vanishes(step: Any, steps: dict[int, Any]) -> bool:
     """Whether τ tends to 0, so that its biases may be discounted. ``step`` is asked far ahead."""
     *_, (_, before), (n, last) = steps.items()
     if callable(step):
         with suppress(LookupError, TypeError):  # It may be a table of the given sizes.
-            return bool(step(n * 2**20) < last / 8)
-    return last < before
+            far = step(n * 2**20)
+            return bool(far(0) < last(0) / 8 if callable(far) else far < last / 8)
+    return float(last) < float(before)
 
 
 def step_constant(problem: Problem, times: Array, smallest: int, scales: Scales) -> float:
@@ -98,10 +110,19 @@ def _scales(problem: Problem, t: float, w: Tensor, tau: float) -> Scales:
     """Those of one matrix. The stiffness is that of the mean field plus that of single entries."""
     drift, entries = problem.drift, w.reshape(-1, 1)
 
+    def added(x: Tensor, gamma: Tensor) -> Tensor:
+        """The user's drift, in the shape of ``entries``."""
+        if drift.function is None:
+            return 0 * entries
+        return drift.function(t, x.view_as(w), gamma.view_as(w)).reshape(-1, 1)
+
     def partials(moments: Tensor) -> Tensor:
+        """DₖF, with the user's drift as a part of the force on the entry itself."""
         kernels = dict(zip(drift.features, moments.view(-1, *w.shape), strict=True))
         found = drift.potential.partials_at(kernels, None)
-        return torch.stack([(found.get(f, 0) + 0 * w).ravel() for f in drift.features])
+        forces = torch.stack([(found.get(f, 0) + 0 * w).ravel() for f in drift.features])
+        forces[0] -= added(w, moments[0])[:, 0]
+        return forces
 
     moments = torch.stack([w, *(feature(w) for feature in drift.entrywise)]).flatten(1)
     forces, sigma = partials(moments), float(problem.diffusion(t, w[None]).max())
@@ -110,7 +131,8 @@ def _scales(problem: Problem, t: float, w: Tensor, tau: float) -> Scales:
     stiffness, _ = linear.stiffness(entries, (noise + noise.T).view(-1, 1), _POWER_ITERATIONS)
     reach = max(sigma * math.sqrt(tau), _SECANT * problem.width)
     left, right = ((entries + shift).clamp(*problem.box) for shift in (-reach, reach))
-    curvature = (drift(forces, right) - drift(forces, left)) / (right - left)
+    rise = drift(forces, right) - drift(forces, left) + added(right, w) - added(left, w)
+    curvature = rise / (right - left)
     return Scales(stiffness + _rms(curvature), _rms(drift(forces, entries)), sigma)
 
 

@@ -17,6 +17,7 @@ from graphon_mv.limit.calls.engines import simulate_limit
 from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.metrics.cut_norm import cut_bracket
 from graphon_mv.problem import Problem
+from graphon_mv.results.trajectories import as_trajectory
 from graphon_mv.studies.common.arguments import kernels_at
 from graphon_mv.studies.common.interpolation import interpolated
 
@@ -56,20 +57,33 @@ class Reference:
         return (read(kernel, n) for kernel in self.kernels)
 
 
-def as_reference(problem: Problem, limit: Any, kernels: list[StepGraphon], n: int) -> Reference:
+def as_reference(
+    problem: Problem | None, limit: Any, kernels: list[StepGraphon], n: int
+) -> Reference:
     """A limit in any form, whose ``kernels`` have been read, for matrices of size up to ``n``."""
     attrs, first = limit.attrs if isinstance(limit, xr.Dataset) else {}, kernels[0]
     finest, error = int(attrs.get("interpolated_resolution", 0)), solver_error(problem, limit)
-    sampled = problem.initial.widths is None and first.size >= _COARSE
+    if problem is None and _is_block_model(limit, first):
+        return Reference(kernels, False, 0, error, 0.0)
+    start = None if problem is None else problem.initial
+    sampled = (start is None or start.widths is None) and first.size >= _COARSE
     # The error of a result counts its labels only if the engine chose the cells. Those are accurate
     # at their midpoints, but too few for a step graphon.
     if sampled and first.size < n and attrs.get("label_error", math.inf) <= error:
         fine = [interpolated(kernel, 2 * n) for kernel in kernels]
-        return Reference(kernels, True, 2 * n, error, label_errors(problem.initial, fine).max())
-    labels = float(label_errors(problem.initial, kernels).max())
+        return Reference(kernels, True, 2 * n, error, label_errors(start, fine).max())
+    labels = float(label_errors(start, kernels).max())
     if finest:
         labels = labels * first.size / finest + float(attrs["interpolation_error"])
     return Reference(kernels, sampled and first.has_equal_blocks, finest, error, labels)
+
+
+def _is_block_model(limit: Any, first: StepGraphon) -> bool:
+    """With no start to tell, whether a claim means its own blocks, and not a function's samples."""
+    if isinstance(limit, xr.Dataset) and "label_error" in limit.attrs:
+        return not limit.attrs["label_error"]
+    given = as_trajectory(limit, "limit").kernels[0][0]
+    return isinstance(given, StepGraphon) or first.size < _COARSE
 
 
 def cut_gap(first: StepGraphon, second: StepGraphon) -> float:
@@ -89,14 +103,16 @@ def small_resolution(problem: Problem, size: int) -> int | None:
     return None if widths is not None and len(widths) <= size else size
 
 
-def label_errors(start: Law, kernels: list[StepGraphon]) -> Array:
+def label_errors(start: Law | None, kernels: list[StepGraphon]) -> Array:
     """The cut norm by which each kernel may miss Γ, because it has finitely many cells.
 
     That error is proportional to the cells' width, so it is half the distance to the kernel's own
     coarsening. It is at least what the midpoints miss of the start, such as a jump's place.
     """
     widths = kernels[0].widths
-    if start.widths is not None:
+    if start is None:
+        missed = 0.0
+    elif start.widths is not None:
         own = mean_start(start, start.widths)
         if len(common_refinement(widths, start.widths)[0]) == len(widths):
             return np.zeros(len(kernels))
@@ -107,7 +123,7 @@ def label_errors(start: Law, kernels: list[StepGraphon]) -> Array:
     return np.maximum(np.array(halved) / 2, missed)
 
 
-def solver_error(problem: Problem, limit: Any) -> float:
+def solver_error(problem: Problem | None, limit: Any) -> float:
     """The error from particles and steps: a cut norm, or the RMS that bounds it. 0 if unknown."""
     attrs = limit.attrs if isinstance(limit, xr.Dataset) else {}
     for name in "cut_error", "estimated_error":
@@ -118,7 +134,7 @@ def solver_error(problem: Problem, limit: Any) -> float:
     sampling = attrs.get("sampling_error", math.nan)
     if math.isnan(sampling):  # One replica has no error bars. Independent particles would do this.
         sampling = worst_rms(limit["variance"] / attrs["particles"])
-    return math.hypot(sampling, _step_error(problem, limit) if "dt" in attrs else 0)
+    return math.hypot(sampling, _step_error(problem, limit) if problem and "dt" in attrs else 0)
 
 
 def l2_level(limit: Any, times: Array) -> Array:

@@ -41,6 +41,7 @@ def default_limit(algorithm: Algorithm, sizes: list[int], seed: int) -> xr.Datas
     ``interpolated_resolution`` and ``interpolation_error`` say so.
     """
     problem, times, largest = algorithm.problem, algorithm.times, sizes[-1]
+    assert problem is not None
     require_solvable_blocks(problem)
     solver = CutSolver(problem, times, task_rng(seed, 0))
 

@@ -15,7 +15,7 @@ from graphon_mv.studies.common.reference import Reference
 from graphon_mv.studies.convergence.detail import DETAIL_RUNS, detail_blocks, detail_floor
 from graphon_mv.studies.convergence.extrapolation import Floor, extrapolate
 from graphon_mv.studies.convergence.known_bias import (
-    clipping_shift,
+    clipping_shifts,
     fitted_share,
     rounding_bias,
     rounding_shifts,
@@ -39,7 +39,7 @@ class Evidence:
     ) -> None:
         self.algorithm, self.reference, self.sizes, self.gaps = algorithm, reference, sizes, gaps
         #: A gap of at most this is zero.
-        self.rounding = ROUNDING * algorithm.problem.width
+        self.rounding = ROUNDING * algorithm.width
         self.rounding_bias = rounding_bias(algorithm, reference, sizes)
         #: W⁽ⁿ⁾ - Γ less the effect of rounding, of shape (run, time, 8, 8) at each size.
         self.differences = [np.empty((0, len(algorithm.times), BLOCKS, BLOCKS)) for _ in sizes]
@@ -97,12 +97,14 @@ class Evidence:
         sizes, steps = np.array(self.sizes, float), self.algorithm.relative_steps
         # A step that falls more slowly than 1/n sets the size of the vanishing terms.
         h = steps if 1 < steps[0] < sizes[-1] / sizes[0] else sizes[-1] / sizes
-        runs, is_known = self.differences, not np.isnan(self.algorithm.passing_widening)
-        if (shift := self._clipping) is not None:
-            shares = np.sqrt(steps) * (1 if is_known else fitted_share(runs, shift, sizes, steps))
-            runs = [own - share * shift for own, share in zip(runs, shares, strict=True)]
+        runs, problem = self.differences, self.algorithm.problem
+        is_measured = problem is not None and problem.diffusion.depends_on_entry
+        is_known = is_measured or not np.isnan(self.algorithm.passing_widening)
+        if (shifts := self._clipping) is not None:
+            share = 1 if is_known else fitted_share(runs, shifts[-1], sizes, steps)
+            runs = [own - share * shift for own, shift in zip(runs, shifts, strict=True)]
         # Random labels blur a jump over a width of order n^(-½), which nothing subtracts.
-        is_corrected = shift is not None and self.algorithm.on_grid
+        is_corrected = shifts is not None and self.algorithm.on_grid
         correction: Any = "none" if not is_corrected else "known" if is_known else "fitted"
         by_time = [[own[:, t] for own in runs] for t in range(len(self.algorithm.times))]
         pairs = [extrapolate(sizes, h, own, correction) for own in by_time]
@@ -121,7 +123,7 @@ class Evidence:
 
     @cached_property
     def _clipping(self) -> Array | None:
-        return clipping_shift(self.algorithm, self.sizes[-1])
+        return clipping_shifts(self.algorithm, self.sizes)
 
     def _claim(self, n: int, blocks: int) -> Array:
         """The reference as a matrix of size ``n`` should see it, on so many blocks a side."""

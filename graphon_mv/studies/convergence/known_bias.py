@@ -6,20 +6,21 @@ the claim under test, and subtracting it, however roughly it is known, cannot ch
 
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 
 from graphon_mv.checks import Array
 from graphon_mv.errors import RefusalError
+from graphon_mv.finite.pnsgd import pnsgd
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.laws import Tabulated
 from graphon_mv.graphons.step import StepGraphon, block_of, block_widths, midpoints
 from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.problem import Problem
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
-from graphon_mv.studies.common.algorithm import Algorithm
+from graphon_mv.studies.common.algorithm import Algorithm, Pnsgd
 from graphon_mv.studies.common.estimates import BLOCKS, block_means
 from graphon_mv.studies.common.reference import Reference, small_resolution
 
@@ -28,18 +29,24 @@ _RESOLUTION = 2 * BLOCKS
 #: Noise that spreads an entry over less than this share of the box is slow to solve for, and
 #: changes these biases little.
 _FAINT = 0.05
+#: Clipping's bias is measured on matrices of this size: at least so many, and as many entries as a
+#: matrix of half the largest size has.
+_PAIR_SIZE, _FEWEST_PAIRS = 32, 16
 
 
-def clipping_shift(algorithm: Algorithm, n: int) -> Array | None:
-    """Block means of what clipping adds to Γ at size ``n``, of shape (time, 8, 8).
+def clipping_shifts(algorithm: Algorithm, sizes: list[int]) -> Array | None:
+    """Block means of what clipping adds to Γ at each size, of shape (n, time, 8, 8).
 
     Clipping acts like reflection in a wider box. Where the widening is not known, it is that of
     Gaussian steps of 1/n, and `fitted_share` scales it. The shift is None if the step does not
     vanish, the noise is faint, or no engine can solve in that box.
     """
     problem, times, widening = algorithm.problem, algorithm.times, algorithm.passing_widening
-    if not algorithm.step_vanishes:
+    n, roots = sizes[-1], np.sqrt(algorithm.relative_steps)[:, None, None, None]
+    if problem is None or not algorithm.step_vanishes:
         return None
+    if problem.diffusion.depends_on_entry and widening != 0:
+        return _measured_clipping(algorithm) if isinstance(algorithm, Pnsgd) else None
     if np.isnan(widening):
         middle = torch.full(
             (1, BLOCKS, BLOCKS), sum(problem.box) / 2, dtype=torch.float64, device="cpu"
@@ -47,7 +54,7 @@ def clipping_shift(algorithm: Algorithm, n: int) -> Array | None:
         sigma = float(problem.diffusion(times[-1] / 2, middle).mean())
         widening = NOISE_LAWS["gaussian"].overshoot * sigma / np.sqrt(n)
     if not widening:
-        return np.zeros((len(times), BLOCKS, BLOCKS))
+        return np.zeros((len(sizes), len(times), BLOCKS, BLOCKS))
     if _is_faint(problem, times):
         return None
     # The shift is about half the widening, so this gets it to a few percent.
@@ -57,7 +64,26 @@ def clipping_shift(algorithm: Algorithm, n: int) -> Array | None:
         (moved, widths), (true, _) = (_solve(p, times, tolerance) for p in (wider, problem))
     except RefusalError:
         return None
-    return block_means(moved - true, widths)
+    return roots * block_means(moved - true, widths)
+
+
+def _measured_clipping(algorithm: Pnsgd) -> Array:
+    """Clipped less reflected runs on small matrices, with each size's steps and the same noise.
+
+    Noise that depends on the entry widens each wall by its own amount, and where it vanishes
+    clipping's bias can fall like any small power of τ. So nothing short of a run predicts it.
+    """
+    problem, times, noise = algorithm.problem, algorithm.times, algorithm.options.get("noise")
+    runs = max(_FEWEST_PAIRS, (max(algorithm.steps) // 2 // _PAIR_SIZE) ** 2)
+    run = partial(pnsgd, problem, times, n=_PAIR_SIZE, replicas=runs, noise=noise or "gaussian")
+    shifts = []
+    for n, step in algorithm.steps.items():
+        clipped, reflected = (
+            run(step=step, scheme=scheme, rng=n)["weights"].to_numpy().mean(axis=0)
+            for scheme in ("projection", "mirror")
+        )
+        shifts.append(block_means(clipped - reflected, block_widths(None, _PAIR_SIZE)))
+    return np.array(shifts)
 
 
 def fitted_share(runs: list[Array], shift: Array, sizes: Array, steps: Array) -> float:
@@ -80,10 +106,13 @@ def rounding_shifts(algorithm: Algorithm, sizes: list[int]) -> Array:
     W(t) dates from its last iterate, and on a grid a start's blocks have widths that are multiples
     of 1/n. Both biases are of order 1/n, but jump about with n, so no fit could follow them.
     """
-    problem, times, start = algorithm.problem, algorithm.times, algorithm.problem.initial
-    problem = problem.replace(sigma=0) if _is_faint(problem, times) else problem
-    widths = start.widths if algorithm.on_grid else None
+    problem, times = algorithm.problem, algorithm.times
     shifts = np.zeros((len(sizes), len(times), BLOCKS, BLOCKS))
+    if problem is None:
+        return shifts
+    problem = problem.replace(sigma=0) if _is_faint(problem, times) else problem
+    start = problem.initial
+    widths = start.widths if algorithm.on_grid else None
     tolerance = problem.width / (32 * sizes[-1])
     true = cache(lambda: _solve(problem, times, tolerance)[0])
     for k, n in enumerate(sizes):
@@ -109,14 +138,16 @@ def rounding_bias(algorithm: Algorithm, reference: Reference, sizes: list[int]) 
     The mass that the grid misplaces acts on all entries through the mean field. The worst size
     counts, scaled like 1/n, since one that happens to round well is compared with the others.
     """
-    widths = algorithm.problem.initial.widths
+    problem = algorithm.problem
+    widths = None if problem is None else problem.initial.widths
     if not algorithm.on_grid or (widths is not None and len(widths) <= _RESOLUTION):
         return 0.0
+    has_blocks = not reference.are_samples if problem is None else widths is not None
     blocks = _blocks(reference.kernels)
     misplaced = [
         n * np.abs(_blocks(reference.at_labels(n)) - blocks).mean(axis=(1, 2)).max()
         for n in sizes
-        if widths is not None or n < reference.kernels[0].size
+        if has_blocks or n < reference.kernels[0].size
     ]
     return float(max(misplaced, default=0) / sizes[-1])
 

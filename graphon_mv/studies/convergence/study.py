@@ -1,5 +1,6 @@
 """Does the finite system converge to the limit, and how fast?"""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
@@ -35,6 +36,7 @@ _GAPS = "cut_lower", "cut_upper", "l2"
 _LIMIT_SETTINGS = (
     "engine",
     "objective",
+    "drift",
     "sigma",
     "resolution",
     "interpolated_resolution",
@@ -46,11 +48,11 @@ _LIMIT_SETTINGS = (
 
 
 def convergence_study(
-    problem: Problem,
+    problem: Problem | None,
     times: Any,
     *,
     sizes: Any = (32, 64, 128, 256, 512),
-    step: float | Callable[[int], float] | None = None,
+    step: float | Callable[[int], Any] | None = None,
     replicas: int = 4,
     limit: Any = None,
     simulate: Callable[[int, Array, np.random.Generator], Any] | None = None,
@@ -63,12 +65,14 @@ def convergence_study(
 
     Parameters
     ----------
-    problem : Problem
+    problem : Problem or None
+        None tests a pair of your own, ``simulate`` and ``limit``.
     times : number or increasing sequence
     sizes : sequence of int
         The values of n.
     step : float or callable, optional
         τ, or ``step(n)``. By default c/n, with c = 1 unless the problem is short, stiff or slow.
+        ``step(n)`` may give a schedule for `pnsgd`, as ``lambda n: lambda k: 1 / (n + k)`` does.
     replicas : int
         Runs at each size whose gaps are measured. A verdict on a random algorithm takes at least 3.
         It also takes further runs, mostly at the smaller sizes, within a budget in proportion.
@@ -98,7 +102,12 @@ def convergence_study(
         ``attrs["reason"]`` says why. ``floor_bound`` is an upper confidence bound on the RMS error
         of the claimed limit, and ``"converges"`` requires it to be under ``floor_margin``.
     """
-    problem, times = require_problem(problem), study_times(times)
+    if problem is None and (simulate is None or limit is None):
+        raise TypeError(
+            f"problem is None, so {'simulate' if simulate is None else 'limit'} is required. Pass "
+            "both simulate= and limit=, or a Problem."
+        )
+    problem, times = None if problem is None else require_problem(problem), study_times(times)
     sizes, replicas = as_sizes("sizes", sizes), checks.count("replicas", replicas)
     executor, n = require_executor(executor), sizes[-1]
     require_size(n, f"A matrix of sizes={sizes}")
@@ -109,14 +118,17 @@ def convergence_study(
     claimed = None if limit is None else kernels_at(limit, times, "limit", n)
     if checkpoint is not None and isinstance(algorithm, UserAlgorithm):
         algorithm.require_repeatable()
-    steps = algorithm.steps if isinstance(algorithm, Pnsgd) else None
+    if problem is None and isinstance(algorithm, UserAlgorithm) and claimed:
+        algorithm = algorithm.spanning(claimed)
+    steps = algorithm.taus if isinstance(algorithm, Pnsgd) else None
     settings = {"times": times, "sizes": sizes, "step": steps, "replicas": replicas}
     store = Checkpoint(checkpoint, "convergence_study", rng, settings)
 
     if limit is None:
         solve = partial(default_limit, algorithm, sizes, store.seed)
         [limit] = run_tasks("limit", {"limit": solve}, None, store)
-    reference = as_reference(problem, limit, claimed or kernels_at(limit, times, "limit"), n)
+    kernels = claimed or kernels_at(limit, times, "limit")
+    reference = as_reference(problem, limit, kernels, n)
     run = partial(run_tasks, executor=executor, store=store)
     is_own = claimed is None and simulate is None
     result = _measured(algorithm, reference, sizes, replicas, run, store.seed, is_own)
@@ -129,6 +141,7 @@ def convergence_study(
             seed=store.seed,
             replicas=replicas,
             simulate=simulate,
+            schedule=step if callable(step) and callable(step(n)) else None,
             confidence=CONFIDENCE,
             **options,
             **{f"limit_{name}": known.get(name) for name in _LIMIT_SETTINGS},
@@ -137,10 +150,10 @@ def convergence_study(
 
 
 def _algorithm(
-    problem: Problem, times: Array, sizes: list[int], step: Any, simulate: Any, options: Any
+    problem: Problem | None, times: Array, sizes: list[int], step: Any, simulate: Any, options: Any
 ) -> Algorithm:
     options = checked_options(options, _OPTIONS, convergence_study)
-    if simulate is None:
+    if problem is not None and simulate is None:
         steps = steps_for(step, problem, sizes, times)
         return Pnsgd(problem, times, steps, options, step_vanishes(step, steps))
     if step is not None or options:
@@ -148,7 +161,9 @@ def _algorithm(
             f"simulate replaces pnsgd, so {next(iter(options), 'step')} would do nothing. "
             "Set it inside simulate."
         )
-    return UserAlgorithm(problem, times, sizes, simulate)
+    return UserAlgorithm(
+        problem, times, sizes, simulate, math.nan if problem is None else problem.width
+    )
 
 
 def _measured(
@@ -191,7 +206,7 @@ def _measured(
         {"verdict": judgement.verdict, "reason": judgement.reason},
     )
     if isinstance(algorithm, Pnsgd):
-        result.coords["step"] = "n", list(algorithm.steps.values())
+        result.coords["step"] = "n", list(algorithm.taus.values())
     return result.assign(judgement.statistics | evidence.rate._asdict()).assign(
         bias=("n", evidence.bias),
         runs=("n", [len(own) for own in evidence.differences]),

@@ -104,7 +104,7 @@ def _margin(evidence: Evidence) -> float:
     """
     n, gaps = evidence.sizes[-1], evidence.gaps.mean(axis=1)
     share, gap = 0.01 * min(128 / n, 1) ** (2 / 3), (gaps * evidence.sizes).max() / n
-    return min(share * evidence.algorithm.problem.width, _RMS_PER_CUT * gap)
+    return min(share * evidence.algorithm.width, _RMS_PER_CUT * gap)
 
 
 def _z_score(floors: list[Floor], allowance: float) -> float:

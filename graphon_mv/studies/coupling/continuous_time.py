@@ -1,9 +1,10 @@
 """The two processes that PNSGD tends to, on a given Brownian path B and from a given start.
 
-    dS = -DR(S) dt + σ(t, S) dB + dL⁻ - dL⁺            the reflected SDE of n×n matrices (τ → 0),
-    dX = b(t, x, y, X) dt + σ(t, Γ) dB + dL⁻ - dL⁺     the limit's particles (then n → ∞).
+    dS = b(t, S, S) dt + σ(t, S, S) dB + dL⁻ - dL⁺     the reflected SDE of n×n matrices (τ → 0),
+    dX = b(t, X, Γ) dt + σ(t, X, Γ) dB + dL⁻ - dL⁺     the limit's particles (then n → ∞).
 
-Both take Heun's step with the bridge rule, on the same extremes of B within each step.
+Here b includes -DR. Both take Heun's step in the drift, with the bridge rule, on the same extremes
+of B within each step. σ is taken where the step starts, as Itô's integral requires.
 """
 
 import math
@@ -21,6 +22,8 @@ from graphon_mv.limit.fokker_planck.dense_output import DenseOutput
 from graphon_mv.problem import Problem
 from graphon_mv.progress import progress
 from graphon_mv.stepping.clock import steps_between
+from graphon_mv.stepping.matrix_loop import beside_nearest_wall
+from graphon_mv.stepping.matrix_step import nearest_walls
 from graphon_mv.stepping.noise.brownian import Increments
 from graphon_mv.stepping.noise.laws import draw_uniforms, exponential, torch_generator
 from graphon_mv.stepping.walls import WALL_RULES
@@ -58,32 +61,48 @@ class ContinuousLimits:
         return torch.stack(saved, dim=2)[..., self._index].numpy()
 
     def _step(self, start: float, end: float) -> None:
-        dt, x = end - start, self._state
-        sigma = self._sigma(start + dt / 2)
+        dt, middle, x, box = end - start, (start + end) / 2, self._state, self._problem.box
+        sigma = on_wall = self._sigma(middle, x)
         if (pieces := _RULE.pieces(dt, float(sigma.max()), self._problem.width)) > 1:
             for piece in pairwise(np.linspace(start, end, pieces + 1).tolist()):
                 self._step(*piece)
             return
-        noise = sigma * self._packed(self._increments.between(start, end))
-        spread = 2 * dt * sigma**2 * exponential(draw_uniforms(x.shape[1:], self._generator))
-        early = self._drift(x)
-        guess = _RULE.step(x, noise.add(early, alpha=dt), spread, *self._problem.box)[0]
+        brownian = self._packed(self._increments.between(start, end))
+        noise, reads_entry = sigma * brownian, self._problem.diffusion.depends_on_entry
+        if reads_entry:
+            on_wall = self._sigma(middle, nearest_walls(x, box))
+            # Milstein's term, σσ′(ΔB² - dt)/2. Without it a path would err as much as PNSGD's.
+            up, down = (self._sigma(middle, (x + k * dt**0.5 * sigma).clamp(*box)) for k in (1, -1))
+            noise += (up - down) * (brownian**2 - dt) / (4 * dt**0.5)
+        spread = 2 * dt * sigma * on_wall * exponential(draw_uniforms(x.shape[1:], self._generator))
+
+        def moved(pull: Tensor) -> Tensor:
+            if not math.isfinite(pull.sum()):
+                raise self._problem.drift.undefined(end)
+            if not reads_entry:
+                return _RULE.step(x, pull + noise, spread, *box)[0]
+            step = beside_nearest_wall(x, pull, noise, sigma, on_wall, *box)
+            return _RULE.step(*step, spread, *box)[0]
+
+        early = self._drift(start, x)
         self._partials = self._limit.partials(end)
-        increment = noise.add(early + self._drift(guess), alpha=dt / 2)
-        if not math.isfinite(increment.sum()):
-            raise self._problem.drift.undefined(end)
-        self._state = _RULE.step(x, increment, spread, *self._problem.box)[0]
+        self._state = moved((early + self._drift(end, moved(early * dt))) * (dt / 2))
 
-    def _drift(self, state: Tensor) -> Tensor:
-        finite = self._packed(self._problem.drift.of_matrices(state[0][:, self._index]))
-        return torch.stack([finite, self._limit.drift(self._partials, state[1])])
+    def _drift(self, t: float, state: Tensor) -> Tensor:
+        finite = self._packed(self._problem.drift.of_matrices(state[0][:, self._index], t))
+        return torch.stack([finite, self._limit.drift(t, self._partials, state[1])])
 
-    def _sigma(self, t: float) -> Tensor:
-        if not self._problem.diffusion.depends_on_time:
-            return self._state.new_tensor(self._problem.sigma)
+    def _sigma(self, t: float, x: Tensor) -> Tensor:
+        """σ at the entries ``x``, for the present S and for Γ(t)."""
+        diffusion = self._problem.diffusion
+        if not diffusion.depends_on_time:
+            return x.new_tensor(diffusion.constant)
         matrices = self._state[0][:, self._index]
-        finite = self._packed(self._problem.diffusion(t, matrices).expand_as(matrices))
-        return torch.stack([finite, self._limit.sigma(t).expand_as(finite)])
+        if diffusion.function is None:
+            finite = diffusion(t, matrices).expand_as(matrices)
+        else:
+            finite = diffusion.function.of_matrices(t, matrices, x[0][:, self._index])
+        return torch.stack([self._packed(finite), self._limit.sigma(t, x[1])])
 
     def _packed(self, matrices: Tensor) -> Tensor:
         return matrices.flatten(-2).index_select(-1, self._upper)
