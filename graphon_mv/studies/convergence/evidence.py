@@ -1,5 +1,6 @@
 """What the runs of a convergence study have shown so far."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -22,46 +23,36 @@ from graphon_mv.studies.convergence.known_bias import (
 )
 
 
+@dataclass(eq=False)
 class Evidence:
-    """The replicas' ``gaps``, of shape (n, replica), and the block means of every run.
+    """The runs' differences from a claimed limit, for any quantity. `judge` reads only this."""
 
-    ``looks_at_detail`` is for a claim or an algorithm of the user's, which may err at any scale.
-    """
+    sizes: list[int]
+    #: The replicas' gaps, of shape (n, replica).
+    gaps: Array
+    #: Every run's difference from the claim, of shape (run, time, rows, columns) at each size.
+    differences: list[Array]
+    #: The size against which a floor is small, such as the box's width.
+    scale: float
+    #: How far the claim's own solver may be off, in the norm of the gaps.
+    error: float
+    #: τ at each size, over τ at the largest.
+    relative_steps: Array
+    deterministic: bool
+    #: What clipping adds to each wall at the largest size, if the step does not tend to 0.
+    lasting_widening: float = 0.0
+    rounding_bias: float = 0.0
 
-    def __init__(
-        self,
-        algorithm: Algorithm,
-        reference: Reference,
-        sizes: list[int],
-        gaps: Array,
-        *,
-        looks_at_detail: bool,
-    ) -> None:
-        self.algorithm, self.reference, self.sizes, self.gaps = algorithm, reference, sizes, gaps
-        #: A gap of at most this is zero.
-        self.rounding = ROUNDING * algorithm.width
-        self.rounding_bias = rounding_bias(algorithm, reference, sizes)
-        #: W⁽ⁿ⁾ - Γ less the effect of rounding, of shape (run, time, 8, 8) at each size.
-        self.differences = [np.empty((0, len(algorithm.times), BLOCKS, BLOCKS)) for _ in sizes]
-        self._claimed = rounding_shifts(algorithm, sizes) + [self._claim(n, BLOCKS) for n in sizes]
-        detailed = sizes[-2:] if looks_at_detail and algorithm.on_grid else []
-        self._details: dict[int, list[Array]] = {n: [] for n in detailed}
-
-    def add(self, summaries: list[xr.Dataset]) -> None:
-        """Take in the results of tasks."""
-        for k, n in enumerate(self.sizes):
-            own = [summary for summary in summaries if summary.attrs["n"] == n]
-            new = [summary["blocks"].to_numpy() - self._claimed[k] for summary in own]
-            self.differences[k] = np.concatenate([self.differences[k], *new])
-            if n in self._details:
-                self._details[n] += [run for summary in own for run in summary["detail"].to_numpy()]
-                del self._details[n][DETAIL_RUNS:]
+    @property
+    def rounding(self) -> float:
+        """A gap of at most this is zero."""
+        return ROUNDING * self.scale
 
     @property
     def is_random(self) -> bool:
         """Whether runs differ, or may: one run of a user's algorithm does not tell."""
         if len(self.differences[0]) == 1:
-            return not self.algorithm.deterministic
+            return not self.deterministic
         return any((runs != runs[0]).any() for runs in self.differences)
 
     @cached_property
@@ -94,9 +85,66 @@ class Evidence:
 
     def floors(self) -> tuple[list[Floor], list[Floor]]:
         """The floor at each time: the best estimate, and a cautious one to reject a claim by."""
-        sizes, steps = np.array(self.sizes, float), self.algorithm.relative_steps
+        sizes, steps = np.array(self.sizes, float), self.relative_steps
         # A step that falls more slowly than 1/n sets the size of the vanishing terms.
         h = steps if 1 < steps[0] < sizes[-1] / sizes[0] else sizes[-1] / sizes
+        runs, correction = self.without_clipping()
+        by_time = [[own[:, t] for own in runs] for t in range(runs[0].shape[1])]
+        pairs = [extrapolate(sizes, h, own, correction) for own in by_time]
+        return [best for best, _ in pairs], [cautious for _, cautious in pairs]
+
+    def without_clipping(self) -> tuple[list[Array], Any]:
+        """The differences less clipping's term in √τ, and `extrapolate`'s ``correction``."""
+        return self.differences, "none"
+
+    def detail_floors(self) -> Array:
+        """At each time, a bias in finer detail than the differences have."""
+        return np.zeros(self.differences[0].shape[1])
+
+
+class MatrixEvidence(Evidence):
+    """That of an ``algorithm`` on symmetric matrices, from the block means of every run.
+
+    ``looks_at_detail`` is for a claim or an algorithm of the user's, which may err at any scale.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        reference: Reference,
+        sizes: list[int],
+        gaps: Array,
+        *,
+        looks_at_detail: bool,
+    ) -> None:
+        super().__init__(
+            sizes,
+            gaps,
+            [np.empty((0, len(algorithm.times), BLOCKS, BLOCKS)) for _ in sizes],
+            algorithm.width,
+            reference.error,
+            algorithm.relative_steps,
+            algorithm.deterministic,
+            algorithm.lasting_widening,
+            rounding_bias(algorithm, reference, sizes),
+        )
+        self.algorithm, self.reference = algorithm, reference
+        self._claimed = rounding_shifts(algorithm, sizes) + [self._claim(n, BLOCKS) for n in sizes]
+        detailed = sizes[-2:] if looks_at_detail and algorithm.on_grid else []
+        self._details: dict[int, list[Array]] = {n: [] for n in detailed}
+
+    def add(self, summaries: list[xr.Dataset]) -> None:
+        """Take in the results of tasks."""
+        for k, n in enumerate(self.sizes):
+            own = [summary for summary in summaries if summary.attrs["n"] == n]
+            new = [summary["blocks"].to_numpy() - self._claimed[k] for summary in own]
+            self.differences[k] = np.concatenate([self.differences[k], *new])
+            if n in self._details:
+                self._details[n] += [run for summary in own for run in summary["detail"].to_numpy()]
+                del self._details[n][DETAIL_RUNS:]
+
+    def without_clipping(self) -> tuple[list[Array], Any]:
+        sizes, steps = np.array(self.sizes, float), self.relative_steps
         runs, problem = self.differences, self.algorithm.problem
         is_measured = problem is not None and problem.diffusion.depends_on_entry
         is_known = is_measured or not np.isnan(self.algorithm.passing_widening)
@@ -105,15 +153,12 @@ class Evidence:
             runs = [own - share * shift for own, shift in zip(runs, shifts, strict=True)]
         # Random labels blur a jump over a width of order n^(-½), which nothing subtracts.
         is_corrected = shifts is not None and self.algorithm.on_grid
-        correction: Any = "none" if not is_corrected else "known" if is_known else "fitted"
-        by_time = [[own[:, t] for own in runs] for t in range(len(self.algorithm.times))]
-        pairs = [extrapolate(sizes, h, own, correction) for own in by_time]
-        return [best for best, _ in pairs], [cautious for _, cautious in pairs]
+        return runs, "none" if not is_corrected else "known" if is_known else "fitted"
 
     def detail_floors(self) -> Array:
         """`detail_floor` at each time."""
         if not self._details:
-            return np.zeros(len(self.algorithm.times))
+            return super().detail_floors()
         pair = [
             (runs - self._claim(n, detail_blocks(n))).swapaxes(0, 1)
             for n, runs in self._details.items()

@@ -16,9 +16,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from graphon_mv.checks import Array
-from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.step import block_widths
-from graphon_mv.studies.common.estimates import BLOCKS
 
 _POWERS = 1 / 2, 1, 3 / 2
 #: The prior: each term has one of these sizes, as a share of the differences between sizes.
@@ -32,8 +29,6 @@ _LEFT_BY_CORRECTION = 0.1
 _FREE = 30
 #: A size is left out only if that divides the expected square error by more than noise would.
 _DROP = 3
-
-_CELLS = Cells(block_widths(None, BLOCKS))
 
 
 class Floor(NamedTuple):
@@ -72,13 +67,13 @@ class Floor(NamedTuple):
 def extrapolate(
     sizes: Array, h: Array, differences: list[Array], correction: Literal["known", "fitted", "none"]
 ) -> tuple[Floor, Floor]:
-    """The best and a cautious estimate, from ``differences`` of shape (run, 8, 8) at each size.
+    """The best and a cautious estimate, from ``differences`` of shape (run, ...) at each size.
 
     ``correction`` says how clipping's term in √h has been subtracted. Unless it was known, it may
     cancel the term in h and look like a floor. So the cautious estimate then leaves both free, at
     the price of more noise. A size with one run has no noise.
     """
-    runs = [_CELLS.pack(blocks) * np.sqrt(_CELLS.areas) for blocks in differences]
+    runs = [own.reshape(len(own), -1) / math.sqrt(own[0].size) for own in differences]
     means, counts = np.array([r.mean(axis=0) for r in runs]), np.array([len(r) for r in runs])
     centred = [r - r[0] - (r - r[0]).mean(axis=0) for r in runs]  # Equal runs give exactly 0.
     scatters = np.array([np.einsum("ri,rj->ij", r, r) for r in centred])

@@ -16,6 +16,7 @@ from graphon_mv.studies.common.algorithm import Algorithm, as_matrices
 from graphon_mv.studies.common.estimates import block_means
 from graphon_mv.studies.common.reference import Reference
 from graphon_mv.studies.convergence.detail import DETAIL_RUNS, detail_blocks
+from graphon_mv.studies.convergence.verdict import Judgement
 
 #: The last bits of an eigenvalue depend on the worker's threads, so a bound keeps only these.
 _BITS = 28
@@ -48,7 +49,7 @@ def replica_task(
 
 def group_task(algorithm: Algorithm, n: int, group: int, seed: int) -> xr.Dataset:
     """The block means of several further runs. Their cut norms would cost more than they do."""
-    weights = algorithm.matrices(n, group_size(algorithm, n), task_rng(seed, n, group, 0))
+    weights = algorithm.matrices(n, group_size(run_work(algorithm, n)), task_rng(seed, n, group, 0))
     return _summary(algorithm, weights, max(DETAIL_RUNS - group * len(weights), 0), seed)
 
 
@@ -69,9 +70,14 @@ def _summary(algorithm: Algorithm, weights: Array, detailed: int, seed: int) -> 
     )
 
 
-def group_size(algorithm: Algorithm, n: int) -> int:
-    """The runs in one `group_task`."""
-    return int(np.clip(2 * _work(128) / _work(n, algorithm), 1, _LARGEST_GROUP))
+def group_size(work: float) -> int:
+    """The further runs in one task, if each takes this much ``work``."""
+    return int(np.clip(2 / work, 1, _LARGEST_GROUP))
+
+
+def run_work(algorithm: Algorithm, n: int) -> float:
+    """The time of one run, in units of a plain run at n = 128."""
+    return _work(n, algorithm) / _work(128)
 
 
 def _work(n: int, algorithm: Algorithm | None = None) -> float:
@@ -87,16 +93,30 @@ def _work(n: int, algorithm: Algorithm | None = None) -> float:
 
 
 class Budget:
-    """Shares out the further runs between the sizes. It counts work, so it is reproducible."""
+    """Shares out the further runs between the sizes. It counts work, so it is reproducible.
 
-    def __init__(self, algorithm: Algorithm, sizes: list[int], replicas: int) -> None:
+    ``works`` are those of one run at each size, in the unit of `run_work`.
+    """
+
+    def __init__(self, sizes: list[int], replicas: int, works: Array) -> None:
         self._sizes, self._replicas = sizes, replicas
-        self._runs = np.array([group_size(algorithm, n) for n in sizes])
-        works = np.array([_work(n, algorithm) for n in sizes])
-        self._costs = np.maximum(self._runs * works, _work(128))
+        self._runs = np.array([group_size(work) for work in works])
+        self._costs = np.maximum(self._runs * works, 1)
         self._groups = np.zeros(len(sizes), int)
-        self._least = replicas * _LEAST_RUNS * _work(128)
+        self._least = replicas * _LEAST_RUNS
         self._total = max(replicas * _BUDGET_SHARE * works.sum(), self._least)
+
+    def settle(
+        self, look: Callable[[], Judgement], add: Callable[[list[tuple[int, int]]], None]
+    ) -> Judgement:
+        """``add`` groups of runs, as `spend` names them, until the verdict is clear or none fit."""
+        judgement = look()
+        for allowed, is_reserve in self.rounds():
+            if judgement.error is None or (is_reserve and not judgement.is_close):
+                break
+            add(self.spend(allowed, judgement.error))
+            judgement = look()
+        return judgement
 
     def rounds(self) -> list[tuple[float, bool]]:
         """The work that may have been done by the end of each round, and whether it is reserve."""

@@ -27,8 +27,8 @@ from graphon_mv.studies.common.default_step import step_vanishes, steps_for
 from graphon_mv.studies.common.estimates import CONFIDENCE
 from graphon_mv.studies.common.reference import Reference, as_reference, l2_level
 from graphon_mv.studies.convergence.default_limit import default_limit
-from graphon_mv.studies.convergence.evidence import Evidence
-from graphon_mv.studies.convergence.runs import Budget, group_task, replica_task
+from graphon_mv.studies.convergence.evidence import MatrixEvidence
+from graphon_mv.studies.convergence.runs import Budget, group_task, replica_task, run_work
 from graphon_mv.studies.convergence.verdict import judge
 
 _OPTIONS = "batch", "gradient", "noise", "scheme", "labels", "dtype", "device"
@@ -186,18 +186,18 @@ def _measured(
     order = np.arange(len(sizes))[:, None] * distinct + np.arange(replicas) % distinct
     columns = {name: np.array([s[name] for s in summaries])[order] for name in _GAPS}
     columns["gap"] = columns["cut_lower"].max(axis=-1)
-    evidence = Evidence(algorithm, reference, sizes, columns["gap"], looks_at_detail=not is_own)
+    evidence = MatrixEvidence(
+        algorithm, reference, sizes, columns["gap"], looks_at_detail=not is_own
+    )
     evidence.add(summaries)
     columns["block_difference"] = np.concatenate(evidence.differences)[order]
 
-    judgement, budget = judge(evidence), Budget(algorithm, sizes, replicas)
-    for allowed, is_reserve in budget.rounds():
-        if judgement.error is None or (is_reserve and not judgement.is_close):
-            break
-        groups = budget.spend(allowed, judgement.error)
+    def add(groups: list[tuple[int, int]]) -> None:
         tasks = {f"n{n}-group{k}": partial(group_task, algorithm, n, k, seed) for n, k in groups}
         evidence.add(run("floor", tasks))
-        judgement = judge(evidence)
+
+    budget = Budget(sizes, replicas, np.array([run_work(algorithm, n) for n in sizes]))
+    judgement = budget.settle(partial(judge, evidence), add)
 
     dims = "n", "replica", "time", "block_x", "block_y"
     result = xr.Dataset(

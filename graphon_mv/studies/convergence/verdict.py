@@ -49,7 +49,7 @@ class Judgement(NamedTuple):
 
 def judge(evidence: Evidence) -> Judgement:
     """Bound the floor, test whether there is one, and decide."""
-    n, gap, error = evidence.sizes[-1], evidence.gaps[-1].mean(), evidence.reference.error
+    n, gap, error = evidence.sizes[-1], evidence.gaps[-1].mean(), evidence.error
     margin = _margin(evidence)
     the_error, the_gap = f"reference's error of {error:.2g}", f"the gap of {gap:.2g} at n = {n}"
     numbers = dict.fromkeys(["floor", "floor_bound", "floor_z", "slowness_z"], math.nan)
@@ -104,7 +104,7 @@ def _margin(evidence: Evidence) -> float:
     """
     n, gaps = evidence.sizes[-1], evidence.gaps.mean(axis=1)
     share, gap = 0.01 * min(128 / n, 1) ** (2 / 3), (gaps * evidence.sizes).max() / n
-    return min(share * evidence.algorithm.width, _RMS_PER_CUT * gap)
+    return min(share * evidence.scale, _RMS_PER_CUT * gap)
 
 
 def _z_score(floors: list[Floor], allowance: float) -> float:
@@ -138,7 +138,7 @@ def _decide(
             f"A floor could hide {at_most}, and it takes a bound of {margin:.2g} to converge. "
             f"{remedy}"
         )
-    if (widening := evidence.algorithm.lasting_widening) > gap:
+    if (widening := evidence.lasting_widening) > gap:
         return "unresolved", (
             f"No floor shows yet {at_most}, but step does not tend to 0, and clipping widens the "
             f"box by {widening:.2g}, more than the gap. Let step shrink with n."
