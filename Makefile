@@ -8,7 +8,7 @@ STACKS ?= .venv/stacks
 CONDA ?= micromamba
 WORKERS ?= auto
 # The seeds of the problems that `make stress` draws.
-SEEDS ?= 0:500
+SEEDS ?= 0:500 100000:100210
 BIN := .venv/bin
 PYTEST = -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal $(TESTS)
 

@@ -111,7 +111,10 @@ class Coefficient:
         one, three = (torch.zeros(size, size, dtype=torch.float64) for size in (1, 3))
         if any(self._fails(as_time(0), self._x(gamma), _Unreadable()) for gamma in (one, three)):
             return False
-        alone, among = (self.unchecked(0, self._x(gamma), gamma) for gamma in (one, three))
+        try:
+            alone, among = (self.unchecked(0, self._x(gamma), gamma) for gamma in (one, three))
+        except ValueError:  # It holds a matrix of its own.
+            return False
         return torch.allclose(alone, among, rtol=1e-14, atol=0)
 
     def check_across_box(self, gamma: Tensor) -> None:

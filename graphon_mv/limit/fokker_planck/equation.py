@@ -49,6 +49,8 @@ class Equation:
         self.decay = torch.cat([basis.decay, basis.decay.new_zeros(2)])
         #: Errors are measured as in the distribution function, where fine ripples count for little.
         self.error_weights = 1 / (1 + self.decay)
+        if classes.problem.diffusion.depends_on_entry:  # An atom on a wall is all fine ripples.
+            self.error_weights.square_()
 
     def at(
         self, t: float, state: Tensor, diffusion: Tensor | None, frozen: Tensor | None = None

@@ -9,6 +9,7 @@ from torch import Tensor
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.record import MeanOf, atom_fields
 from graphon_mv.limit.fokker_planck.galerkin import Galerkin
+from graphon_mv.limit.fokker_planck.nodal import nodes_on_box
 
 #: The nodes of a stored law are closer than this share of the box: 64 Gauss nodes leave 0.024.
 _CLOSE = 0.03
@@ -72,14 +73,18 @@ def _bin_masses(shares: Tensor, weights: Tensor, bins: int, close: float) -> Ten
 def law_of(solver: Galerkin, fewest: int) -> tuple[Tensor, Tensor]:
     """At least ``fewest`` Gauss nodes, whose weights give back every coefficient of the density."""
     nodes, weights = solver.basis.rule(fewest)
-    masses = solver.density @ (solver.basis.at(nodes) * weights)
+    inner, on_walls = solver.parts
+    masses = inner @ (solver.basis.at(nodes) * weights)
+    if on_walls.any():
+        nodes = torch.cat([nodes.new_tensor([-1]), nodes, nodes.new_tensor([1])])
+        masses = torch.column_stack([on_walls[:, 0], masses, on_walls[:, 1]])
     # A density too sharp for the modes has true moments, but is far from positive.
     sharp = masses.clamp(max=0).sum(dim=1) < -3e-4
     if sharp.any():
         atoms = nodes.repeat(len(masses), 1)
         atoms[sharp], masses[sharp] = _positive_rule(nodes, masses[sharp])
         nodes = atoms
-    return solver.centre + solver.radius * nodes, masses
+    return nodes_on_box(solver.classes, nodes), masses
 
 
 def _positive_rule(z: Tensor, masses: Tensor, most: int = 16) -> tuple[Tensor, Tensor]:

@@ -82,7 +82,7 @@ class Galerkin(Stepper):
         refuse_thin_layers(classes, speed, diffusion, time, times[-1])
         fewest = modes_to_leave_walls(classes, values, weights, diffusion, delays, tolerance)
         squeeze = squeeze_of(classes, classes.forces(time, moments))
-        peclet = squeeze / diffusion if diffusion else 0
+        peclet = (squeeze + speed * (not self._is_additive)) / diffusion if diffusion else 0
         at_start = early[0], moments[0]
         self._modes = Modes(
             classes, accuracy, level, diffusion * first, peclet, fewest, sharp, at_start
@@ -91,9 +91,15 @@ class Galerkin(Stepper):
         self.step = min(first, accuracy**0.4 / 2 / self.rate) if self.rate else first
 
         self.values, self.weights = start or classes.atoms(2 * self.basis.modes, accuracy)
-        z = (self.values - self.centre) / self.radius
-        project = without_ringing if self._modes.falls_short else Basis.project
-        density = project(self.basis, z, self.weights) @ self.basis.to_legendre.T
+        z, singular = (
+            2 * (self.values - problem.box[0]) / problem.width - 1,
+            self._modes.is_singular,
+        )
+        if self._modes.falls_short or singular:
+            density = without_ringing(self.basis, z, self.weights, singular)
+        else:
+            density = self.basis.project(z, self.weights)
+        density = density @ self.basis.to_legendre.T
         self._load(density, density.new_zeros(classes.count, 2), early[0])
         self._start_powers = self.position()
         # A run takes 20 steps or more, and is checked by a finer one.

@@ -21,9 +21,6 @@ _AMPLE = 160
 _MOST_CUTS = 12
 #: A shorter element, on [-1, 1], would cost more digits in the basis than it gains.
 _SHORTEST = 2e-4
-#: How many times more modes each finer run has, where a tail says nothing. An error of order 1/N
-#: is then 2.5 times the gap between runs, and one of order 1/N² equals it.
-_GROWTH = 1.4
 #: How far the shape of D may move from the basis's profile, as a ratio, before that is renewed.
 _MISFIT = 1.5
 
@@ -69,6 +66,13 @@ class Modes:
         self._limit, self.most = 10 * accuracy, 0
         #: ∫D dt in the quietest class, and the tail that the start's atoms may leave after it.
         self._smoothing, self._roughness, self._ripples = 0.0, math.inf, 0.0
+        #: Whether D has vanished at a wall.
+        self.is_singular = False
+        if classes.problem.diffusion.depends_on_entry:
+            levels = self._diffusion(torch.tensor([-0.4, 0.3, -1, 1], dtype=torch.float64), at)
+            self._note_walls(levels)
+            if not self.is_singular:  # The layers are as thin as D is small at the walls.
+                peclet *= float((levels.mean(dim=1) / levels.amin(dim=1)).max().clamp(max=30))
         # Mode k of an atom falls like exp(-k²·spread). What the first basis misses never shows
         # in a tail, so a finer run starts with more.
         digits = -math.log(accuracy)
@@ -76,20 +80,20 @@ class Modes:
         # A steep well carries the ringing of an atom's series to the local times. On a quartic well
         # that error fell like exp(-3.7·modes/√peclet).
         wanted = max(wanted, digits * max(min(len(classes.field.features), 2), peclet**0.5 / 3.7))
-        self._is_singular = False
-        if classes.problem.diffusion.depends_on_entry:
-            self._note_walls(self._diffusion(torch.tensor([-0.4, 0.3, -1, 1]).double(), at))
-        wanted *= _GROWTH**level if self._is_singular else 1 + level / 4
+        wanted = max(wanted, 1.6 * digits * self.is_singular) * (1 + level / 4)
         affordable = math.inf if sharp else _AMPLE if classes.count < 10_000 else 32
         modes = max(min(wanted, affordable * 1.6**level), fewest * 1.6**level)
-        self._use(sum(size < modes for size in _SIZES[:-1]), at)
+        index = sum(size < modes for size in _SIZES[:-1])
+        # Only the gap between runs tells the error there, so no rounding may narrow it.
+        self._stretch = min(modes / _SIZES[index], 1 + level / 4) if self.is_singular else None
+        self._use(index, at)
         #: Whether the start's atoms will still be too sharp for the basis when they are read.
         self.falls_short = self.basis.modes < wanted
 
     @property
     def allowed_tail(self) -> float:
         """The tail past which the basis must grow."""
-        if self._is_singular:  # Twice the tail of an atom on a wall, which no law exceeds.
+        if self.is_singular:  # Twice the tail of an atom on a wall, which no law exceeds.
             return 2 * float((self.basis.at_walls.T @ self.to_tails[:-2]).norm())
         is_ample = self.basis.modes >= _AMPLE and not self._sharp
         return (math.sqrt(self._limit) / 10 if is_ample else self._limit) + self._roughness
@@ -106,7 +110,7 @@ class Modes:
         self._ripples = max(ripples, self._ripples / 2)
         if tail > self.allowed_tail + 8 * self._ripples:
             return 1
-        has_spare = lower_tail < self._limit / 3 and not self._is_singular
+        has_spare = lower_tail < self._limit / 3 and not self.is_singular
         return -1 if self._index and has_spare else 0
 
     def misfits(self, values: NodalValues | None) -> bool:
@@ -133,14 +137,16 @@ class Modes:
         return self._classes.sigma_at(at[0], nodes_on_box(self._classes, z), at[1]).square()
 
     def _note_walls(self, diffusion: Tensor) -> None:
-        self._is_singular |= bool(vanishes_at_walls(diffusion).any())
+        self.is_singular |= bool(vanishes_at_walls(diffusion).any())
 
     def _use(self, index: int, at: tuple[float, Tensor]) -> None:
         if index == len(_SIZES):
-            raise too_little_noise(f"{_SIZES[-1]} modes are too few at t = {at[0]:.3g}")
+            raise too_little_noise(f"{self.most} modes are too few at t = {at[0]:.3g}")
         # A finer run has a few more modes at each size, so that no two runs share a basis.
         sizes = _SIZES[index], _SIZES[max(index - 1, 0)]
         modes, lower = (size + self._level * max(2, size // 10) for size in sizes)
+        if self._stretch:
+            modes = lower = math.ceil(sizes[0] * self._stretch)
         if modes > self.most:
             # A whole call was measured to peak at 55 numbers for each mode of each cell.
             checks.require_memory(
