@@ -1,54 +1,53 @@
 """How much noise can the bipartite minimiser of triangle - edge stand?
 
-Two states at rest compete, one constant and one with two blocks. The one with the lower free energy
-R + (σ²/2)·E log p is stable. The other is metastable, for as long as it exists.
+The constant state is stable at every σ. The state with two blocks is stable up to a fold, where it
+meets an unstable one that lies between the two. Well before that, the constant state has the lower
+free energy R + (σ²/2)·E log p, and the blocks are only metastable.
 """
 
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-from scipy.optimize import bisect, brentq
+import xarray as xr
+from scipy.interpolate import CubicSpline
 
 import graphon_mv as gmv
 
 
-def at_rest(sigma: float) -> tuple[float, float, float, float]:
-    """Γ within and across the blocks, the constant Γ, and the blocks' excess of free energy."""
-    gammas, energies = [], []
-    for start in gmv.complete_multipartite(2), 0.5:
-        problem = gmv.Problem(gmv.triangle() - gmv.edge(), start, sigma=sigma, box=(0, 1))
-        state = gmv.stationary(problem)
-        gammas.extend(state.gamma.values[0])
-        energies.append(gmv.free_energy(problem, state).item())
-    return *gammas, energies[0] - energies[1]
+def branch_from(start: object) -> xr.Dataset:
+    def at(sigma: float) -> gmv.Problem:
+        return gmv.Problem(gmv.triangle() - gmv.edge(), start, sigma=sigma, box=(0, 1))
+
+    return gmv.continuation(at, (0.05, 0.4))
 
 
-def main(points: int = 12, precision: float = 1e-4) -> tuple[float, float]:
-    crossing = brentq(lambda sigma: at_rest(sigma)[3], 0.29, 0.31, xtol=precision)
-    # The contrast between the blocks jumps to 0, so any small level finds the jump.
-    melting = bisect(lambda sigma: np.ptp(at_rest(sigma)[:2]) - 0.1, 0.31, 0.33, xtol=precision)
-    print(f"Two blocks are stable up to σ = {crossing:.3f}, and metastable up to {melting:.3f}.")
+def main() -> tuple[float, float]:
+    blocks, constant = branch_from(gmv.complete_multipartite(2)), branch_from(0.5)
+    constant_energy = CubicSpline(constant.parameter, constant.free_energy)
 
-    # The branch ends in a square root, so crowd the points there.
-    ordered = melting - precision - 0.25 * np.linspace(1, 0, points) ** 2
-    sigmas = np.r_[ordered, 0.4]
-    within, across, constant, excess = np.transpose([at_rest(sigma) for sigma in sigmas])
-    figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3.2), layout="constrained")
-    left.plot(ordered, across[:-1], "C0", label="two blocks, across")
-    left.plot(sigmas, constant, "C1", label="constant")
-    left.plot(ordered, within[:-1], "C0--", label="two blocks, within")
-    left.set(ylabel=r"$\Gamma$ at rest", ylim=(0, 1.02))
-    right.plot(ordered, excess[:-1], "C0")
-    right.axhline(0, color="C1")
-    right.set(ylabel="free energy, less the constant state's")
+    def excess(branch: xr.Dataset) -> np.ndarray:
+        return branch.free_energy.values - constant_energy(branch.parameter)
+
+    stable = blocks.isel(point=blocks.stable)
+    (crossing,) = CubicSpline(stable.parameter, excess(stable)).roots(extrapolate=False)
+    fold = blocks.parameter[blocks.fold].item()
+    print(f"Two blocks have the lower free energy up to σ = {crossing:.4f}.")
+    print(f"They are metastable from there to the fold, at σ = {fold:.6f}.")
+
+    figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3.4), layout="constrained")
+    gmv.plot.branches(blocks, constant, ax=left)
+    gmv.plot.branches(blocks, constant, variable=excess, names=["two blocks", "constant"], ax=right)
+    right.set(
+        ylabel="free energy, less the constant state's", xlim=(0.24, 0.36), ylim=(-0.01, 0.01)
+    )
+    left.get_legend().remove()
     for ax in left, right:
-        ax.axvspan(crossing, melting, color="0.9", label="two blocks metastable")
-        ax.set(xlabel=r"$\sigma$", xlim=sigmas[[0, -1]])
-    left.legend(frameon=False, fontsize="small", loc=(0.02, 0.2))
+        ax.axvspan(crossing, fold, color="0.92", zorder=0)
+        ax.set(xlabel=r"$\sigma$")
     Path("out").mkdir(exist_ok=True)
-    figure.savefig("out/phase_diagram.png", dpi=300)
-    return crossing, melting
+    figure.savefig("out/phase_diagram.png", dpi=200)
+    return crossing, fold
 
 
 if __name__ == "__main__":

@@ -186,13 +186,15 @@ def _rate(k: int, point: Point) -> float:
     return float(signs[min(k, len(signs) - 1)].real)
 
 
-def _located(left: Point, right: Point, test: Callable[[Point], float], event: str) -> Stop:
+def _located(
+    left: Point, right: Point, test: Callable[[Point], float], event: str, tries: int = 0
+) -> Stop:
     """The zero of ``test`` between two points, by false position.
 
     Newton's method and the tangent fail at a branch point itself. So both ends of the bracket stay
     off the zero, at the distance from which interpolation is within the tolerance.
     """
-    closest = math.sqrt(left.tolerance) / 4 / (1 + right.state.level % 2)
+    closest = math.sqrt(left.tolerance) / 4 / 2**tries
     a, b = left, right
     while True:
         length = float((b.place - a.place).norm())
@@ -208,7 +210,7 @@ def _located(left: Point, right: Point, test: Callable[[Point], float], event: s
 
     def finer() -> Stop | None:
         ends = left.finer(), right.finer()
-        return ends[0] and ends[1] and _located(ends[0], ends[1], test, event)
+        return ends[0] and ends[1] and _located(ends[0], ends[1], test, event, tries + 1)
 
     return Stop(_between(a, b, zero, solve=False), finer, event)
 

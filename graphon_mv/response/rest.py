@@ -15,7 +15,7 @@ from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.refinement import Refined, refine
 from graphon_mv.limit.start import Start
 from graphon_mv.problem import Problem, require_problem
-from graphon_mv.response.states import GalerkinState, State, classes_on, kind_for, spans_of
+from graphon_mv.response.states import GeneralState, State, classes_on, kind_for, spans_of
 
 #: A state counts as near rest within this share of the box: twice `solve_limit`'s tolerance.
 NEAR = 2e-3
@@ -151,7 +151,7 @@ def polish(
             "Find it with a lower resolution.",
         )
     kind = kind_for(problem)
-    forces = moments.numel() if kind is not GalerkinState else 20 * cells.count
+    forces = moments.numel() if kind is not GeneralState else 20 * cells.count
     checks.require_memory(
         100 * forces * moments.numel(), f"A state of {cells.size} blocks", "Lower the resolution."
     )

@@ -25,7 +25,8 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.errors import CallError, EngineLimitError
 from graphon_mv.limit.equilibrium.hessian import split_blocks
-from graphon_mv.response.states import Laws, State
+from graphon_mv.limit.equilibrium.relaxation import Laws
+from graphon_mv.response.states import State, classes_on
 
 KINDS = "blocks", "split", "entries"
 #: Rates below this are 0 but for rounding: the mode neither grows nor decays.
@@ -186,7 +187,9 @@ class Spectrum:
         rows = sign[:, None] * np.eye(cells.size).repeat(2, axis=1)[:, None]
         patterns = parts.pack(np.concatenate([rows + rows.swapaxes(1, 2), [np.outer(sign, sign)]]))
         try:
-            answers = state.answers(torch.from_numpy(patterns), parts, parent)
+            answers = state.answers(
+                torch.from_numpy(patterns), classes_on(state.problem, parts), parent
+            )
         except CallError:  # A function that works at one size only has no parts to be split into.
             return systems
         answers = answers[parts.index].unflatten(1, (-1, 2)).unflatten(0, (-1, 2))

@@ -12,38 +12,33 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.errors import EngineLimitError, TooLittleNoiseError
+from graphon_mv.errors import TooLittleNoiseError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.equilibrium.gibbs import GibbsFamily
-from graphon_mv.limit.equilibrium.relaxation import modes_for, relaxation
-from graphon_mv.limit.fokker_planck.equation import Equation
+from graphon_mv.limit.equilibrium.relaxation import Laws, modes_for, relaxation_on
 from graphon_mv.limit.fokker_planck.legendre import Basis, basis_of
 from graphon_mv.limit.fokker_planck.modes import element_cuts
+from graphon_mv.limit.fokker_planck.nodal import nodes_on_box
 from graphon_mv.limit.linearisation import Linearisation
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.objectives.features import Feature
 from graphon_mv.problem import Problem
+from graphon_mv.response.frozen import Densities, Series, coefficients_at
 
 #: Each level has this many times the polynomials of the one before.
 _GROWTH = 1.3
 _MOST_MODES = 750
 #: Perturbations whose forces are found in one call.
 _BATCH = 256
-
-
-class Laws(NamedTuple):
-    """A, U and V, each with the cells on its first axis."""
-
-    decay: Tensor
-    drive: Tensor
-    read: Tensor
+#: Where D falls below this share of its largest value, log p would need too many polynomials.
+_FADED = 1e-3
 
 
 class State(ABC):
@@ -65,6 +60,8 @@ class State(ABC):
         self.classes, self.problem, self.cells = classes, classes.problem, classes.cells
         self.unknowns = unknowns.view(classes.count, -1)
         self.level, self.tolerance, self.spans = level, tolerance, spans_of(self.problem)
+        #: The modes of each law that are kept whole.
+        self._kept = 7 + 2 * level
 
     @classmethod
     @abstractmethod
@@ -96,8 +93,8 @@ class State(ABC):
         """The derivative of M/span in each cell's unknowns: (cells, features, features)."""
 
     @abstractmethod
-    def _forces(self, cells: Cells, parent: Array | slice) -> Callable[[Tensor], Tensor]:
-        """M ↦ f on ``cells`` with the laws of their ``parent``, for shapes (rows, batch, cells)."""
+    def _forces(self, classes: CellClasses, parent: Array | slice) -> Callable[[Tensor], Tensor]:
+        """M ↦ f on cells with the laws of their ``parent``, in shapes (rows, batch, cells)."""
 
     def with_unknowns(self, unknowns: Tensor, finer: int = 0) -> Self:
         """Another guess for the same problem, this many levels ``finer``."""
@@ -106,16 +103,17 @@ class State(ABC):
     @cached_property
     def coupling(self) -> Tensor:
         """H among the cells, of shape (cells, forces, cells, features)."""
-        return self.answers(torch.eye(self.cells.count, dtype=torch.float64), self.cells)
+        return self.answers(torch.eye(self.cells.count, dtype=torch.float64), self.classes)
 
-    def answers(self, patterns: Tensor, cells: Cells, parent: Array | None = None) -> Tensor:
+    def answers(
+        self, patterns: Tensor, classes: CellClasses, parent: Array | slice = slice(None)
+    ) -> Tensor:
         """δf when each moment in turn changes by each row of ``patterns``.
 
-        They are on our own ``cells``, or on parts of them. The shape is that of `coupling`, with
+        They are on our own cells, or on parts of them. The shape is that of `coupling`, with
         the patterns on the third axis.
         """
-        own = slice(None) if parent is None else parent
-        forces, moments = self._forces(cells, own), self.moments[:, None, own]
+        forces, moments = self._forces(classes, parent), self.moments[:, None, parent]
         # Two levels take other differences, so that their gap shows the error of those too.
         share = max(math.sqrt(self.tolerance) / 100, 1e-5) / (1 + self.level % 2)
         nudges = (share * self.spans).tolist()
@@ -135,9 +133,9 @@ class State(ABC):
             first = 2 * first - at(moments + 2 * inward, 0)
         return torch.stack([first, *columns], dim=3).permute(2, 0, 1, 3)
 
-    def _basis(self, modes: float) -> Basis:
+    def _basis(self, peclet: float) -> Basis:
         """Sizes come from one short list, so that their bases are kept between calls."""
-        size = round(_GROWTH ** (math.ceil(math.log(modes, _GROWTH)) + self.level))
+        size = round(_GROWTH ** (math.ceil(math.log(modes_for(peclet), _GROWTH)) + self.level))
         if size > _MOST_MODES:
             raise TooLittleNoiseError(
                 f"sigma is too small beside the drift: {_MOST_MODES} polynomials do not resolve "
@@ -181,9 +179,11 @@ class GibbsState(State):
 
     @cached_property
     def laws(self) -> Laws:
-        basis = self._basis(modes_for(self._family))
-        rates, gains = relaxation(self._family, self.law, basis, 7 + 2 * self.level)
-        return Laws(-rates, -gains, gains.mT)
+        family, diffusion = self._family, self.diffusion
+        nodes = relaxation_on(self._basis(family.peclet), self.problem.box)
+        slope = self.problem.drift(self.law.multipliers.T, nodes.x) / diffusion
+        log_p, features = family.log_density(self.law, nodes.x), family.features(nodes.x)
+        return nodes.laws(log_p, slope, diffusion, features, -features / diffusion, self._kept)
 
     @cached_property
     def static_laws(self) -> Laws:
@@ -201,12 +201,12 @@ class GibbsState(State):
     def moves(self) -> Tensor:
         return -self.static_laws.read * self._scales[:, None] / self.spans[:, None]
 
-    def _forces(self, cells: Cells, parent: Array | slice) -> Callable[[Tensor], Tensor]:
-        return MeanField(self.problem, cells, probe=False).unbuffered_partials
+    def _forces(self, classes: CellClasses, parent: Array | slice) -> Callable[[Tensor], Tensor]:
+        return classes.field.unbuffered_partials
 
 
-class GalerkinState(State):
-    """Any drift and noise. The laws are the Fokker-Planck engine's, and a force is their rate.
+class GeneralState(State):
+    """Any drift and noise.
 
     The unknowns are Mₖ/spanₖ. With them held fixed each law has a rest, whose moments should be M.
     """
@@ -217,77 +217,52 @@ class GalerkinState(State):
         self, classes: CellClasses, unknowns: Tensor, level: int, tolerance: float
     ) -> None:
         super().__init__(classes, unknowns, level, tolerance)
-        self.moments = (self.unknowns * self.spans).T.clone()
-        self.moments[0].clamp_(*self.problem.box)
-        self._polynomials = basis = self._basis(12)
-        self._equation = equation = Equation(classes, basis, tolerance / 100)
-        self._size = size = len(basis.decay)
-        self._state = self.moments.new_zeros(classes.count, len(equation.decay))
-        self._state[:, 0] = 1 / basis.mass[0, 0]
-        # The first coefficient is the mass, which never changes.
-        generator = equation.matrices(equation.at(0, self._state, None, self.moments)).mT
-        self._decay, source = generator[:, 1:size, 1:size], generator[:, 1:size, :1]
-        self._read = equation.transport.moments[1:size].T
-        self._inverse = torch.linalg.inv_ex(-self._decay).inverse
-        self._require_mixing()
-        self._state[:, 1:size] = (self._inverse @ source)[:, :, 0] * self._state[:, :1]
-        image = self._state @ equation.transport.moments
-        self.residual = (self.unknowns - image / self.spans).flatten()
+        self.moments = moments = (self.unknowns * self.spans).T.clone()
+        moments[0].clamp_(*self.problem.box)
+        x = nodes_on_box(classes, torch.linspace(-1, 1, 17, dtype=torch.float64))
+        drift, diffusion = coefficients_at(classes, moments, x)
+        largest = diffusion.amax(dim=1, keepdim=True)
+        fades = bool((diffusion < _FADED * largest).any())
+        speeds = drift.abs() / (largest if fades else diffusion).clamp(min=1e-300)
+        basis = self._basis(float(speeds.max()) * self.problem.width / 2)
+        if not largest.all():
+            raise TooLittleNoiseError("sigma is 0 in some cell at this state.", "Keep it above 0.")
+        self._frozen = (
+            Series(classes, moments, basis, tolerance / 100)
+            if fades
+            else Densities(classes, moments, basis)
+        )
+        self.residual = (self.unknowns - self._frozen.image / self.spans).flatten()
 
     @classmethod
     def near(cls, classes: CellClasses, moments: Tensor, tolerance: float) -> Self:
-        coarse = cls(classes, (moments.T / spans_of(classes.problem)).contiguous(), 0, tolerance)
-        while True:
-            fine = coarse.with_unknowns(coarse.unknowns, 1)
-            if (fine.residual - coarse.residual).abs().max() <= tolerance:
-                return coarse
-            coarse = fine
+        return cls(classes, (moments.T / spans_of(classes.problem)).contiguous(), 0, tolerance)
 
     def mean_of(self, feature: Feature) -> Tensor:
-        return self._state[:, : self._size] @ self._equation.transport.to_mean_of(feature)
+        return self._frozen.mean_of(feature)
 
     @cached_property
     def laws(self) -> Laws:
-        drive = torch.eye(self._size - 1, dtype=torch.float64).expand_as(self._decay)
-        return Laws(self._decay, drive, self._read.expand(len(drive), -1, -1))
+        return self._frozen.laws(self._kept)
 
     @cached_property
     def jacobian(self) -> Tensor:
-        responses = self._read / self.spans[:, None] @ self._inverse
+        responses = self._frozen.responses() / self.spans[:, None]
         return _one_less(torch.einsum("clq,cqdk->cldk", responses, self.coupling) * self.spans)
 
     @cached_property
     def moves(self) -> Tensor:
         return torch.eye(len(self.spans), dtype=torch.float64).expand(self.cells.count, -1, -1)
 
-    def _forces(self, cells: Cells, parent: Array | slice) -> Callable[[Tensor], Tensor]:
-        equation, state = self._equation, self._state[parent]
-        if cells is not self.cells:
-            classes = classes_on(self.problem, cells)
-            equation = Equation(classes, self._polynomials, self.tolerance / 100)
-
-        def rates(moments: Tensor) -> Tensor:
-            points = (equation.at(0, state, None, each) for each in moments.unbind(1))
-            return torch.stack([equation.full_rate(at)[:, 1 : self._size].T for at in points], 1)
-
-        return rates
-
-    def _require_mixing(self) -> None:
-        """A law that never forgets its start is one of many at rest, and M does not tell which."""
-        times = (self._read[0] / self._read[0].norm() @ self._inverse).norm(dim=1)
-        speeds = self._decay[:, :3, :3].abs().amax(dim=(1, 2))
-        if not (times * speeds).max() < 1e8:
-            raise EngineLimitError(
-                "An entry's law does not forget its start, as when both walls absorb or a barrier "
-                "is too high to cross, so this state at rest is one of a continuum.",
-                "Follow a perturbed start by solve_limit.",
-            )
+    def _forces(self, classes: CellClasses, parent: Array | slice) -> Callable[[Tensor], Tensor]:
+        forces = self._frozen.forces(classes, parent)
+        return lambda batch: torch.stack([forces(each).T for each in batch.unbind(1)], dim=1)
 
 
 def kind_for(problem: Problem) -> type[State]:
     """The class of state that suits a problem."""
     is_gibbs = problem.drift.is_gradient and problem.diffusion.constant is not None
-    return GibbsState if is_gibbs else GalerkinState
+    return GibbsState if is_gibbs else GeneralState
 
 
 def classes_on(problem: Problem, cells: Cells) -> CellClasses:

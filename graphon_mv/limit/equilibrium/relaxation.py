@@ -1,65 +1,91 @@
-"""The modes by which a Gibbs law relaxes: the free energy's Hessian, resolved in time.
+"""The modes by which a law at rest relaxes, where the noise does not vanish.
 
-Write a change of the density as √p·g. With the multipliers fixed, g decays by the symmetric form
-D·∫(g′ - b·g/2D)², for the drift b. If its modes gₙ have the rates μₙ, and cₙₖ = ∫φₖ·√p·gₙ, then
+A reflected diffusion on an interval is reversible. So if a change of its density p is written as
+√p·g, then g decays by the symmetric form ∫D·(g′ - g·p′/2p)², with modes gₙ and rates μₙ. When the
+mean field moves the law at rest by δ log p, the amplitudes v of the modes follow it:
 
-    dv/dt = -μ·v - U·δλ,        δM = Uᵀ·v,        Uₙₖ = √(μₙ/D)·cₙₖ.
+    dvₙ/dt = -μₙ·vₙ + √μₙ·∫gₙ·√p·δ log p,        δMₖ = Σₙ vₙ·√μₙ·∫gₙ·√p·φₖ.
 
-At rest that gives δM = -C·δλ/D, as in `Hessian`. The Fokker-Planck engine's matrices have the same
-rates, but with a condition number of exp(Péclet), which leaves them no digit at a small σ.
+The Fokker-Planck engine's matrices have the same rates, but with a condition number of about
+exp(Péclet), which leaves them no digit at a small σ.
 """
 
 import math
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from graphon_mv import checks
-from graphon_mv.limit.equilibrium.gibbs import Gibbs, GibbsFamily
 from graphon_mv.limit.fokker_planck.legendre import Basis
 
 
-def modes_for(family: GibbsFamily) -> float:
+class Laws(NamedTuple):
+    """A, U and V in dv/dt = A·v + U·δf and δM = V·v, each with the cells on its first axis."""
+
+    decay: Tensor
+    drive: Tensor
+    read: Tensor
+
+
+def modes_for(peclet: float) -> float:
     """The polynomials for about seven digits. Those of √p fall like exp(-n²/Péclet)."""
-    return 10 + 3 * math.sqrt(family.peclet)
+    return 10 + 3 * math.sqrt(peclet)
 
 
-def relaxation(family: GibbsFamily, law: Gibbs, basis: Basis, kept: int) -> tuple[Tensor, Tensor]:
-    """μ as matrices of shape (classes, n, n), and U of shape (classes, n, features).
+class Relaxation:
+    """A basis on a box: its ``values`` and ``slopes`` at nodes ``x``, and their ``weights``."""
 
-    The ``kept`` slowest modes are whole. As many for each feature stand for all the faster ones.
-    """
-    problem, size = family.classes.problem, len(basis.decay)
-    checks.require_memory(
-        48 * family.classes.count * size**2, f"sigma={problem.sigma}", "Use fewer blocks."
-    )
-    z, weights = basis.rule(3 * basis.modes)
-    radius, diffusion = problem.width / 2, family.diffusion
-    x, values = sum(problem.box) / 2 + radius * z, basis.at(z) * weights.sqrt()
-    # g′ - b·g/2D is linear in the multipliers, so all classes share its terms.
-    slopes = [torch.ones_like(x), *(feature.slope(x) for feature in problem.drift.entrywise)]
-    terms = [basis.slopes_at(z) * weights.sqrt() / radius, *(slope * values for slope in slopes)]
-    factors = torch.nn.functional.pad(law.multipliers / (2 * diffusion), (1, 0), value=1)
-    products = torch.stack([first @ second.T for first in terms for second in terms])
-    form = diffusion * torch.tensordot(
-        (factors[:, :, None] * factors[:, None]).flatten(1), products, 1
-    )
+    def __init__(self, basis: Basis, box: tuple[float, float]) -> None:
+        (z, weights), radius = basis.rule(3 * basis.modes), (box[1] - box[0]) / 2
+        self.x, self.weights = sum(box) / 2 + radius * z, radius * weights
+        self.values, self.slopes = basis.at(z) / radius**0.5, basis.slopes_at(z) / radius**1.5
+        self._decay = basis.decay / radius**2
 
-    root = (family.log_density(law, x) / 2).exp() * (radius * weights).sqrt()
-    # Mass is conserved, so g is orthogonal to √p itself.
-    others = torch.linalg.qr((root @ values.T)[:, :, None], mode="complete").Q[:, :, 1:]
-    rates, modes = torch.linalg.eigh(others.mT @ form @ others)
-    overlaps = values @ (root[:, :, None] * (family.features(x) - law.moments[:, None]))
-    rates = rates.clamp(min=0)[:, :, None]
-    gains = (rates / diffusion).sqrt() * (modes.mT @ (others.mT @ overlaps))
-    span = _slow_span(rates, gains, kept)
-    return span.mT @ (rates * span), span.mT @ gains
+    def log_density(self, drift: Tensor, diffusion: Tensor) -> Tensor:
+        """The coefficients of log p = ∫b/D - log D, but for the constant, from nodal b and D."""
+        integral = (drift / diffusion * self.weights) @ self.slopes[1:].T / self._decay[1:]
+        return integral - (diffusion.log() * self.weights) @ self.values[1:].T
+
+    def laws(
+        self,
+        log_p: Tensor,
+        slope: Tensor,
+        diffusion: Tensor | float,
+        features: Tensor,
+        changes: Tensor,
+        kept: int,
+    ) -> Laws:
+        """The linearised laws, from log p, its ``slope`` and D, of shape (cells, nodes).
+
+        ``features`` are the φₖ, and ``changes`` the δ log p of each force, as columns. The ``kept``
+        slowest modes are whole, and as many for each feature stand for all the faster ones.
+        """
+        checks.require_memory(
+            32 * len(log_p) * self.values.numel(), f"A state of {len(log_p)} cells", "Use fewer."
+        )
+        root = (log_p / 2).exp() * self.weights
+        # Mass is conserved, so g is orthogonal to √p itself.
+        others = torch.linalg.qr((root @ self.values.T)[:, :, None], mode="complete").Q[:, :, 1:]
+        fluxes = self.slopes - slope[:, None] / 2 * self.values
+        fluxes = others.mT @ fluxes.mul_((diffusion * self.weights).sqrt()[..., None, :])
+        rates, modes = torch.linalg.eigh(fluxes @ fluxes.mT)
+        rates = rates.clamp(min=0)[:, :, None]
+        overlaps = rates.sqrt() * (others @ modes).mT @ self.values * root[:, None]
+        masses = (log_p.exp() * self.weights)[:, None]
+        read, drive = (overlaps @ (each - masses @ each) for each in (features, changes))
+        span = _slow_span(rates, read, kept)
+        return Laws(-span.mT @ (rates * span), span.mT @ drive, read.mT @ span)
 
 
-def _slow_span(rates: Tensor, gains: Tensor, kept: int) -> Tensor:
-    """Orthonormal columns: the slowest modes, and the answers to forces of ever faster growth."""
+relaxation_on = lru_cache(maxsize=8)(Relaxation)
+
+
+def _slow_span(rates: Tensor, read: Tensor, kept: int) -> Tensor:
+    """Orthonormal columns: the slowest modes, and what the moments read at ever faster growth."""
     above = rates - rates[:, :1]
     shifts = above[:, kept] * torch.logspace(-1, 3, kept, dtype=rates.dtype)
-    answers = (gains[..., None] / (above + shifts[:, None])[:, :, None]).flatten(2)
+    answers = (read[..., None] / (above + shifts[:, None])[:, :, None]).flatten(2)
     slowest = torch.eye(rates.shape[1], kept, dtype=rates.dtype).expand(len(rates), -1, -1)
     return torch.linalg.qr(torch.cat([slowest, answers], dim=2)).Q
