@@ -64,6 +64,12 @@ def squeeze_of(classes: CellClasses, forces: Forces) -> float:
     return float((drifts.amax(dim=1) - drifts.amin(dim=1)).max()) / classes.problem.width
 
 
+def presses_on_wall(classes: CellClasses, forces: Forces) -> Tensor:
+    """A column that says in which classes the drift points out of the box at a wall."""
+    drift = classes.drift(forces, forces.moments.new_tensor(classes.problem.box))
+    return (drift[:, :1] < 0) | (drift[:, -1:] > 0)
+
+
 def modes_to_leave_walls(
     classes: CellClasses,
     values: Tensor,
@@ -93,19 +99,19 @@ def modes_to_leave_walls(
     return 0
 
 
-def without_ringing(basis: Basis, z: Tensor, weights: Tensor, singular: bool) -> Tensor:
+def without_ringing(basis: Basis, z: Tensor, weights: Tensor, fades: Tensor | bool) -> Tensor:
     """`Basis.project`, with the high modes of atoms far from the walls faded out.
 
     The cut-off series of an atom rings all the way to the walls, which then push on it. That
-    spoils a small variance. The filter leaves the low moments as they are. A ``singular``
-    wall would take the ringing for an atom of its own, so then all atoms inside are faded.
+    spoils a small variance. The filter leaves the low moments as they are. Where
+    ``fades``, a column, holds, all atoms off the walls are faded.
     """
     degrees = torch.cat([torch.arange(n, dtype=z.dtype) / (n - 1) for n in basis.counts])
     ends = z.new_tensor(basis.elements)
     local = (2 * z[..., None] - ends.sum(dim=1)) / (ends[:, 1] - ends[:, 0])
     # The filtered atom covers about 40 wavelengths of the highest mode.
     is_far = (local.abs().clamp(max=1).acos() * z.new_tensor(basis.counts) > 40).any(dim=-1)
-    is_far |= singular & (z.abs() < 1)
+    is_far |= (z.abs() < 1) & fades
     # 1 to rounding at degree 0, and 10⁻⁵ at the last.
     fading = torch.special.erfc(9 * (degrees - 0.68)) / 2
     return basis.project(z, weights * is_far) * fading + basis.project(z, weights * ~is_far)

@@ -10,16 +10,21 @@ walls. The local times make up the difference. `nodal` adds a user's drift, and 
 with z.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.fokker_planck.etdrk4 import exponential_step
 from graphon_mv.limit.fokker_planck.legendre import Basis
 from graphon_mv.limit.fokker_planck.nodal import NodalValues, Nodes, nodes_on_box
+from graphon_mv.limit.fokker_planck.splitting import Splitting, times
 from graphon_mv.limit.fokker_planck.transport import Transport
 
+#: (share of a step, state) ↦ the rate.
+Rate: TypeAlias = Callable[[float, Tensor], Tensor]
 #: Where a D that depends on z is read for its mean.
 _ACROSS = torch.linspace(-8 / 9, 8 / 9, 9, dtype=torch.float64, device="cpu")
 
@@ -30,7 +35,7 @@ class Point(NamedTuple):
     state: Tensor
     moments: Tensor
     partials: Tensor
-    #: D: a column, or one number for all classes. If D varies with z, it bounds D/`Basis.profile`.
+    #: D: a column, or one number for all classes. A D that varies with z is in ``values`` instead.
     diffusion: Tensor
     #: The rate of the state but for its decay, which is D·`Equation.decay`·state.
     rate: Tensor
@@ -46,11 +51,10 @@ class Equation:
         self.classes, self.transport = classes, Transport(classes, basis, accuracy)
         self.nodes = Nodes(classes, basis) if classes.problem.coefficients else None
         self._basis = basis
+        self._splitting: Splitting | None = None
         self.decay = torch.cat([basis.decay, basis.decay.new_zeros(2)])
         #: Errors are measured as in the distribution function, where fine ripples count for little.
         self.error_weights = 1 / (1 + self.decay)
-        if classes.problem.diffusion.depends_on_entry:  # An atom on a wall is all fine ripples.
-            self.error_weights.square_()
 
     def at(
         self, t: float, state: Tensor, diffusion: Tensor | None, frozen: Tensor | None = None
@@ -66,22 +70,42 @@ class Equation:
             moments = (inner @ self.transport.moments + masses @ self.transport.wall_moments).T
         partials = self.classes.partials(moments)
         rate = self.transported(inner, masses, partials, values)
-        if values is None or values.diffusion is None:
-            diffusion = (
-                diffusion_at(self.classes, t, moments[0]) if diffusion is None else diffusion
-            )
-            rate[:, -1:].add_(diffusion, alpha=2)
-        else:
-            diffusion = self.bound(values.diffusion) if diffusion is None else diffusion
-            rate = rate + diffusion * self.decay * state
+        if values is not None and values.diffusion is not None:
+            diffusion = rate.new_zeros(1, 1)
+        elif diffusion is None:
+            diffusion = diffusion_at(self.classes, t, moments[0])
+        rate[:, -1:].add_(diffusion, alpha=2)
         return Point(state, moments, partials, diffusion, rate, t, values)
 
-    def rebounded(self, point: Point) -> Point:
-        """The same point, with the ``diffusion`` that bounds its own D."""
-        assert point.values
-        assert point.values.diffusion is not None
-        bound = self.bound(point.values.diffusion)
-        return point._replace(diffusion=bound, rate=self.full_rate(point, bound))
+    def step(
+        self, now: Point, exact: Tensor, first: Tensor, rate: Rate, h: float
+    ) -> tuple[Tensor, Callable[[], Tensor], Tensor]:
+        """An `exponential_step`, where ``first`` and ``rate`` leave out the decay by ``exact``.
+
+        It gives the new state; a function for its gap from a step of third order, which takes the
+        rate there; and the rates of decay that were taken exactly.
+        """
+        if now.values is None or now.values.diffusion is None:
+            decay = exact * self.decay
+            new, fourth, weight = exponential_step(now.state, first, rate, -decay, h)
+            return new, lambda: fourth.sub_(rate(1, new)).mul_(weight), decay
+        assert self.nodes
+        diffusion, rests = now.values.diffusion, self.nodes.rests(now.values, now.partials)
+        if not (self._splitting and self._splitting.fits(diffusion)):
+            self._splitting = Splitting(self._basis, self.nodes, diffusion)
+        to, back, decay = self._splitting.coordinates(diffusion, rests)
+
+        def rest(share: float, u: Tensor) -> Tensor:
+            return torch.addcmul(times(rate(share, times(u, back)), to), decay, u)
+
+        start = times(now.state, to)
+        first = torch.addcmul(times(first, to), decay, start)
+        new, fourth, weight = exponential_step(start, first, rest, -decay, h)
+        return (
+            times(new, back),
+            lambda: times((fourth - rest(1, new)) * weight, back),
+            0 * self.decay,
+        )
 
     def split(self, rows: Tensor, values: NodalValues | None) -> tuple[Tensor, Tensor | None]:
         """`Nodes.split`, for any problem."""
@@ -107,15 +131,8 @@ class Equation:
             rows = torch.eye(len(self.decay), dtype=torch.float64)[:, None]
             parts = self.split(rows.expand(-1, self.classes.count, -1), point.values)
             matrices = self.transported(*parts, point.partials, point.values).transpose(0, 1)
-        if not self.classes.problem.diffusion.depends_on_entry:
-            matrices.diagonal(dim1=1, dim2=2).sub_(point.diffusion * self.decay)
+        matrices.diagonal(dim1=1, dim2=2).sub_(point.diffusion * self.decay)
         return matrices
-
-    def bound(self, diffusion: Tensor) -> Tensor:
-        """The least multiple of the basis's profile that is above D at the nodes, in each class."""
-        ratios = diffusion.detach()[:, : len(self._basis.gauss[0])] / self._basis.profile
-        bounds = ratios.amax(dim=1, keepdim=True)
-        return bounds[:1] if (bounds == bounds[0]).all() else bounds
 
     def full_rate(self, point: Point, exact: Tensor | float = 0.0) -> Tensor:
         """The rate of a state, less the decay by a diffusion that is taken as ``exact``."""

@@ -29,11 +29,12 @@ _WEIGHTS = torch.tensor(
 
 def exponential_step(
     u: Tensor, first: Tensor, rate: Callable[[float, Tensor], Tensor], linear: Tensor, h: float
-) -> tuple[Tensor, Tensor]:
-    """The state after a step h, and its gap from a step of third order.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The state after a step h, which autograd can follow; the last stage's rate; its weight.
 
-    ``rate(share, u)`` is evaluated at that share of the step, last of all at the new state.
-    ``first`` is its value at the start. ``linear`` is the diagonal of L, which is taken exactly.
+    With the rate at the new state in place of that one, the step would be of third order.
+    ``rate(share, u)`` is evaluated at that share of the step, and ``first`` is its value at the
+    start. ``linear`` is the diagonal of L, which is taken exactly.
     """
     z = np.multiply.outer([h / 2, h], linear.numpy())
     half_e, e = torch.from_numpy(np.exp(np.maximum(z, -200)))  # Subnormal numbers would be slow.
@@ -42,11 +43,10 @@ def exponential_step(
 
     stage = (u * half_e).addcmul_(first, a21)
     second = rate(0.5, stage)
-    third = rate(0.5, stage.addcmul_(second - first, a32))
+    third = rate(0.5, stage.addcmul(second - first, a32))
     new = (u * e).addcmul_(first, a41)
-    fourth = rate(1, torch.addcmul(new, third, a43, out=stage))
-    new.addcmul_(second.add_(third), b23).addcmul_(first + fourth, b4)
-    return new, fourth.sub_(rate(1, new)).mul_(b4)
+    fourth = rate(1, new.addcmul(third, a43))
+    return new.addcmul_(second + third, b23).addcmul_(first + fourth, b4), fourth, b4
 
 
 def _phi(z: Array) -> Array:

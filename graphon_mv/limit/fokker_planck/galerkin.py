@@ -11,6 +11,7 @@ from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.stepper import Budget, Stepper
 from graphon_mv.limit.fokker_planck.boundary_layers import (
     modes_to_leave_walls,
+    presses_on_wall,
     refuse_thin_layers,
     speed_of,
     squeeze_of,
@@ -81,7 +82,7 @@ class Galerkin(Stepper):
         diffusion = float(np.mean([float(each.min()) for each in diffusions]))
         refuse_thin_layers(classes, speed, diffusion, time, times[-1])
         fewest = modes_to_leave_walls(classes, values, weights, diffusion, delays, tolerance)
-        squeeze = squeeze_of(classes, classes.forces(time, moments))
+        squeeze = squeeze_of(classes, forces := classes.forces(early[0], moments))
         peclet = (squeeze + speed * (not self._is_additive)) / diffusion if diffusion else 0
         at_start = early[0], moments[0]
         self._modes = Modes(
@@ -91,12 +92,11 @@ class Galerkin(Stepper):
         self.step = min(first, accuracy**0.4 / 2 / self.rate) if self.rate else first
 
         self.values, self.weights = start or classes.atoms(2 * self.basis.modes, accuracy)
-        z, singular = (
-            2 * (self.values - problem.box[0]) / problem.width - 1,
-            self._modes.is_singular,
-        )
-        if self._modes.falls_short or singular:
-            density = without_ringing(self.basis, z, self.weights, singular)
+        z = 2 * (self.values - problem.box[0]) / problem.width - 1
+        # A wall with no noise would take the ringing for an atom, and push on that.
+        fades = self._modes.is_singular and presses_on_wall(classes, forces)
+        if self._modes.falls_short or self._modes.is_singular:
+            density = without_ringing(self.basis, z, self.weights, fades)
         else:
             density = self.basis.project(z, self.weights)
         density = density @ self.basis.to_legendre.T
@@ -203,14 +203,15 @@ class Galerkin(Stepper):
         is_kept = tail <= 30 * (self._modes.allowed_tail + ripples)
         change = 1
         if is_kept:
-            smoothing = step * float(self.diffusion.min())
+            values = self._now.values
+            nodal = None if values is None else values.diffusion
+            smoothing = step * float((self.diffusion if nodal is None else nodal.mean(dim=1)).min())
             self._now, change = self._next, self._modes.change_after(smoothing, *self._next_tails)
         now = self._now
-        if change or self._modes.misfits(now.values):
-            density = self._modes.move(change, self.density, (now.time, now.moments[0]))
+        self._modes.note_walls(now.values)
+        if change:
+            density = self._modes.move(change, self.density, now.time)
             self._load(density, now.state[:, -2:], now.time)
-        elif not self._is_additive:
-            self._now = self._equation.rebounded(now)
         if self.steps % 50 == 49:
             self._look_ahead()
         return is_kept

@@ -1,6 +1,5 @@
 """Densities on z ∈ [-1, 1] as piecewise polynomials, in a basis where diffusion is diagonal."""
 
-import copy
 import math
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -30,8 +29,6 @@ class Basis:
     def __init__(self, modes: int, cuts: tuple[float, ...]) -> None:
         self.modes, self.elements = modes, list(pairwise([-1.0, *cuts, 1.0]))
         self.counts = self.counts_for(modes)
-        #: The weight of `weighted`.
-        self.profile: Tensor | float = 1.0
         blocks = [_derivative(n) * 2 / (b - a) for (a, b), n in self._each()]
         #: From Legendre coefficients to those of the derivative within each element.
         self._derivative = torch.block_diag(*blocks).T
@@ -40,22 +37,8 @@ class Basis:
         ends = self._legendre_at_ends()
         constraints = torch.cat([low[:, :1].T, ends[1:-1:2] - ends[2::2]])
         rest = torch.linalg.qr(constraints.T, mode="complete").Q[:, len(constraints) :].T
-        self._diagonalise(rest, self._derivative)
-
-    def weighted(self, profile: Tensor) -> "Basis":
-        """The same space, in a basis with ∫w·ψⱼ′ψₖ′ = λₖδⱼₖ, for w given at the `gauss` nodes."""
-        (z, weights), twin = self.gauss, copy.copy(self)
-        vars(twin).pop("quadrature", None)
-        roots = self._derivative @ self.legendre_at(z).T * (weights * profile).sqrt()
-        twin.profile = profile
-        twin._diagonalise(self.to_legendre[1:], roots)
-        return twin
-
-    def _diagonalise(self, rest: Tensor, roots: Tensor) -> None:
-        """Turn the orthonormal rows ``rest`` until those of ``rest @ roots`` are orthogonal."""
-        low, ends = self._low_powers(), self._legendre_at_ends()
         # Singular values of the derivative lose half the digits that eigenvalues of its square do.
-        left, singular, _ = torch.linalg.svd(rest @ roots, full_matrices=False)
+        left, singular, _ = torch.linalg.svd(rest @ self._derivative, full_matrices=False)
         self.decay = torch.cat([singular.new_zeros(1), singular.flip(0) ** 2])
         #: To Legendre coefficients; its transpose leads back.
         self.to_legendre = torch.cat([low[:, :1].T / math.sqrt(2), (left.T @ rest).flip(0)])
@@ -117,11 +100,6 @@ class Basis:
             nodes.append((a + b) / 2 + (b - a) / 2 * z)
             weights.append((b - a) / 2 * w)
         return torch.cat(nodes), torch.cat(weights)
-
-    @cached_property
-    def gauss(self) -> tuple[Tensor, Tensor]:
-        """The `rule` on which a user's coefficients are read."""
-        return self.rule(0)
 
     @cached_property
     def quadrature(self) -> tuple[Tensor, Tensor]:

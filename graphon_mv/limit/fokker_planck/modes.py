@@ -21,8 +21,6 @@ _AMPLE = 160
 _MOST_CUTS = 12
 #: A shorter element, on [-1, 1], would cost more digits in the basis than it gains.
 _SHORTEST = 2e-4
-#: How far the shape of D may move from the basis's profile, as a ratio, before that is renewed.
-_MISFIT = 1.5
 
 
 class Modes:
@@ -69,8 +67,9 @@ class Modes:
         #: Whether D has vanished at a wall.
         self.is_singular = False
         if classes.problem.diffusion.depends_on_entry:
-            levels = self._diffusion(torch.tensor([-0.4, 0.3, -1, 1], dtype=torch.float64), at)
-            self._note_walls(levels)
+            x = nodes_on_box(classes, torch.tensor([-0.4, 0.3, -1, 1], dtype=torch.float64))
+            levels = classes.sigma_at(at[0], x, at[1]).square()
+            self.is_singular = bool(vanishes_at_walls(levels).any())
             if not self.is_singular:  # The layers are as thin as D is small at the walls.
                 peclet *= float((levels.mean(dim=1) / levels.amin(dim=1)).max().clamp(max=30))
         # Mode k of an atom falls like exp(-k²·spread). What the first basis misses never shows
@@ -86,7 +85,7 @@ class Modes:
         index = sum(size < modes for size in _SIZES[:-1])
         # Only the gap between runs tells the error there, so no rounding may narrow it.
         self._stretch = min(modes / _SIZES[index], 1 + level / 4) if self.is_singular else None
-        self._use(index, at)
+        self._use(index, at[0])
         #: Whether the start's atoms will still be too sharp for the basis when they are read.
         self.falls_short = self.basis.modes < wanted
 
@@ -113,18 +112,14 @@ class Modes:
         has_spare = lower_tail < self._limit / 3 and not self.is_singular
         return -1 if self._index and has_spare else 0
 
-    def misfits(self, values: NodalValues | None) -> bool:
-        """Whether D has changed its shape so much that the basis should be renewed."""
-        if values is None or values.diffusion is None:
-            return False
-        self._note_walls(values.diffusion)
-        ratios = _profile(values.diffusion[:, : len(self.basis.gauss[0])]) / self.basis.profile
-        return bool(ratios.max() > _MISFIT * ratios.min())
+    def note_walls(self, values: NodalValues | None) -> None:
+        """Notice if D has come to vanish at a wall."""
+        self.is_singular |= values is not None and values.holds is not None
 
-    def move(self, change: int, density: Tensor, at: tuple[float, Tensor]) -> Tensor:
-        """Change the size by up to one, ``at`` a time and Γ. Give ``density`` in the new basis."""
+    def move(self, change: int, density: Tensor, time: float) -> Tensor:
+        """Go up or down by one size, and give ``density`` in the new basis."""
         old = self.basis
-        self._use(self._index + change, at)
+        self._use(self._index + change, time)
         shared = np.minimum(old.counts, self.basis.counts).tolist()
         before, after = (
             b.to_legendre[:, b.columns([0] * len(shared), shared)] for b in (old, self.basis)
@@ -133,15 +128,9 @@ class Modes:
         moved[:, 0] = density[:, 0]  # No rounding in the total mass.
         return moved
 
-    def _diffusion(self, z: Tensor, at: tuple[float, Tensor]) -> Tensor:
-        return self._classes.sigma_at(at[0], nodes_on_box(self._classes, z), at[1]).square()
-
-    def _note_walls(self, diffusion: Tensor) -> None:
-        self.is_singular |= bool(vanishes_at_walls(diffusion).any())
-
-    def _use(self, index: int, at: tuple[float, Tensor]) -> None:
+    def _use(self, index: int, time: float) -> None:
         if index == len(_SIZES):
-            raise too_little_noise(f"{self.most} modes are too few at t = {at[0]:.3g}")
+            raise too_little_noise(f"{self.most} modes are too few at t = {time:.3g}")
         # A finer run has a few more modes at each size, so that no two runs share a basis.
         sizes = _SIZES[index], _SIZES[max(index - 1, 0)]
         modes, lower = (size + self._level * max(2, size // 10) for size in sizes)
@@ -155,10 +144,7 @@ class Modes:
                 "Lower it, or loosen tolerance.",
             )
         self._index, self.most = index, max(self.most, modes)
-        basis = basis_of(modes, self._cuts)
-        if self._classes.problem.diffusion.depends_on_entry:
-            basis = basis.weighted(_profile(self._diffusion(basis.gauss[0], at)))
-        self.basis = basis
+        self.basis = basis = basis_of(modes, self._cuts)
         columns = [
             column
             for counts in (basis.counts, basis.counts_for(lower))
@@ -166,12 +152,6 @@ class Modes:
         ]
         #: From a row of a state to its tail, and then to that of the next smaller size.
         self.to_tails = torch.nn.functional.pad(basis.to_legendre[:, columns], (0, 0, 0, 2))
-
-
-def _profile(diffusion: Tensor) -> Tensor:
-    """The mean shape of D over the classes, with mean 1 and a floor that lets it divide."""
-    shapes = diffusion.detach() / diffusion.detach().mean(dim=1, keepdim=True)
-    return shapes.nan_to_num(1).mean(dim=0) + 1e-9
 
 
 def element_cuts(classes: CellClasses) -> tuple[float, ...]:

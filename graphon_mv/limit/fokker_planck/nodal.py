@@ -16,6 +16,8 @@ from graphon_mv.limit.fokker_planck.legendre import Basis
 
 #: D vanishes at a wall if it is below this share of its largest value: the square of rounding.
 _VANISHES = 1e-14
+#: A drift that is slower than this leaves an atom where it is.
+_ROUNDING = 1e-12
 
 
 class NodalValues(NamedTuple):
@@ -32,7 +34,7 @@ class Nodes:
 
     def __init__(self, classes: CellClasses, basis: Basis) -> None:
         self._classes, self._radius = classes, classes.problem.width / 2
-        z, weights = basis.gauss
+        z, weights = basis.rule(0)
         ends, jumps = basis.slope_jumps()
         self.x = nodes_on_box(classes, torch.cat([z, ends]))
         #: From a row of a state to the density at the nodes.
@@ -44,14 +46,14 @@ class Nodes:
 
         walls = ends[-2:]
         #: The rows of an atom on each wall; their rates for a drift of 1; and for a wall's push.
-        self._atoms = _padded(basis.at_walls).T
+        self.atoms = _padded(basis.at_walls).T
         self._pushes = _padded(basis.slopes_at(walls)).T
         self._moves = self._pushes.clone()
         self._moves[:, -2], self._moves[:, -1] = 1, 2 * walls
         # A smooth density has no tail, so the last coefficients tell the atoms' masses.
         total = sum(basis.counts)
         tail = basis.to_legendre[:, [basis.counts[0] - 1, total - 1 - (len(basis.counts) == 1)]]
-        self._to_atoms = _padded(tail @ torch.linalg.inv(basis.at_walls.T @ tail))
+        self.to_atoms = _padded(tail @ torch.linalg.inv(basis.at_walls.T @ tail))
 
     def values(self, t: float, gamma: Tensor) -> NodalValues:
         """The coefficients at one time."""
@@ -71,8 +73,8 @@ class Nodes:
         """Rows of shape (..., classes, modes + 2) without their atoms, and the atoms' masses."""
         if values.holds is None:
             return rows, None
-        masses = (rows @ self._to_atoms) * values.holds
-        return rows - masses @ self._atoms, masses
+        masses = (rows @ self.to_atoms) * values.holds
+        return rows - masses @ self.atoms, masses
 
     def rate(
         self, inner: Tensor, masses: Tensor | None, values: NodalValues, partials: Tensor
@@ -95,6 +97,13 @@ class Nodes:
         if masses is None:
             return rates
         return rates + masses * self._at_walls(values, partials)[1].abs()
+
+    def rests(self, values: NodalValues, partials: Tensor) -> Tensor:
+        """At each wall, whether an atom would stay there, in shape (classes, 2)."""
+        drift, push = self._at_walls(values, partials)
+        return ((drift + push).abs() < _ROUNDING) & (
+            False if values.holds is None else values.holds
+        )
 
     def _at_walls(self, values: NodalValues, partials: Tensor) -> tuple[Tensor, Tensor]:
         """The whole drift at the two walls, and the push that cancels its outward part."""

@@ -13,7 +13,6 @@ from torch import Tensor
 from graphon_mv.limit.deterministic.rosenbrock import GAMMA, Jacobian, rosenbrock_step
 from graphon_mv.limit.deterministic.stepper import Stepper
 from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_at
-from graphon_mv.limit.fokker_planck.etdrk4 import exponential_step
 from graphon_mv.limit.schedule import Schedule
 
 #: The later nodes of Simpson's rule and those of Gauss's with two, and the difference of the rules.
@@ -36,8 +35,8 @@ def explicit_step(
         return equation.full_rate(last, exact) if varying else last.rate
 
     first = equation.full_rate(now, exact) if varying else now.rate
-    decay = exact * equation.decay
-    _, gap = exponential_step(now.state, first, rate, -decay, h)
+    _, gap_at_end, decay = equation.step(now, exact, first, rate, h)
+    gap = gap_at_end()
     # The gap compares two states at one time, so it is blind to an error in an integral over t.
     if any(function.reads_time for function in classes.problem.coefficients):
         rates = [
