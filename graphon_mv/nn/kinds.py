@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.box import finite_box, require_inside
@@ -32,10 +31,10 @@ class Parameter:
         """The product of the wide sizes, which multiplies ∂R/∂P."""
         return self.start.shape[: self.wide_axes].numel()
 
-    def starting_at(self, start: Tensor) -> Self:
-        """The same parameter with another start."""
+    def replace(self, **changes: Any) -> Self:
+        """The same parameter but for some attributes, which are not checked."""
         twin = copy.copy(self)
-        twin.start = start
+        vars(twin).update(changes)
         return twin
 
     def settings(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A wide network: its start as a function of the neurons' labels, and its loss."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
@@ -123,6 +123,21 @@ class Network:
             raise ValueError(f"loss must return one number as a torch tensor, got {found[:60]}.")
         return result.reshape(())
 
+    def gradients(
+        self, p: Mapping[str, Tensor], names: Iterable[str], data: Sequence[Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """∂R/∂P, for those of ``names`` that the loss reads."""
+        with torch.enable_grad():
+            leaves = {name: p[name].detach().requires_grad_() for name in names}
+            loss = self.value({**p, **leaves}, data)
+        if not loss.requires_grad:
+            raise ValueError(
+                "loss does not depend on any trained parameter, as far as autograd sees. Compute "
+                "it from p with torch functions, without .detach(), .item() or NumPy."
+            )
+        found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+        return {name: g for name, g in zip(leaves, found, strict=True) if g is not None}
+
     def _read(self, labels: Sequence[Tensor]) -> dict[str, Parameter | Tensor]:
         shapes = ", ".join(str(tuple(u.shape)) for u in labels)
         try:
@@ -170,7 +185,7 @@ class Start:
         return type(self)(
             self.network,
             [clone(u, (layer,), clones) for layer, u in enumerate(self.labels)],
-            {name: p.starting_at(repeated(name, p.start)) for name, p in self.trained.items()},
+            {name: p.replace(start=repeated(name, p.start)) for name, p in self.trained.items()},
             {name: repeated(name, tensor) for name, tensor in self.frozen.items()},
         )
 

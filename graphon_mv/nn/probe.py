@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from graphon_mv.errors import RefusalError
 from graphon_mv.nn.kinds import Edges
 from graphon_mv.nn.network import Network, Start, clone
 
 #: Changes below this share of the loss or its gradient are rounding: it may compute in float32.
 _ROUNDING = 1e-5
+#: The probe's noise, as a share of the box's width, and the rows of the data that it reads.
+_NOISE, _ROWS = 0.1, 32
 
 
 def refuse_sums(network: Network) -> None:
@@ -32,13 +35,66 @@ def refuse_sums(network: Network) -> None:
                 )
 
 
+def refuse_hidden_entrywise_terms(network: Network) -> None:
+    """Refuse a loss that sees more of a kernel than its mean Γ.
+
+    Noise is added to the kernels of a cloned network, with mean 0 along each row and column of each
+    block. Products with vectors do not feel it at all, and products of kernels ever less as the
+    clones grow in number. A function of single entries, such as their square, feels it for ever.
+    """
+    start = network.start([2] * len(network.label_dims), "random", 0)
+    values = {name: value for name, value in _generic(start).items() if name in start.trained}
+    data = [part[:: -(-len(part) // _ROWS)] for part in network.data]
+
+    def responses(clones: int) -> dict[str, tuple[float, float]]:
+        """The RMS change of each kernel's drift, and its part along the noise."""
+        generator, times = torch.Generator().manual_seed(clones), [clones] * len(start.labels)
+        cloned = start.cloned(times)
+        p = cloned.tensors({n: clone(value, network.axes[n], times) for n, value in values.items()})
+        noises = {}
+        for name, kernel in cloned.edges.items():
+            shape = 2, clones, 2, clones, *kernel.start.shape[2:]
+            noise = 2 * torch.rand(shape, generator=generator, dtype=torch.float64) - 1
+            noise -= noise.mean(1, keepdim=True)
+            noises[name] = (noise - noise.mean(3, keepdim=True)).view_as(kernel.start)
+        noisy = {
+            n: (p[n] + noises[n] * (k.box[1] - k.box[0]) * _NOISE) for n, k in cloned.edges.items()
+        }
+        before, after = (network.gradients(q, cloned.trained, data) for q in (p, p | noisy))
+        found = {}
+        for name in noises.keys() & before.keys():
+            change, scale = after[name] - before[name], cloned.trained[name].scale
+            size = float(change.square().mean().sqrt())
+            if not size <= _ROUNDING * float(before[name].square().mean().sqrt()) + 1e-13 / scale:
+                found[name] = scale * size, scale * float((change * noises[name]).mean())
+        return found
+
+    if not responses(4):
+        return
+    few, some, many = map(responses, (8, 64, 128))
+    for name in sorted(few.keys() & some.keys() & many.keys()):
+        # Through products of kernels the change falls like 1/√clones, and its part along the noise
+        # like 1/clones. The latter also shows a small term beside them, up to its standard error.
+        lasting = abs(2 * many[name][1] - some[name][1])
+        chance = 6 * some[name][0] / 128 + abs(many[name][1] - some[name][1]) / 4
+        if not (many[name][0] < few[name][0] / 2 and lasting < chance):
+            raise RefusalError(
+                f"loss acts on single entries of {name!r}, as weight decay or tanh({name}) do, so "
+                "it sees more than their mean, and this limit would be wrong.",
+                "Declare the term, as in Edges(..., decay=0.1) or Edges(..., features={'size': "
+                "torch.abs}), and let the loss read p['size'].",
+            )
+
+
 def _generic(start: Start) -> dict[str, Tensor]:
     """Parameters near the start, but in general position: a start at 0 would hide every fault."""
     generator, values = torch.Generator().manual_seed(0), {}
     for name, each in start.trained.items():
         noise = torch.rand(each.start.shape, generator=generator, dtype=torch.float64)
         if isinstance(each, Edges):
-            values[name] = each.start.lerp(each.box[0] + noise * (each.box[1] - each.box[0]), 0.5)
+            # At least a quarter of the box is left on either side.
+            (lo, hi), noise = each.box, 0.4 + 0.2 * noise
+            values[name] = each.start.lerp(lo + noise * (hi - lo), 0.625)
         else:
             values[name] = each.start * (0.9 + 0.2 * noise) + 0.3 * noise * (each.start == 0)
     return start.tensors(values)

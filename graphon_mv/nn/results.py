@@ -37,7 +37,11 @@ class Observers:
         self, p: Mapping[str, Tensor], data: Sequence[Tensor] | None = None
     ) -> dict[str, Array]:
         """Their values, in float64. ``data`` is the network's, on the device of ``p``."""
-        values = {name: function(p) for name, function in self._functions.items()}
+        # Each gets copies, since it may write in place.
+        values = {
+            name: function({key: tensor.clone() for key, tensor in p.items()})
+            for name, function in self._functions.items()
+        }
         values = {"loss": self._network.value(p, data)} | values
         return {name: checks.real_array(f"{name}'s value", v) for name, v in values.items()}
 

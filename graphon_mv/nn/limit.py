@@ -1,0 +1,243 @@
+"""The limit of noisy SGD on a network, as its widths grow and the step shrinks."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from graphon_mv import checks
+from graphon_mv.checks import Array, Seed
+from graphon_mv.errors import EngineLimitError, UnstableStateError, warn_of_accuracy
+from graphon_mv.limit.solution import Solution
+from graphon_mv.nn import engines
+from graphon_mv.nn.network import Network, Start, require_network
+from graphon_mv.nn.probe import refuse_hidden_entrywise_terms, refuse_sums
+from graphon_mv.nn.results import Observers, network_dataset
+from graphon_mv.nn.survey import TWIN_WIDTH, Survey, Twins, observed, rms
+from graphon_mv.results.provenance import provenance
+from graphon_mv.stepping.clock import as_times
+from graphon_mv.tensors import plain_torch
+
+_FINEST_TOLERANCE = 1e-10
+#: Without a tolerance, the first of these is taken whose work is within a budget. Beside each is
+#: its usual work over that of the survey's rough run, on the networks of the tests.
+_DEFAULTS, _DEFAULT_WORK, _LAST_DEFAULT = ((1e-6, 12), (1e-4, 4)), 4.0, 1e-3
+#: A limit is on a saddle if twins get this far apart and move the loss by this share of its whole
+#: change. Both were chosen on the seeds 0 to 69 of ``tests/stress/networks.py``.
+_APART, _SHARE = 0.1, 0.25
+_NO_WALLS = "No entry comes near a wall, so the noise averages out: this is the noise-free flow."
+
+
+@plain_torch()
+@torch.inference_mode(False)
+def limit(
+    network: Network,
+    times: Any,
+    *,
+    widths: int | Sequence[int],
+    labels: str = "sobol",
+    tolerance: float | None = None,
+    step: float | None = None,
+    observe: Mapping[str, Any] | None = None,
+    noise: bool = True,
+    engine: str = "auto",
+    label_error: bool = True,
+    on_saddle: str = "raise",
+    rng: Seed = None,
+) -> xr.Dataset:
+    """Solve the network in which each of a few neurons is cloned infinitely often.
+
+    Each entry of a kernel follows dX = -rate·(DR + decay·X) dt + σ dB + dL⁻ - dL⁺, where the loss
+    R sees Γ = E[X | labels]. Every other parameter follows dP = -rate·(DR + decay·P) dt.
+
+    Parameters
+    ----------
+    network : Network
+    times : float or sequence of float
+        When to save. Iteration k of `train` is at the time k·step.
+    widths : int or sequence of int
+        The number of labels in each layer. Some tens are usual.
+    labels : {"sobol", "random", "grid"}
+        With the same ``widths`` and ``rng``, `train` has the same labels.
+    tolerance : float, optional
+        For the RMS error of each parameter and for the loss, given these labels. It is relative
+        for values larger than 1, and to half the box for a narrower box. By default it is the
+        finest of 10⁻⁶, 10⁻⁴ and 10⁻³ that takes a few seconds.
+    step : float, optional
+        Predict SGD with this step τ: each wall moves out by 0.5826·σ√τ, which removes the leading
+        bias of clipping.
+    observe : dict, optional
+        Names for functions of the parameters ``p``, each of which gives a number or an array.
+    noise : bool
+        False gives the noise-free flow, with every σ set to 0.
+    engine : {"auto", "deterministic", "particles"}
+        The second is Fokker-Planck, or the flow if there is no noise. By default the sooner.
+    label_error : bool
+        Whether to estimate the error from the labels, by rough runs with twice as many.
+    on_saddle : {"raise", "warn"}
+        What to do if the limit follows an unstable path, which real networks leave.
+    rng : int or numpy.random.Generator, optional
+
+    Returns
+    -------
+    xarray.Dataset
+        ``loss``, the observed values and the parameters over ``time``, with Γ for each kernel.
+        ``loss_error`` is the solver's error, and ``loss_label_error`` the distance from infinitely
+        many labels. Each observed value has the like, as an RMS. ``twin_distance`` and
+        ``twin_loss_gap`` are the test for a saddle. The attribute ``noise_effect``
+        is the loss's largest distance from the noise-free flow, and ``note`` says if there is none.
+
+    Raises
+    ------
+    ValueError
+        If the loss sums over a wide axis or acts on single entries of a kernel, or on a saddle.
+    """
+    network, times, seed = require_network(network), as_times(times), checks.seed_from(rng)
+    widths, observers = network.read_widths(widths), Observers(network, observe)
+    checks.choice("engine", engine, engines.ENGINES)
+    checks.choice("on_saddle", on_saddle, ("raise", "warn"))
+    tolerance = None if tolerance is None else _tolerance(tolerance)
+    step = None if step is None else checks.positive("step", step)
+    _refuse_clashes(network, observe or {})
+    _require_memory(network, widths, len(times))
+    start = network.start(widths, labels, seed)
+    refuse_sums(network)
+    refuse_hidden_entrywise_terms(network)
+    first = observers(start.tensors())["loss"]  # A faulty observer fails before the long work.
+
+    solver = engines.Solver(times, bool(noise), step or 0)
+    survey = Survey(solver, start)
+    twins = survey.twins()
+    is_stable = _is_stable(twins, np.append(survey.base.values["loss"], first), times, on_saddle)
+    solution = _solve(solver, survey, start, tolerance, engine, seed)
+    values = observed(observers, solution)
+    errors = {
+        f"{k}_error": e for k, e in _errors(solver, start, solution, observers, values).items()
+    }
+    if label_error:
+        found = survey.label_errors(observers, labels, seed)
+        errors |= {f"{name}_label_error": error for name, error in found.items()}
+    if twins is not None:
+        errors |= {"twin_distance": twins.distance, "twin_loss_gap": twins.gap}
+
+    states = engines.tensors_of(solution)
+    for name in network.axes.keys() - start.frozen.keys():
+        values[name] = torch.stack([p[name] for p in states]).numpy()
+    has_noise = noise and any(kernel.sigma for kernel in start.edges.values())
+    is_flow = solution.mean_field.problem.diffusion.is_zero
+    effect = 0 if is_flow else np.abs(values["loss"] - survey.loss_without_noise()).max()
+    attrs = provenance(
+        "nn.limit",
+        seed=seed,
+        network=repr(network),
+        widths=widths,
+        labels=labels,
+        step=step,
+        noise=noise,
+        solver=solution.attrs["engine"],
+        steps=solution.attrs["steps"],
+        particles=solution.attrs.get("particles"),
+        tolerance=2 * solution.request.tolerance,
+        estimated_error=float(solution.errors["gamma"].max()),
+        stable=is_stable,
+        noise_effect=float(effect),
+        note=_NO_WALLS if has_noise and is_flow else None,
+    )
+    order = [*(name for name in values if name not in network.axes), *network.axes]
+    ordered = {name: values[name] for name in order if name in values}
+    return network_dataset(start, ordered | errors, {"time": times}, attrs)
+
+
+def _solve(
+    solver: engines.Solver,
+    survey: Survey,
+    start: Start,
+    tolerance: float | None,
+    engine: str,
+    seed: int,
+) -> Solution:
+    if tolerance is None and engine != "particles" and not survey.is_quiet:
+        for goal, effort in _DEFAULTS:
+            if effort * survey.base.attrs["work"] < _DEFAULT_WORK:
+                with suppress(EngineLimitError):
+                    return solver(engines.deterministic, start, goal, 2 * _DEFAULT_WORK)
+    return solver(partial(engines.by_engine, engine, seed), start, tolerance or _LAST_DEFAULT)
+
+
+def _errors(
+    solver: engines.Solver,
+    start: Start,
+    solution: Solution,
+    observers: Observers,
+    values: dict[str, Array],
+) -> dict[str, Array]:
+    """The solver's error in the loss, and in other values by their gap from a rougher run."""
+    assert solution.errors
+    errors = {"loss": solution.errors["loss"]}
+    if len(values) > 1:
+        by_particles = partial(engines.by_engine, "particles", solution.attrs.get("seed", 0) + 1)
+        rough = solution.attrs.get("coarse") or solver(
+            by_particles, start, 6 * solution.request.tolerance
+        )
+        moved = solution.size((solution.fields["gamma"] - rough.fields["gamma"]) ** 2).max()
+        for name, other in observed(observers, rough).items():
+            # At one time a gap can be small by luck, so the parameters' error sets a floor.
+            gap = rms(values[name] - other)
+            floor = solution.errors["gamma"] * gap.max() / (moved or 1)
+            errors.setdefault(name, np.maximum(gap, floor))
+    return errors
+
+
+def _is_stable(twins: Twins | None, losses: Array, times: Array, on_saddle: str) -> bool:
+    """Whether twins stay together, or at least leave the loss as it is. If not, say so."""
+    change = np.ptp(losses)
+    if (
+        twins is None
+        or not (left := (twins.distance > _APART) & (twins.gap > _SHARE * change)).any()
+    ):
+        return True
+    fault = (
+        f"The limit stays near a saddle that real networks leave: by t = {times[left][0]:g}, "
+        f"neurons of one label that differ as they do at width {TWIN_WIDTH} have moved apart, and "
+        f"changed the loss by up to {twins.gap.max():.2g}. In the limit it changes by {change:.2g}."
+    )
+    remedy = (
+        "Start the kernels from means that vary with the labels, as mlp does, ask for earlier "
+        "times, or pass on_saddle='warn' to get a limit that is no prediction."
+    )
+    if on_saddle == "raise":
+        raise UnstableStateError(fault, remedy)
+    warn_of_accuracy(fault)
+    return False
+
+
+def _tolerance(tolerance: Any) -> float:
+    if (checked := checks.positive("tolerance", tolerance)) < _FINEST_TOLERANCE:
+        raise ValueError(
+            f"tolerance={tolerance} is finer than rounding allows. "
+            f"Use at least {_FINEST_TOLERANCE:g}."
+        )
+    return checked
+
+
+def _refuse_clashes(network: Network, observe: Mapping[str, Any]) -> None:
+    own = [f"{name}{kind}_error" for name in ("loss", *observe) for kind in ("", "_label")]
+    if clash := {*own, "twin_distance", "twin_loss_gap"} & {*network.axes, *observe}:
+        raise ValueError(f"The result needs the name {clash.pop()!r} for itself. Rename yours.")
+
+
+def _require_memory(network: Network, widths: tuple[int, ...], saves: int) -> None:
+    """The survey's runs, at twice the widths, need the most. The engines check again as they go."""
+    entries, own = (sum(network.sizes([k * n for n in widths]).values()) for k in (2, 1))
+    rows = len(network.data[0]) if network.data else 1
+    # As measured: the engine's arrays, the saved moments, and autograd's activations.
+    size = 8 * (500 * entries + saves * (4 * entries + 8 * own) + 12 * rows * sum(widths))
+    checks.require_memory(
+        size,
+        f"widths={widths} with {saves:,} times",
+        "Lower them: a few tens of labels stand for a layer of any width.",
+    )

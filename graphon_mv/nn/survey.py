@@ -1,0 +1,136 @@
+"""Rough runs beside the limit, which tell how far it is from a prediction for real networks."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphon_mv.checks import Array
+from graphon_mv.errors import EngineLimitError
+from graphon_mv.limit.solution import Solution
+from graphon_mv.nn.engines import Solver, deterministic_once, tensors_of
+from graphon_mv.nn.mean_field import NetworkField
+from graphon_mv.nn.network import Axes, Start
+from graphon_mv.nn.results import Observers
+
+#: The tolerance of these runs. Their errors mostly cancel, since each is compared with another.
+_ROUGH = 4e-4
+#: Seconds of work for Fokker-Planck, on 2,000 entries, before the noise-free flow stands in.
+_MOST_WORK = 2.0
+#: Twins differ as much as the neurons of a real network of this width do.
+TWIN_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class Twins:
+    """What becomes of small differences between neurons of one label, at each saved time."""
+
+    #: The RMS distance of their parameters from their mean, in `NetworkField.units`.
+    distance: Array
+    #: How far they move the loss.
+    gap: Array
+
+
+class Survey:
+    """A rough run of the limit, and the others that are compared with it."""
+
+    def __init__(self, solver: Solver, start: Start) -> None:
+        self._solver, self._start = solver, start
+        #: Whether the runs leave out the noise, which is too small for Fokker-Planck to be quick.
+        self.is_quiet = False
+        entries = sum(each.start.numel() for each in start.trained.values())
+        seconds = _MOST_WORK * max(1, entries / 2000) + 0.01 * len(solver.times)
+        self.base = self._run(start, most_work=seconds)
+
+    def loss_without_noise(self) -> Array:
+        """The loss along the noise-free flow."""
+        flow = self.base if self.is_quiet else self._run(self._start, quiet=True)
+        return flow.values["loss"]
+
+    def label_errors(self, observers: Observers, labels: str, seed: int) -> dict[str, Array]:
+        """How far the observed values may be from those of infinitely many labels.
+
+        Scrambling the labels anew would show their noise but not their bias, so each further run
+        has twice as many too. Values whose shape follows the widths cannot be compared.
+        """
+        network, widths = self._start.network, self._start.widths
+        if labels == "grid":
+            pairs = zip(widths, network.label_dims, strict=True)
+            finer = [network.start([_finer_grid(*pair) for pair in pairs], labels, seed)]
+        else:
+            finer = [network.start([2 * n for n in widths], labels, seed + k) for k in (1, 2)]
+        runs = [self._run(start) for start in finer]
+        base, *others = (observed(observers, run) for run in (self.base, *runs))
+        return {
+            name: 2 * np.max([rms(other[name] - values) for other in others], axis=0)
+            for name, values in base.items()
+            if others[0][name].shape == values.shape
+        }
+
+    def twins(self) -> Twins | None:
+        """Split each neuron in two, and let the loss see their kernels differ oppositely.
+
+        In a real network of width N, the independent parts of the entries, of size s, add s/√N to
+        each neuron's input. Without such parts, neurons of one label stay equal, and this is None.
+        """
+        start, horizon = self._start, self._solver.times[-1]
+        axes, pairs = start.network.axes, [2] * len(start.labels)
+        split, generator, offsets = start.cloned(pairs), torch.Generator().manual_seed(0), {}
+        for name, kernel in split.edges.items():
+            variance = kernel.spread**2 / 3 + self._solver.noise * kernel.sigma**2 * horizon / 2
+            size = math.sqrt(min(variance, np.ptp(kernel.box) ** 2 / 12))
+            noise = torch.randn(kernel.start.shape, generator=generator, dtype=torch.float64)
+            share = min(max(kernel.start.shape[:2]) / TWIN_WIDTH, 1)
+            offsets[name] = _between_twins(noise, axes[name]) * size * math.sqrt(share)
+            for key, feature in kernel.features.items():
+                offsets[key] = offsets[name] * feature.slope(kernel.start)
+        if not any(offset.any() for offset in offsets.values()):
+            return None
+        run = self._run(split, offsets=offsets)
+        units = cast(NetworkField, run.mean_field).units
+
+        def distance(p: dict[str, Tensor]) -> float:
+            moved = {name: (p[name] - offsets.get(name, 0)) / unit for name, unit in units.items()}
+            return max(float(_between_twins(x, axes[n]).square().mean()) for n, x in moved.items())
+
+        distances = np.sqrt([distance(p) for p in tensors_of(run)])
+        return Twins(distances, np.abs(run.values["loss"] - self.base.values["loss"]))
+
+    def _run(self, start: Start, quiet: bool = False, **options: Any) -> Solution:
+        try:
+            return self._solver(
+                deterministic_once, start, _ROUGH, quiet=quiet or self.is_quiet, **options
+            )
+        except EngineLimitError:
+            if quiet or self.is_quiet:
+                raise
+        self.is_quiet, self.base = True, self._run(self._start, quiet=True)
+        return self.base if start is self._start else self._run(start, **options)
+
+
+def observed(observers: Observers, solution: Solution) -> dict[str, Array]:
+    """The loss and the observers' values, with the saved times on their first axis."""
+    rows = [observers(p) for p in tensors_of(solution)]
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def rms(values: Array) -> Array:
+    """The root mean square at each time."""
+    return np.sqrt(np.square(values).reshape(len(values), -1).mean(axis=1))
+
+
+def _finer_grid(width: int, dim: int) -> int:
+    """The width of a grid with at least twice as many points."""
+    return math.ceil((2 * width) ** (1 / dim) - 1e-9) ** dim
+
+
+def _between_twins(tensor: Tensor, axes: Axes) -> Tensor:
+    """``tensor`` less its mean over the twins of each label."""
+    mean = tensor
+    for axis, layer in enumerate(axes):
+        if layer is not None:
+            mean = mean.unflatten(axis, (-1, 2)).mean(axis + 1).repeat_interleave(2, axis)
+    return tensor - mean
