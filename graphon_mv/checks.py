@@ -45,7 +45,7 @@ def real_array(name: str, value: Any, *, decimal: bool = False) -> Array:
     if is_instance(value, "torch", "Tensor"):
         value = value.detach().cpu().to_dense()
         value = (value.float() if value.element_size() < 4 else value).numpy()
-    elif isinstance(value, list | tuple) and any(is_instance(v, "torch", "Tensor") for v in value):
+    elif isinstance(value, list | tuple) and _holds_tensor(value):
         value = [real_array(name, item, decimal=decimal) for item in value]
     elif hasattr(value, "toarray"):
         value = value.toarray()
@@ -62,6 +62,13 @@ def real_array(name: str, value: Any, *, decimal: bool = False) -> Array:
         short = np.char.mod("%.6g", converted).astype(np.float64)
         return np.where(np.isclose(short, converted, rtol=ROUNDING / 2, atol=0), short, converted)
     return converted
+
+
+def _holds_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
+    kinds = {type(item): item for item in items}  # Long lists of numbers have one or two.
+    if kinds.keys() & {list, tuple}:
+        return any(_holds_tensor(item if type(item) in (list, tuple) else [item]) for item in items)
+    return any(is_instance(item, "torch", "Tensor") for item in kinds.values())
 
 
 def number(name: str, value: Any) -> float:

@@ -6,14 +6,17 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from graphon_mv import parameters
+
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Suspend a caller's default device and autocast. It decorates the public entry points.
 
     Inside, a tensor made without ``device=`` is on the CPU, and products keep their dtype.
+    Parameters count by their present values, unless the caller has asked for more.
     """
-    with ExitStack() as stack:
+    with parameters.read_by(parameters.PRESENT, unless_set=True), ExitStack() as stack:
         if not torch.empty(0).is_cpu:  # The context slows every operation, so only if needed.
             stack.enter_context(torch.device("cpu"))
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):

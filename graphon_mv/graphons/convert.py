@@ -42,7 +42,7 @@ def as_graphon(graphon: GraphonLike, name: str = "graphon") -> Graphon:
     if callable(graphon):
         return FunctionGraphon(graphon, name)
     if isinstance(graphon, Number) or getattr(graphon, "ndim", None) == 0:
-        return StepGraphon([[checks.number(name, graphon)]], name=name)
+        return StepGraphon([[checks.number(name, graphon)]], name=name).made_from([[graphon]], None)
     return StepGraphon(graphon, name=name)
 
 
@@ -60,7 +60,8 @@ def as_step_graphon(
     size = FUNCTION_RESOLUTION if resolution is None else checks.count("resolution", resolution)
     checks.require_memory(64 * size**2, f"resolution={size}", "Lower it.")
     labels = midpoints(block_widths(None, size))
-    return StepGraphon(kernel(labels[:, None], labels), name=name)
+    step = StepGraphon(kernel(labels[:, None], labels), name=name)
+    return step.derived_from(kernel, "as_step_graphon")
 
 
 def coarsen(graphon: GraphonLike, resolution: int) -> StepGraphon:
@@ -74,7 +75,7 @@ def coarsen(graphon: GraphonLike, resolution: int) -> StepGraphon:
         kernel = as_step_graphon(kernel, size * -(-FUNCTION_RESOLUTION // size))
     checks.require_memory(32 * size * max(size, kernel.size), f"resolution={size}", "Lower it.")
     means = block_averages(kernel.values, kernel.widths, block_widths(None, size))
-    return StepGraphon((means + means.T) / 2)
+    return StepGraphon((means + means.T) / 2).derived_from(kernel, "coarsen")
 
 
 def block_averages(values: Array, widths: Array, target: Array) -> Array:

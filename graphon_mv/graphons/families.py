@@ -21,7 +21,7 @@ def ripple(x: Array, y: Array) -> Array:
 
 def constant(value: float) -> StepGraphon:
     """W(x, y) = ``value``: the limit of Erdős-Rényi graphs."""
-    return StepGraphon([[checks.number("value", value)]])
+    return StepGraphon([[checks.number("value", value)]]).made_from([[value]], None)
 
 
 def block_model(values: Any, sizes: Any = None) -> StepGraphon:
@@ -34,7 +34,7 @@ def block_model(values: Any, sizes: Any = None) -> StepGraphon:
         raise ValueError(
             f"sizes must have one entry for each of {len(matrix)} blocks, got {sizes}."
         )
-    return StepGraphon(matrix, widths)
+    return StepGraphon(matrix, widths).made_from(values, sizes)
 
 
 def complete_multipartite(parts: Any) -> StepGraphon:
@@ -45,7 +45,7 @@ def complete_multipartite(parts: Any) -> StepGraphon:
     widths = _shares("parts", parts) if checks.real_array("parts", parts).ndim else None
     size = checks.count("parts", parts) if widths is None else len(widths)
     require_dense(f"parts={size}", size**2)
-    return StepGraphon(1 - np.eye(size), widths)
+    return StepGraphon(1 - np.eye(size), widths).made_from(None, None if widths is None else parts)
 
 
 def half_graph() -> FunctionGraphon:

@@ -1,14 +1,21 @@
 """Graphons and laws that users give as functions of the labels."""
 
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from graphon_mv import parameters
 from graphon_mv.checks import Array, real_array
 from graphon_mv.errors import CALL_FAILURES, CallError
 from graphon_mv.graphons.symmetry import worst_asymmetry
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -43,22 +50,34 @@ def evaluate_symmetric(name: str, function: Callable[..., Any], *arguments: Any)
     return (values + mirrored) / 2
 
 
+def evaluate_followed(name: str, function: Callable[..., Any], *arguments: Any) -> "Tensor":
+    """``function`` as a tensor, which autograd follows to the parameters that it holds."""
+    arrays = np.broadcast_arrays(*arguments)
+    return parameters.as_tensor(_result(name, function, *arrays)[0]).reshape(arrays[0].shape)
+
+
 def _evaluate(name: str, function: Callable[..., Any], *arguments: Array) -> Array:
-    with np.errstate(all="ignore"):
-        try:
-            values = real_array(name, function(*(a.copy() for a in arguments)))
-        except CALL_FAILURES:
-            values = None
-        # A function of scalars either fails on arrays or, like np.max([x, y]), collapses them.
-        if values is None or values.shape != arguments[0].shape:
-            try:
-                each = map(function, *(a.ravel() for a in arguments))
-                values = real_array("its result", list(each)).reshape(arguments[0].shape)
-            except CALL_FAILURES as error:
-                expected = f"a function of {len(arguments)} NumPy arrays that returns one number"
-                raise CallError.of(name, f"{expected} for each entry", error) from error
+    values = _result(name, function, *arguments)[1]
     if not np.isfinite(values).all():
         at = tuple(np.argwhere(~np.isfinite(values))[0])
         x, y = arguments[-2][at], arguments[-1][at]
         raise ValueError(f"{name} is {values[at]} at (x, y) = ({x:g}, {y:g}). It must be finite.")
     return values
+
+
+@np.errstate(all="ignore")
+def _result(name: str, function: Callable[..., Any], *arguments: Array) -> tuple[Any, Array]:
+    """What ``function`` gives, and that as an array. It gets arrays, else tensors, else numbers."""
+    call, shape = partial(parameters.reader().call, name, function), arguments[0].shape
+    # A function of scalars either fails on arrays or, like np.max([x, y]), collapses them.
+    for convert in (np.copy, parameters.as_tensor)[: 1 + ("torch" in sys.modules)]:
+        with suppress(*CALL_FAILURES):
+            result = call(*map(convert, arguments))
+            if (values := real_array(name, result)).shape == shape:
+                return result, values
+    try:
+        result = list(map(call, *(a.ravel() for a in arguments)))
+        return result, real_array("its result", result).reshape(shape)
+    except CALL_FAILURES as error:
+        expected = f"a function of {len(arguments)} NumPy arrays that returns one number"
+        raise CallError.of(name, f"{expected} for each entry", error) from error

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphon_mv.checks import ROUNDING, Array, brief, is_instance
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.convert import GraphonLike, as_graphon
+from graphon_mv.graphons.convert import Graphon, GraphonLike, as_graphon
 from graphon_mv.graphons.functions import evaluate_symmetric, function_name
 from graphon_mv.graphons.step import StepGraphon
 
@@ -16,8 +16,6 @@ from graphon_mv.graphons.step import StepGraphon
 class Law(ABC):
     """The law of an entry, given its labels. ``x`` and ``y`` have shape (cells,)."""
 
-    #: The blocks on which the law is constant, if it has any.
-    widths: Array | None = None
     #: If a finite run ended here, the labels of its vertices, of shape (n,) or (replicas, n).
     run_labels: Array | None = None
     #: What to do if its values are outside the box.
@@ -30,6 +28,11 @@ class Law(ABC):
     label_error = 0.0
     #: Whether that run's cells held averages.
     is_averaged = False
+
+    @property
+    def widths(self) -> Array | None:
+        """The blocks on which the law is constant, if it has any."""
+        return None
 
     @abstractmethod
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
@@ -70,20 +73,29 @@ class Dirac(Law):
     """Every entry starts at the graphon's value."""
 
     def __init__(self, graphon: GraphonLike, name: str = "graphon") -> None:
-        self.graphon = as_graphon(graphon, name)
-        self.widths = self.graphon.widths if isinstance(self.graphon, StepGraphon) else None
+        self._graphon = as_graphon(graphon, name)
         if is_instance(graphon, "networkx", "Graph"):
             self.remedy = (
                 "That is an edge's weight: widen the box, or use from_networkx(graph, weight=None)."
             )
+
+    @property
+    def graphon(self) -> Graphon:
+        """The graphon, for the present values of its parameters."""
+        return self._graphon.present() if isinstance(self._graphon, StepGraphon) else self._graphon
+
+    @property
+    def widths(self) -> Array | None:
+        return graphon.widths if isinstance(graphon := self.graphon, StepGraphon) else None
 
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
         values = self.graphon(x, y)[:, None]
         return values, np.ones_like(values)
 
     def block_atoms(self) -> tuple[Array, Array]:
-        assert isinstance(self.graphon, StepGraphon)
-        values = Cells(self.graphon.widths).pack(self.graphon.values)[:, None]
+        graphon = self.graphon
+        assert isinstance(graphon, StepGraphon)
+        values = Cells(graphon.widths).pack(graphon.values)[:, None]
         return values, np.ones_like(values)
 
     def __repr__(self) -> str:
@@ -98,7 +110,10 @@ class Bernoulli(Law):
 
     def __init__(self, graphon: GraphonLike) -> None:
         self.mean = Dirac(graphon, "Bernoulli's graphon")
-        self.widths = self.mean.widths
+
+    @property
+    def widths(self) -> Array | None:
+        return self.mean.widths
 
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
         return self._atoms(self.mean.graphon(x, y), x, y)
@@ -154,8 +169,12 @@ class Tabulated(Law):
     """Weighted atoms in each cell: the law at which an earlier limit ended."""
 
     def __init__(self, cells: Cells, values: Array, weights: Array) -> None:
-        self.cells, self.widths = cells, cells.widths
+        self.cells = cells
         self.values, self.weights = np.broadcast_arrays(values, weights)
+
+    @property
+    def widths(self) -> Array | None:
+        return self.cells.widths
 
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
         cell = self.cells.at(x, y)
@@ -173,7 +192,10 @@ class Replicas(Law):
 
     def __init__(self, matrices: Iterable[GraphonLike]) -> None:
         self.starts = [Dirac(matrix, "initial") for matrix in matrices]
-        self.widths = self.starts[0].widths
+
+    @property
+    def widths(self) -> Array | None:
+        return self.starts[0].widths
 
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
         raise self._ambiguous()

@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from graphon_mv import parameters
 from graphon_mv.checks import ROUNDING, Array, real_array, require_memory
 from graphon_mv.errors import UnsuitableCellsError
 from graphon_mv.graphons.symmetry import worst_asymmetry
 from graphon_mv.graphons.tables import for_each_row, in_row_order, widths_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 #: Block boundaries closer than this are the same boundary.
 _SAME_EDGE = 1e-12
@@ -28,10 +32,17 @@ class StepGraphon:
         from a result carries.
     name : str
         What to call ``values`` in an error.
+
+    Notes
+    -----
+    Autograd reaches tensors among ``values`` and ``widths`` from an objective's value, and from
+    `differentiable_limit`. A `Problem` that starts here reads their present values.
     """
 
     values: Array
     widths: Array
+    #: If it depends on parameters: the values and sizes as given, or the function that lost them.
+    sources: tuple[Any, Any] | str | None = None
 
     def __init__(self, values: Any, widths: Any = None, *, name: str = "values") -> None:
         widths = widths_of(values, name) if widths is None else widths
@@ -40,6 +51,39 @@ class StepGraphon:
         for field, array in ("values", matrix), ("widths", block_widths(widths, len(matrix))):
             array.flags.writeable = False
             object.__setattr__(self, field, array)
+        self.made_from(values, widths)
+
+    def made_from(self, values: Any, sizes: Any) -> "StepGraphon":
+        """Itself, with its values and the proportions of its widths kept if they are parameters."""
+        if any(held := [parameters.held_by(part) for part in (values, sizes)]):
+            sources = values if held[0] else self.values, sizes if held[1] else self.widths
+            object.__setattr__(self, "sources", sources)
+        return self
+
+    def derived_from(self, graphon: Any, function: str) -> "StepGraphon":
+        """Itself, with a note that autograd cannot pass ``function``, if ``graphon`` needs it."""
+        if getattr(graphon, "sources", None):
+            object.__setattr__(self, "sources", function)
+        return self
+
+    def present(self) -> "StepGraphon":
+        """The graphon for the values that its parameters have now."""
+        if not isinstance(self.sources, tuple):
+            return self
+        values, sizes = self.sources[0], real_array("widths", self.sources[1], decimal=True)
+        return StepGraphon(values, sizes / sizes.sum(), name="initial").made_from(*self.sources)
+
+    def tensors(self) -> tuple["Tensor", "Tensor"]:
+        """The values and the widths, which autograd follows to the parameters."""
+        if isinstance(self.sources, str):
+            raise ValueError(
+                f"A graphon that requires grad went through {self.sources}(), which autograd "
+                "cannot follow. Compute its values with torch, or detach them first."
+            )
+        values, sizes = map(parameters.as_tensor, self.sources or (self.values, self.widths))
+        parts = (self.values, (values + values.T) / 2), (self.widths, sizes / sizes.sum())
+        values, widths = (parameters.as_tensor(own) + (new - new.detach()) for own, new in parts)
+        return values, widths
 
     @property
     def size(self) -> int:
@@ -80,7 +124,8 @@ class StepGraphon:
         order = np.asarray(order)
         if order.dtype.kind not in "iu" or not np.array_equal(np.sort(order), range(self.size)):
             raise ValueError(f"order must be a permutation of 0, …, {self.size - 1}, got {order}.")
-        return StepGraphon(self.values[np.ix_(order, order)], self.widths[order])
+        moved = StepGraphon(self.values[np.ix_(order, order)], self.widths[order])
+        return moved.derived_from(self, "permuted")
 
 
 def symmetric_matrix(name: str, value: Any) -> Array:

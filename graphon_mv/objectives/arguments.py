@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv import checks
+from graphon_mv import checks, parameters
 from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.convert import GraphonLike, as_step_graphon
 from graphon_mv.graphons.step import are_equal, symmetric_matrix
@@ -23,6 +23,9 @@ def as_tensors(graphon: GraphonLike) -> tuple[Tensor, Tensor | None]:
         widths = widths_of(graphon)
     else:
         step = as_step_graphon(graphon)
+        if step.sources and parameters.reader().follows and torch.is_grad_enabled():
+            values, shares = step.tensors()
+            return values, None if step.has_equal_blocks and not shares.requires_grad else shares
         values, widths = torch.from_numpy(step.values.copy()), step.widths
     return values, None if widths is None or are_equal(widths) else values.new_tensor(widths)
 

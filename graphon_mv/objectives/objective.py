@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphon_mv import checks
+from graphon_mv import checks, parameters
 from graphon_mv.graphons.convert import GraphonLike
 from graphon_mv.objectives.arguments import as_tensors, require_defined
 from graphon_mv.objectives.evaluation import Entries, Kernels, Partials, Weight, distinct
@@ -18,13 +18,14 @@ from graphon_mv.tensors import plain_torch
 #: The variance of a product of independent estimates grows with each factor. Past this many, the
 #: exact value is used.
 _MOST_ESTIMATES = 4
+_COEFFICIENT = "A coefficient of an objective"
 
 
 class Objective(ABC):
     """A function R(W) = F(φ₁(W), …, φₖ(W)) of a graphon, each feature φ applied entrywise.
 
-    Objectives combine with ``+ - * / **``, among themselves and with numbers. A subclass gives
-    `features`, `evaluate`, `add_partials` and a ``repr``.
+    Objectives combine with ``+ - * / **``, among themselves and with numbers, which may be tensors
+    that require grad. A subclass gives `features`, `evaluate`, `add_partials` and a ``repr``.
     """
 
     #: The distinct features φₖ.
@@ -44,11 +45,12 @@ class Objective(ABC):
     def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
         """Add ``weight`` times each symmetric DₖF(M) to ``partials``."""
 
+    @parameters.read_by(parameters.FOLLOWED, unless_set=True)
     @plain_torch()
     def __call__(self, graphon: GraphonLike) -> Tensor:
         """R(W) in float64, for any form of graphon or a stack of shape (..., n, n).
 
-        A tensor keeps its device, and autograd follows it.
+        A tensor keeps its device. Autograd follows it, and every tensor in R itself.
         """
         matrix, widths = as_tensors(graphon)
         value = self.value_at(Entries({IDENTITY: matrix}), widths)
@@ -56,6 +58,7 @@ class Objective(ABC):
             value = value + 0 * matrix[..., 0, 0]
         return require_defined(value, self, matrix)
 
+    @parameters.read_by(parameters.FOLLOWED, unless_set=True)
     @plain_torch()
     def derivative(self, graphon: GraphonLike) -> Tensor:
         """DR(W) = n²·∇Rₙ(W), symmetrised, as a float64 tensor in the shape of W.
@@ -180,6 +183,35 @@ class Sum(_Combination):
         return ("-" if pieces[0][0] < 0 else "") + text[3:]
 
 
+class Scaled(_Combination):
+    """c·R, for a tensor c that requires grad, and that is read anew at each use."""
+
+    precedence = 1
+
+    def __init__(self, coefficient: Tensor, objective: Objective) -> None:
+        super().__init__(objective)
+        self.coefficient = coefficient
+
+    @property
+    def scale(self) -> float:
+        """The present value of c."""
+        return checks.number(_COEFFICIENT, parameters.reader().read(self.coefficient))
+
+    def evaluate(self, kernels: Kernels) -> Tensor:
+        return self.parts[0].evaluate(kernels) * self._weight(kernels)
+
+    def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
+        self.parts[0].add_partials(kernels, weight * self._weight(kernels), partials)
+
+    def _weight(self, kernels: Kernels) -> Weight:
+        if not parameters.reader().follows:
+            return self.scale
+        return parameters.as_tensor(self.coefficient).to(kernels.like).view(1, 1)
+
+    def __repr__(self) -> str:
+        return f"{_digits(self.scale)}*{_bracket(self.parts[0], 1)}".removesuffix("*1")
+
+
 class Product(_Combination):
     """R·S. Sampled factors are independent, so the product stays unbiased."""
 
@@ -298,6 +330,9 @@ class Complement(Objective):
         return f"{_bracket(self.parts[0], 3)}.complement()"
 
 
+_ONE = Sum([], 1.0)
+
+
 def as_objective(value: Any) -> Objective:
     """An objective as it is, or a number as a constant one."""
     if isinstance(value, Objective):
@@ -307,12 +342,8 @@ def as_objective(value: Any) -> Objective:
             f"An objective combines with objectives and numbers, got {checks.brief(value)}. "
             "Call it, as in edge(), or wrap a function of the matrix in functional()."
         )
-    if getattr(value, "requires_grad", False):
-        raise ValueError(
-            "A coefficient of an objective is a constant, but this one requires grad. Detach it, "
-            "or to train it, multiply the value, as in beta * triangle()(W)."
-        )
-    return Sum([], checks.number("A coefficient of an objective", value))
+    number = checks.number(_COEFFICIENT, value)
+    return Scaled(value, _ONE) if parameters.held_by(value) else Sum([], number)
 
 
 def as_sum(value: Any) -> Sum:
@@ -333,6 +364,11 @@ def multiply(left: Any, right: Any) -> Objective:
         if not number.terms:
             terms = [(number.constant * scale, term) for scale, term in other.terms]
             return _simplest(Sum(terms, number.constant * other.constant))
+    left, right = as_objective(left), as_objective(right)
+    for number, factor in (as_sum(left), right), (as_sum(right), left):
+        (scale, term), *rest = number.terms
+        if isinstance(term, Scaled) and term.parts == (_ONE,) and not (rest or number.constant):
+            return scale * Scaled(term.coefficient, factor)
     return Product(left, right)
 
 
