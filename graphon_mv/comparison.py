@@ -18,8 +18,10 @@ from graphon_mv.objectives.objective import Objective
 from graphon_mv.progress import progress
 from graphon_mv.results.provenance import provenance
 from graphon_mv.results.trajectories import Trajectory, as_trajectory, shared_times
+from graphon_mv.tensors import plain_torch
 
 
+@plain_torch()
 def compare(
     a: Any,
     b: Any,

@@ -94,4 +94,6 @@ def functional(fn: Callable[..., Any], *, features: Sequence[Any] | None = None)
 @torch.inference_mode(False)
 def _refinement(widths: Tensor, user: str) -> Tensor:
     """The block of each equal cell. An engine passes the same ``widths`` on every step."""
+    if widths.requires_grad:
+        raise ValueError(f"{user} gets equal cells, so it has no gradient in widths. Detach them.")
     return torch.from_numpy(equal_refinement(widths.cpu().numpy(), user)).to(widths.device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from graphon_mv import parameters
 from graphon_mv.checks import ROUNDING
 from graphon_mv.errors import CallError
 from graphon_mv.objectives.user_function import UserFunction
@@ -42,7 +43,10 @@ class DifferentiableFunction(UserFunction):
 
     def gradients(self, values: Callable[..., Tensor], at: Sequence[Tensor]) -> list[Tensor]:
         """The gradients of the sum of ``values(*at)``, whether autograd is on or off."""
-        traced = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in at)
+        traced = torch.is_grad_enabled() and (
+            any(tensor.requires_grad for tensor in at)
+            or (parameters.reader().follows and values(*at).requires_grad)
+        )
         count = self._gradients_taken + 1
         with torch.inference_mode(False), torch.enable_grad():
             # `call` copies its arguments, so a leaf is copied only if autograd could not use it.

@@ -1,6 +1,7 @@
 """The one way to call a user's function of tensors: an objective, σ, a gradient or an observer."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from graphon_mv import parameters
 from graphon_mv.errors import CALL_FAILURES, CallError
 from graphon_mv.tensors import widest_dtype
 
@@ -43,18 +45,20 @@ class UserFunction:
             raise TypeError(f"{self.name} must return one real torch tensor, got {kind}.")
         result = torch.as_tensor(result, dtype=like.dtype, device=like.device)
         # The function may close over trainable parameters, which the engines must not record.
-        return result if any(x.requires_grad for x in arguments) else result.detach()
+        follows = parameters.reader().follows or any(x.requires_grad for x in arguments)
+        return result if follows else result.detach()
 
     def call(self, *arguments: Any, **keywords: Any) -> Any:
         """Its result, whatever that is."""
+        function = partial(parameters.reader().call, self.name, self.function)
         try:
             if not self._converts:
                 try:
-                    return self.function(*map(_copy, arguments), **keywords)
+                    return function(*map(_copy, arguments), **keywords)
                 except _MIXED:
                     pass  # Unless it mixed devices or precisions, the same error follows.
             with _Converting(_last_tensor(arguments).device):
-                result = self.function(*map(_copy, arguments), **keywords)
+                result = function(*map(_copy, arguments), **keywords)
         except self._failures as error:
             occasion = f"for shape {tuple(_last_tensor(arguments).shape)} it"
             raise CallError.of(self.name, self._expected, error, occasion, self._remedy) from error

@@ -20,7 +20,7 @@ from graphon_mv.objectives.motifs import plan
 from graphon_mv.objectives.motifs.density import HomDensity, add_orbit
 from graphon_mv.objectives.motifs.minibatch import sampled_factors
 from graphon_mv.objectives.motifs.nodes import Chain, MatrixProduct
-from graphon_mv.objectives.objective import AtMean, Objective, as_sum
+from graphon_mv.objectives.objective import AtMean, Objective, Scaled, as_sum
 
 #: Samples of up to this rank in all are left as factors, for the step to multiply.
 _MOST_FACTORS = 16
@@ -91,6 +91,8 @@ class Gradient:
         for scale, term in as_sum(objective).terms:
             if isinstance(term, AtMean):
                 self._sort(term.parts[0], weight * scale)
+            elif isinstance(term, Scaled):
+                self._sort(term.parts[0], weight * scale * term.scale)
             elif isinstance(term, HomDensity):
                 for orbit in term.orbits(self._out, sampled=self._vertices is not None):
                     self._sort_orbit(orbit, weight * scale)
