@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv import checks
+from graphon_mv import checks, parameters
 from graphon_mv.checks import Array
 from graphon_mv.coefficient import Coefficient, as_time, takes_entry
 from graphon_mv.errors import UndefinedError
@@ -114,8 +114,6 @@ class Diffusion:
 
     Attributes
     ----------
-    constant : float or None
-        σ, if it is a number.
     function : Coefficient or None
         σ(t, X, Γ), if it takes the entry.
     depends_on_graphon : bool
@@ -124,7 +122,6 @@ class Diffusion:
 
     def __init__(self, sigma: Any, box: tuple[float, float]) -> None:
         self.given = _checked_sigma(sigma)
-        self.constant: float | None = None if callable(self.given) else self.given
         self.function = Coefficient(sigma, "sigma", box, False) if takes_entry(sigma) else None
         self._additive = UserFunction(
             self.given,
@@ -132,6 +129,13 @@ class Diffusion:
             "a number, or a function sigma(t, gamma) or sigma(t, x, gamma) of torch tensors",
         )
         self.depends_on_graphon = self.function is not None and not self.function.is_local
+
+    @property
+    def constant(self) -> float | None:
+        """σ, if it is a number, or the present value of a tensor that requires grad."""
+        if isinstance(self.given, Tensor):
+            return _checked_number(parameters.reader().read(self.given))
+        return None if callable(self.given) else self.given
 
     @property
     def depends_on_entry(self) -> bool:
@@ -162,7 +166,7 @@ class Diffusion:
             return gamma.new_full((len(gamma), 1, 1), level)
         levels = torch.stack([self.unchecked(t, kernel) for kernel in gamma])
         if levels.is_cpu:
-            _check_level(levels.numpy(), t)
+            _check_level(levels.detach().numpy(), t)
             return levels
         # Reading a GPU's values would stall it. A NaN stops the run at its next check.
         return levels.where(levels >= 0, torch.nan)
@@ -183,10 +187,11 @@ class Diffusion:
         The function gets an object that supports nothing in place of ``gamma``. So a result
         proves that it was not read, and a schedule then works on cells of any widths.
         """
-        if self.constant is not None or self.depends_on_graphon or self.depends_on_entry:
+        if not callable(self.given) or self.depends_on_graphon or self.depends_on_entry:
             return self.constant
         try:
-            level = float(self._additive.call(as_time(t), object()))
+            given = self._additive.call(as_time(t), object())
+            level = float(given.detach() if isinstance(given, Tensor) else given)
         except Exception:  # If the function itself is at fault, a call with a graphon will say so.
             self.depends_on_graphon = True
             return None
@@ -205,6 +210,11 @@ def _checked_sigma(sigma: Any) -> Any:
         )
     if callable(sigma):
         return sigma
+    level = _checked_number(sigma)
+    return sigma if parameters.held_by(sigma) else level
+
+
+def _checked_number(sigma: Any) -> float:
     level = checks.number("sigma", sigma)
     if level < 0:
         raise ValueError(f"sigma must be at least 0, got {sigma}.")
@@ -215,7 +225,8 @@ def _call_sigma(sigma: UserFunction, t: float, gamma: Tensor) -> Tensor:
     given = sigma.call(as_time(t), gamma)
     if not isinstance(given, Tensor):
         given = checks.real_array("sigma's result", given)
-    level = torch.as_tensor(given, dtype=gamma.dtype, device=gamma.device).detach()
+    level = torch.as_tensor(given, dtype=gamma.dtype, device=gamma.device)
+    level = level if parameters.reader().follows else level.detach()
     if level.numel() == 1:
         level = level.reshape(1, 1)
     elif level.shape != gamma.shape:

@@ -46,6 +46,11 @@ class Problem:
         (..., m, m), and reads the graphon ``gamma``, of shape (m, m), only through averages.
         The finite system passes its matrix for both.
 
+    Notes
+    -----
+    A tensor that requires grad is kept, not copied. Every call reads its present value, and
+    `differentiable_limit` gives its gradient.
+
     Examples
     --------
     >>> def closure(t, x, gamma):
@@ -57,7 +62,7 @@ class Problem:
 
     objective: Objective | None
     initial: Law
-    sigma: float | Callable[..., Any]
+    sigma: float | torch.Tensor | Callable[..., Any]
     box: tuple[float, float]
     drift: Drift = field(init=False)
     diffusion: Diffusion = field(init=False)

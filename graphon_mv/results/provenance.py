@@ -25,7 +25,7 @@ def provenance(
             "objective": problem.objective and str(problem.objective),
             "drift": problem.drift.given,
             "initial": repr(problem.initial),
-            "sigma": problem.sigma,
+            "sigma": problem.sigma if callable(problem.sigma) else problem.diffusion.constant,
             "box": problem.box,
         }
     # A seed may not fit in 64 bits, so it is text.

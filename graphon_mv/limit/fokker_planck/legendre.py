@@ -92,6 +92,16 @@ class Basis:
         pieces = zip(z.split(rows), weights.split(rows), strict=True)
         return torch.cat([(self.legendre_at(v) * w[..., None]).sum(dim=1) for v, w in pieces])
 
+    def adopt(self, density: Tensor, old: "Basis") -> Tensor:
+        """Rows of coefficients in another basis with the same cuts, in this one."""
+        shared = np.minimum(old.counts, self.counts).tolist()
+        before, after = (
+            b.to_legendre[:, b.columns([0] * len(shared), shared)] for b in (old, self)
+        )
+        moved = density @ (before @ after.T)
+        moved[:, 0] = density[:, 0]  # No rounding in the total mass.
+        return moved
+
     def rule(self, fewest: int) -> tuple[Tensor, Tensor]:
         """Gauss nodes and weights on each element: twice its polynomials, and ``fewest`` in all."""
         nodes, weights = [], []

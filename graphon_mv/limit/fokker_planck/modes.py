@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -120,13 +119,7 @@ class Modes:
         """Go up or down by one size, and give ``density`` in the new basis."""
         old = self.basis
         self._use(self._index + change, time)
-        shared = np.minimum(old.counts, self.basis.counts).tolist()
-        before, after = (
-            b.to_legendre[:, b.columns([0] * len(shared), shared)] for b in (old, self.basis)
-        )
-        moved = density @ (before @ after.T)
-        moved[:, 0] = density[:, 0]  # No rounding in the total mass.
-        return moved
+        return self.basis.adopt(density, old)
 
     def _use(self, index: int, time: float) -> None:
         if index == len(_SIZES):

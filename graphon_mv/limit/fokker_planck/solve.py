@@ -27,7 +27,7 @@ _MOST_ATOMS = 4000
 
 def solve(field: MeanField, request: Request) -> Solution:
     """The densities on the cells of ``field``, to the request's tolerance."""
-    classes, run = _prepared(field, request)
+    classes, run = prepared(field, request)
     coarse, fine, *_ = to_tolerance(classes, run, request.tolerance, first_accuracy(request))
     fine.variables["density_error"] = "time", _diagnostic_gaps(coarse, fine)
     return fine
@@ -35,7 +35,7 @@ def solve(field: MeanField, request: Request) -> Solution:
 
 def solve_once(field: MeanField, request: Request) -> Solution:
     """One run that aims at the request's tolerance, with no check that it got there."""
-    classes, run = _prepared(field, request)
+    classes, run = prepared(field, request)
     return shaken(classes, 1, partial(run, first_accuracy(request), 0))
 
 
@@ -48,14 +48,15 @@ def first_accuracy(request: Request) -> float:
     return float(min(40 * request.tolerance**1.15, 1e-3))
 
 
-def _prepared(
-    field: MeanField, request: Request
+def prepared(
+    field: MeanField, request: Request, galerkin: Callable[..., Galerkin] = Galerkin
 ) -> tuple[CellClasses, Callable[[float, int], Solution]]:
+    """The classes, and ``run(accuracy, level)``, whose stepper ``galerkin`` makes."""
     if field.problem.diffusion.is_zero:
         raise too_little_noise("it is 0, so there is no density", "gradient_flow")
     classes = CellClasses(field, request.tolerance / 10)
     return classes, partial(
-        _run, classes, request, Phases(classes, request), Budget(request.most_work)
+        _run, classes, request, Phases(classes, request), Budget(request.most_work), galerkin
     )
 
 
@@ -64,6 +65,7 @@ def _run(
     request: Request,
     phases: Phases,
     budget: Budget,
+    galerkin: Callable[..., Galerkin],
     accuracy: float,
     level: int,
 ) -> Solution:
@@ -93,7 +95,7 @@ def _run(
                 budget=budget,
             )
         else:
-            solver = Galerkin(
+            solver = galerkin(
                 classes,
                 accuracy,
                 level,

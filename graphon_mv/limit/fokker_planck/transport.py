@@ -66,7 +66,7 @@ class Transport:
             return torch.from_numpy(x).clamp(*box)
 
         def integrand(angles: Array) -> Array:
-            return function(x_at(angles)).numpy() * np.sin(np.pi * angles)
+            return function(x_at(angles)).detach().numpy() * np.sin(np.pi * angles)
 
         # Panels crowd towards the ends of each element as its polynomials' zeros do, and also end
         # wherever the slope does something.
