@@ -384,7 +384,7 @@ SMALL = partial(gmv.pnsgd, turan(), 0.1, n=3, step=0.1)
         (lambda: SMALL(gradient=lambda w: w.astype(float)), "gradient.*W.numpy"),
         (lambda: SMALL(gradient=lambda w: None), "gradient's result must hold real numbers"),
         (lambda: SMALL(noise="normal"), r"got 'normal'\.$"),
-        (lambda: torch.ones((), requires_grad=True) * gmv.edge(), "coefficient.*requires grad"),
+        (lambda: torch.ones(2, requires_grad=True) * gmv.edge(), "coefficient.*one number"),
         (lambda: SMALL(dt=0.1), "'dt'"),
         (lambda: turan(sigma=gmv.ripple), "sigma.*got the graphon"),
         (lambda: turan(sigma=gmv.block_model(MATRIX)), "sigma.*got the graphon"),

@@ -1,6 +1,5 @@
 """Graphons and laws that users give as functions of the labels."""
 
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -70,7 +69,7 @@ def _result(name: str, function: Callable[..., Any], *arguments: Array) -> tuple
     """What ``function`` gives, and that as an array. It gets arrays, else tensors, else numbers."""
     call, shape = partial(parameters.reader().call, name, function), arguments[0].shape
     # A function of scalars either fails on arrays or, like np.max([x, y]), collapses them.
-    for convert in (np.copy, parameters.as_tensor)[: 1 + ("torch" in sys.modules)]:
+    for convert in np.copy, parameters.as_tensor:
         with suppress(*CALL_FAILURES):
             result = call(*map(convert, arguments))
             if (values := real_array(name, result)).shape == shape:

@@ -75,7 +75,7 @@ def test_a_kernel_of_a_result_keeps_its_widths():
         (lambda x, y: x, ValueError, "start is not symmetric"),
         (lambda x, y: 1 / (x - y), ValueError, "start is inf at"),
         (lambda x: x, TypeError, "start must be a function of 2 NumPy arrays"),
-        (lambda x, y: (x + y).exp(), TypeError, "start must be a function of 2 NumPy arrays"),
+        (lambda x, y: (x + y).keys(), TypeError, "start must be a function of 2 NumPy arrays"),
         (lambda x, y: np.exp(1j * x * y), TypeError, "real numbers"),
         ("ripple", TypeError, "start must be a graphon, got the text"),
         (xr.Dataset(), TypeError, "start is a whole result"),

@@ -53,7 +53,8 @@ def test_data_of_another_precision(data_type, matrix_type):
     x = data.detach().to(matrix_type)
     for _ in range(2):
         torch.testing.assert_close(gradient(stack)[0], 18 * (x @ stack[0] @ x) * torch.outer(x, x))
-    assert not objective(W).requires_grad
+    expected = torch.autograd.grad((data.double() @ W @ data.double()) ** 2, data)
+    torch.testing.assert_close(torch.autograd.grad(objective(W), data), expected)
 
 
 def test_a_function_may_write_to_its_argument():
