@@ -391,7 +391,7 @@ SMALL = partial(gmv.pnsgd, turan(), 0.1, n=3, step=0.1)
         (lambda: turan(sigma=MATRIX), "sigma.*got the graphon"),
         (lambda: turan(sigma=lambda t, gamma: gamma.astype(float)), "sigma.*torch tensors"),
         (lambda: turan(lambda x, y: MATRIX[x, y]), "initial must be a function of 2 NumPy"),
-        (lambda: turan(lambda x, y: torch.exp(-x - y)), "initial must be a function of 2 NumPy"),
+        (lambda: turan(lambda x, y: torch.exp(-x, y)), "initial must be a function of 2 NumPy"),
         (lambda: turan("limit.nc"), r"initial.*load\(path\)"),
         (lambda: gmv.compare("limit.nc", 0.5), r"a must.*load\(path\)"),
     ],

@@ -1,7 +1,8 @@
 """Graphons and laws that users give as functions of the labels."""
 
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -51,8 +52,9 @@ def evaluate_symmetric(name: str, function: Callable[..., Any], *arguments: Any)
 
 def evaluate_followed(name: str, function: Callable[..., Any], *arguments: Any) -> "Tensor":
     """``function`` as a tensor, which autograd follows to the parameters that it holds."""
-    arrays = np.broadcast_arrays(*arguments)
-    return parameters.as_tensor(_result(name, function, *arrays)[0]).reshape(arrays[0].shape)
+    *rest, x, y = np.broadcast_arrays(*arguments)
+    results = [_result(name, function, *rest, *labels)[0] for labels in ((x, y), (y, x))]
+    return parameters.as_tensor(results).mean(dim=0).reshape(x.shape)
 
 
 def _evaluate(name: str, function: Callable[..., Any], *arguments: Array) -> Array:
@@ -69,8 +71,9 @@ def _result(name: str, function: Callable[..., Any], *arguments: Array) -> tuple
     """What ``function`` gives, and that as an array. It gets arrays, else tensors, else numbers."""
     call, shape = partial(parameters.reader().call, name, function), arguments[0].shape
     # A function of scalars either fails on arrays or, like np.max([x, y]), collapses them.
-    for convert in np.copy, parameters.as_tensor:
-        with suppress(*CALL_FAILURES):
+    quiet = warnings.catch_warnings(action="ignore")  # NumPy warns of how torch wraps its results.
+    for convert, context in (np.copy, nullcontext()), (parameters.as_tensor, quiet):
+        with suppress(*CALL_FAILURES), context:
             result = call(*map(convert, arguments))
             if (values := real_array(name, result)).shape == shape:
                 return result, values

@@ -43,10 +43,8 @@ class DifferentiableFunction(UserFunction):
 
     def gradients(self, values: Callable[..., Tensor], at: Sequence[Tensor]) -> list[Tensor]:
         """The gradients of the sum of ``values(*at)``, whether autograd is on or off."""
-        traced = torch.is_grad_enabled() and (
-            any(tensor.requires_grad for tensor in at)
-            or (parameters.reader().follows and values(*at).requires_grad)
-        )
+        traced = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in at)
+        follows = torch.is_grad_enabled() and parameters.reader().follows
         count = self._gradients_taken + 1
         with torch.inference_mode(False), torch.enable_grad():
             # `call` copies its arguments, so a leaf is copied only if autograd could not use it.
@@ -57,6 +55,7 @@ class DifferentiableFunction(UserFunction):
                 total = values(*leaves).sum()
             found: Sequence[Tensor | None] = [None] * len(leaves)
             if total.requires_grad:
+                traced = traced or (follows and values(*at).requires_grad)
                 found = torch.autograd.grad(total, leaves, create_graph=traced, allow_unused=True)
         gradients = [
             torch.zeros_like(x) if g is None else g for g, x in zip(found, at, strict=True)
