@@ -23,7 +23,7 @@ class Finder(Reader):
 
     def __init__(self) -> None:
         super().__init__(follows=False)
-        # What a function computes on its way dies with the call, so the survivors came from outside.
+        # What a function computes on its way dies with the call: the survivors came from outside.
         self._seen: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._fault: str | None = None
 

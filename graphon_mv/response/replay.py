@@ -60,10 +60,13 @@ class Replay:
             self._means[key] = self._equations[key[0]].transport.to_mean_of(feature)
         return state[:, :-2] @ self._means[key]
 
-    def rate(self, t: float, state: Tensor, k: int) -> Tensor:
-        """The whole rate of a state."""
-        equation = self._equations[self._bases[k]]
-        return equation.full_rate(self._point(equation, t, state))
+    def rate(self, t: float, state: Tensor, k: int, field: MeanField) -> Tensor:
+        """The whole rate of a state, if its cells had the widths of another ``field``."""
+        equation, own = self._equations[self._bases[k]], self.classes.field
+        self.classes.field = field
+        rate = equation.full_rate(self._point(equation, t, state))
+        self.classes.field = own
+        return rate
 
     def advance(self, state: Tensor, k: int) -> Tensor:
         """State k + 1, from state k."""

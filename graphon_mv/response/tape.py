@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import Array
 from graphon_mv.errors import EngineLimitError
 from graphon_mv.limit.calls.arguments import Call
 from graphon_mv.limit.deterministic.error_control import shaken, to_tolerance
@@ -24,6 +25,9 @@ from graphon_mv.limit.request import Request
 
 #: Refinement gives up after this many further tapes, or at one that would take minutes to replay.
 _MOST_ROUNDS, _MOST_STEPS = 9, 100_000
+#: A flat density needs 8 modes, but its perturbations do not get by with so few. The first run
+#: keeps twice this many, the next three times, and so on.
+_KEPT_MODES = 8
 #: A coefficient has jumped if it changes this many times faster than in the steps on both sides,
 #: and by this share of its size. On smooth problems the first ratio stays below 3.
 _ABRUPT, _NOTICEABLE = 30, 1e-4
@@ -37,6 +41,22 @@ class Tape(NamedTuple):
     times: list[float]
     bases: list[Basis]
     accuracy: float
+    #: A step that is short enough for a rough state.
+    shortest: float
+
+    def graded(self, saved: Array) -> "Tape":
+        """The same tape, with steps that halve towards each ``saved`` time, where u is rough."""
+        times, bases = [0.0], []
+        for end, basis in zip(self.times[1:], self.bases, strict=True):
+            ends, horizon = [end], saved[np.searchsorted(saved, end)]
+            shortest = min(self.shortest, (end - times[-1]) / 3)
+            while ends:
+                if ends[-1] - times[-1] > max(shortest, 1.01 * (horizon - ends[-1])):
+                    ends.append((times[-1] + ends[-1]) / 2)
+                else:
+                    times.append(ends.pop())
+                    bases.append(basis)
+        return self._replace(times=times, bases=bases)
 
     def split(self, pieces: int) -> "Tape":
         """The same tape, with each step in equal pieces."""
@@ -123,6 +143,8 @@ class _Recorder(Galerkin):
 
     def accept(self, step: float) -> bool:
         basis, before, after = self.basis, self._now, self._next
+        if basis.modes <= _KEPT_MODES * (self.level + 2):
+            self._next_tails = *self._next_tails[:2], math.inf  # As if no mode could be spared.
         if is_kept := super().accept(step):
             self._starts.append(self.time)
             self._bases.append(basis)
@@ -134,7 +156,8 @@ class _Recorder(Galerkin):
         """What has been noted."""
         density = self._bases[0].adopt(*self._first)[self.classes.of_cell]
         start = torch.nn.functional.pad(density, (0, 2))
-        return Tape(start, [*self._starts, self.time], self._bases, self.accuracy)
+        shortest = self.accuracy**0.4 / 4 / self.rate if self.rate else math.inf
+        return Tape(start, [*self._starts, self.time], self._bases, self.accuracy, shortest)
 
     def refuse_jumps(self) -> None:
         """A perturbation moves the time of a jump that Γ sets off, and autograd would miss that."""
