@@ -16,7 +16,6 @@ from graphon_mv import parameters
 from graphon_mv.coefficient import as_time
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.fokker_planck.equation import Equation, Point
-from graphon_mv.limit.fokker_planck.etdrk4 import exponential_step
 from graphon_mv.limit.fokker_planck.legendre import Basis
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.schedule import Schedule
@@ -82,11 +81,9 @@ class Replay:
             return point.rate if point.diffusion is exact else equation.full_rate(point, exact)
 
         def rate(share: float, stage: Tensor) -> Tensor:
-            return rest_of(self._point(equation, Schedule.within(start, end, share), stage, exact))
+            return rest_of(self._point(equation, Schedule.within(start, end, share), stage))
 
-        new, _, _ = exponential_step(
-            state, rest_of(now), rate, -exact * equation.decay, end - start
-        )
+        new = equation.step(now, exact, rest_of(now), rate, end - start)[0]
         if following is basis:
             return new
         return torch.nn.functional.pad(following.adopt(new[:, :-2], basis), (0, 2))
@@ -113,11 +110,9 @@ class Replay:
 
         return among(0, -(-self.steps // length), self.tape.start, _CHECKPOINTS)
 
-    def _point(
-        self, equation: Equation, t: float, state: Tensor, bound: Tensor | None = None
-    ) -> Point:
+    def _point(self, equation: Equation, t: float, state: Tensor) -> Point:
         if self.problem.diffusion.depends_on_entry:
-            return equation.at(t, state, bound)
+            return equation.at(t, state, None)
         if self._constant is not None:
             return equation.at(t, state, self._constant)
         return equation.at(t, state, self._diffusion(t, state @ equation.transport.moments[:, 0]))

@@ -41,17 +41,19 @@ class Tape(NamedTuple):
     times: list[float]
     bases: list[Basis]
     accuracy: float
+    #: How many coarser runs came before.
+    level: int
     #: A step that is short enough for a rough state.
     shortest: float
 
     def graded(self, saved: Array) -> "Tape":
-        """The same tape, with steps that halve towards each ``saved`` time, where u is rough."""
+        """The same tape, with steps that shrink towards each ``saved`` time, where u is rough."""
         times, bases = [0.0], []
         for end, basis in zip(self.times[1:], self.bases, strict=True):
             ends, horizon = [end], saved[np.searchsorted(saved, end)]
             shortest = min(self.shortest, (end - times[-1]) / 3)
             while ends:
-                if ends[-1] - times[-1] > max(shortest, 1.01 * (horizon - ends[-1])):
+                if ends[-1] - times[-1] > max(shortest, (horizon - ends[-1]) / (self.level + 0.99)):
                     ends.append((times[-1] + ends[-1]) / 2)
                 else:
                     times.append(ends.pop())
@@ -157,7 +159,8 @@ class _Recorder(Galerkin):
         density = self._bases[0].adopt(*self._first)[self.classes.of_cell]
         start = torch.nn.functional.pad(density, (0, 2))
         shortest = self.accuracy**0.4 / 4 / self.rate if self.rate else math.inf
-        return Tape(start, [*self._starts, self.time], self._bases, self.accuracy, shortest)
+        times = [*self._starts, self.time]
+        return Tape(start, times, self._bases, self.accuracy, self.level, shortest)
 
     def refuse_jumps(self) -> None:
         """A perturbation moves the time of a jump that Γ sets off, and autograd would miss that."""

@@ -113,7 +113,8 @@ class _Rows:
             u, *slopes = torch.autograd.grad(value, [state, *self._inputs], materialize_grads=True)
             if not u.isfinite().all():
                 raise UndefinedError(
-                    f"{objective} has no finite derivative at t = {time:g}.", "Observe another time."
+                    f"{objective} has no finite derivative at t = {time:g}.",
+                    "Observe another time.",
                 )
             if self._widths is None:
                 slopes = [
@@ -145,7 +146,7 @@ class _Rows:
     def integrate(self, weights: Tensor, t: float, state: Tensor, k: int) -> None:
         """Add one node's share of the integrals over time."""
         replay, basis = self._replay, self._replay.basis(k)
-        (z, rule), classes = basis.gauss, replay.classes
+        (z, rule), classes = basis.rule(0), replay.classes
         sigma = classes.sigma_at(t, nodes_on_box(classes, z), replay.mean_of(IDENTITY, state, k))
         masses = state[:, :-2] @ (basis.at(z) * rule) * (2 * sigma / replay.problem.width) ** 2
         squares = (self.u[..., :-2] @ basis.slopes_at(z)).square_().flatten(1)
