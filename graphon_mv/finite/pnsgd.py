@@ -23,7 +23,7 @@ from graphon_mv.stepping.clock import Clock, as_times
 from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
 from graphon_mv.stepping.noise.brownian import Increments
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
-from graphon_mv.stepping.rounding import loses_steps
+from graphon_mv.stepping.rounding import refuse_coarse_dtype
 from graphon_mv.stepping.walls import WALL_RULES
 from graphon_mv.tensors import plain_torch
 
@@ -107,7 +107,8 @@ def pnsgd(
     batch = None if batch is None else checks.count("batch", batch)
     observers = problem.observed | checked_observers(observe, NAMES)
     _refuse_conflicts(problem, batch, gradient, noise, scheme, bm)
-    _refuse_coarse_dtype(dtype, problem, clock.shortest, iterations[-1])
+    sigma = problem.diffusion.constant or 0
+    refuse_coarse_dtype(dtype, problem.box, sigma, clock.shortest, iterations[-1])
     device, seed = devices.as_device(device, dtype), checks.seed_from(rng)
     group = runs if bm is not None else _group_size(runs, n, device)
     shape, kept_as = (runs, len(times), n, n), dtype if keep_weights else None
@@ -175,16 +176,6 @@ def _refuse_conflicts(
     if noise != "gaussian" and (bm is not None or WALL_RULES[scheme].uses_spread):
         user = "bm" if bm is not None else f"scheme={scheme!r}"
         raise ValueError(f"{user} is Brownian, so noise={noise!r} cannot apply. Drop one of them.")
-
-
-def _refuse_coarse_dtype(dtype: torch.dtype, problem: Problem, tau: float, iterations: int) -> None:
-    if dtype not in (torch.float32, torch.float64):
-        raise ValueError(f"dtype must be torch.float64 or torch.float32, got {dtype!r}.")
-    if loses_steps(dtype, problem.box, problem.diffusion.constant or 0, tau, iterations):
-        raise ValueError(
-            f"dtype={dtype} is too coarse for {iterations:,} steps of {tau:g} in "
-            f"box={problem.box}: their rounding errors could add up. Use torch.float64."
-        )
 
 
 def _group_size(replicas: int, n: int, device: torch.device) -> int:

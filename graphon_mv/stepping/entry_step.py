@@ -15,7 +15,7 @@ from graphon_mv.native.loops import Loop
 from graphon_mv.native.random_bits import new_key
 from graphon_mv.native.threads import threads_for
 from graphon_mv.stepping import devices
-from graphon_mv.stepping.matrix_step import MatrixScheme, _longest_increment
+from graphon_mv.stepping.matrix_step import MatrixScheme, longest_increment
 from graphon_mv.stepping.noise.laws import (
     draw_uniforms,
     exponential,
@@ -47,7 +47,7 @@ class Entries:
         self.x, self._scheme, self._total = x, scheme, 0.0
         walls = inner_walls(scheme.box, x.dtype)
         x.clamp_(*walls)
-        self._limits = *walls, _longest_increment(scheme.rule, scheme.box, x.dtype)
+        self._limits = *walls, longest_increment(scheme.rule, scheme.box, x.dtype)
         self._loop = None
         if devices.has_loops(x.device):
             formulas, runs = (scheme.rule.step, scheme.noise.fill), -(-x.numel() // _RUN)

@@ -38,7 +38,7 @@ def pnsgd_step(
     that takes ``on_wall``, which is σ·√τ at each entry's nearest wall. On the CPU,
     `matrix_loop.move_tile` is the compiled twin of this function.
     """
-    reach, increment = _longest_increment(rule, box, w.dtype), scale * z - tau * g
+    reach, increment = longest_increment(rule, box, w.dtype), scale * z - tau * g
     if on_wall is not None:
         w, increment = beside_nearest_wall(w, -tau * g, scale * z, scale, on_wall, *box)
     increment = increment.clamp(-reach, reach)
@@ -51,7 +51,7 @@ def nearest_walls(w: Tensor, box: tuple[float, float]) -> Tensor:
     return torch.full_like(w, box[0]).masked_fill_(w > sum(box) / 2, box[1])
 
 
-def _longest_increment(rule: WallRule, box: tuple[float, float], dtype: torch.dtype) -> float:
+def longest_increment(rule: WallRule, box: tuple[float, float], dtype: torch.dtype) -> float:
     """The bridge rule adds a push to the increment, and two huge numbers would cancel to noise.
 
     A longer increment than this ends at the wall all the same, so it is cut short.
@@ -110,7 +110,7 @@ class _Compiled(Matrices):
         tiles = len(w) * tile_count(w.shape[1])
         self._loop = Loop(move_tile, formulas, threads_for(w.numel() // 2), tiles)
         noise = self._loop.working_space(2, TILE**2, dtype=torch.float32)
-        limits = *self._walls, _longest_increment(scheme.rule, scheme.box, w.dtype)
+        limits = *self._walls, longest_increment(scheme.rule, scheme.box, w.dtype)
         self._rest = self._key, *limits, scheme.noisy, scheme.rule.uses_spread, noise
         self._absent = np.empty((len(w), 0, 0), self._w.dtype)
         self._no_factors = self._absent, self._absent, self._absent.ravel()

@@ -69,13 +69,24 @@ def as_reference(
     sampled = (start is None or start.widths is None) and first.size >= _COARSE
     # The error of a result counts its labels only if the engine chose the cells. Those are accurate
     # at their midpoints, but too few for a step graphon.
-    if sampled and first.size < n and attrs.get("label_error", math.inf) <= error:
+    if sampled and not finest and first.size < n and attrs.get("label_error", math.inf) <= error:
         fine = [interpolated(kernel, 2 * n) for kernel in kernels]
         return Reference(kernels, True, 2 * n, error, label_errors(start, fine).max())
     labels = float(label_errors(start, kernels).max())
     if finest:
-        labels = labels * first.size / finest + float(attrs["interpolation_error"])
+        labels = grid_error(labels * first.size / n, n, finest) + float(
+            attrs["interpolation_error"]
+        )
     return Reference(kernels, sampled and first.has_equal_blocks, finest, error, labels)
+
+
+def grid_error(grid_gap: float, n: int, size: int) -> float:
+    """What reading a smooth Γ on ``size`` cells a side does to the gap of a matrix of size ``n``.
+
+    ``grid_gap`` is the cut norm between Γ and its values on n cells. Past n the error is of second
+    order: the best cut divides each row at some label, and rounding an optimum costs its square.
+    """
+    return grid_gap * n / size * min(n / size, 1)
 
 
 def _is_block_model(limit: Any, first: StepGraphon) -> bool:

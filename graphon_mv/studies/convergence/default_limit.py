@@ -1,19 +1,21 @@
 """The default reference of a convergence study: as accurate as its largest size needs."""
 
 import math
+from typing import NamedTuple
 
 import xarray as xr
 
 from graphon_mv.batch.tasks import task_rng
 from graphon_mv.graphons.convert import coarsen
 from graphon_mv.graphons.step import StepGraphon
-from graphon_mv.limit.refinement import richardson_factor
+from graphon_mv.limit.refinement import Refined, refine, richardson_factor
 from graphon_mv.studies.common.algorithm import Algorithm
 from graphon_mv.studies.common.arguments import kernels_at, require_solvable_blocks
 from graphon_mv.studies.common.interpolation import interpolated
 from graphon_mv.studies.common.reference import (
     FINEST,
     cut_gap,
+    grid_error,
     l2_level,
     label_errors,
     missed_by_midpoints,
@@ -32,6 +34,17 @@ _ROUGH, _NO_GAP = 1e-3, 1e-7
 _ROUGH_RESOLUTION, _CHEAP_RESOLUTION = 32, 128
 
 
+class _Level(NamedTuple):
+    """A solution on one grid, and what it foretells."""
+
+    limit: xr.Dataset
+    kernels: list[StepGraphon]
+    resolution: int
+    solver_error: float
+    #: The gap that the largest matrix has from its own grid alone.
+    grid_gap: float
+
+
 def default_limit(algorithm: Algorithm, sizes: list[int], seed: int) -> xr.Dataset:
     """The limit, with an error under a third of the gap that is expected at the largest size.
 
@@ -43,44 +56,60 @@ def default_limit(algorithm: Algorithm, sizes: list[int], seed: int) -> xr.Datas
     problem, times, largest = algorithm.problem, algorithm.times, sizes[-1]
     assert problem is not None
     require_solvable_blocks(problem)
-    solver = CutSolver(problem, times, task_rng(seed, 0))
+    solver, start = CutSolver(problem, times, task_rng(seed, 0)), problem.initial
 
-    def solve(resolution: int, tolerance: float) -> tuple[xr.Dataset, list[StepGraphon], float]:
-        """The limit, its kernels, and their error from labels on the largest matrix's grid."""
-        limit = solver(resolution if problem.initial.widths is None else None, tolerance)
+    def solve(resolution: int, tolerance: float) -> _Level:
+        limit = solver(resolution if start.widths is None else None, tolerance)
         kernels = kernels_at(limit, times, "limit")
-        return limit, kernels, label_errors(problem.initial, kernels).max() * resolution / largest
+        grid_gap = label_errors(start, kernels).max() * resolution / largest
+        error = min(tolerance, solver_error(problem, limit))
+        return _Level(limit, kernels, resolution, error, grid_gap)
 
-    resolution, tolerance = min(sizes[0], _ROUGH_RESOLUTION), _ROUGH * problem.width
-    limit, kernels, grid_gap = solve(resolution, tolerance)
-    gap = _CUT_NORM_OF_NOISE * l2_level(limit, times).max() / math.sqrt(largest)
-    if gap * _LABEL_SHARE <= grid_gap or gap < _ROUGH * problem.width:
-        gap = max(gap, _pilot_gap(algorithm, sizes[0], kernels, seed) * sizes[0] / largest)
+    rough = solve(min(sizes[0], _ROUGH_RESOLUTION), _ROUGH * problem.width)
+    gap = _CUT_NORM_OF_NOISE * l2_level(rough.limit, times).max() / math.sqrt(largest)
+    if gap * _LABEL_SHARE <= rough.grid_gap or gap < _ROUGH * problem.width:
+        run = algorithm.kernels(sizes[0], task_rng(seed, 1))
+        if start.widths is None:  # On the limit's cells, so that their error does not count.
+            run = [coarsen(w, rough.resolution) for w in run]
+        gap = max(gap, max(map(cut_gap, run, rough.kernels)) * sizes[0] / largest)
     changes: list[float] = []
-    while True:
-        expected = max(gap, grid_gap, _NO_GAP * problem.width)
-        finer = min(max(grid_gap / (_LABEL_SHARE * expected), 1 / largest), FINEST)
+
+    def needs(level: _Level) -> tuple[float, int, bool]:
+        """The expected gap, the cells that it takes, and whether the solver's error is small."""
+        expected = max(gap, level.grid_gap, _NO_GAP * problem.width)
+        finer = min(max(level.grid_gap / (_LABEL_SHARE * expected), 1 / largest), FINEST)
         # A power of two keeps the common refinement with each matrix small.
         wanted = math.ceil(largest * 2.0 ** math.ceil(math.log2(finer)))
-        accurate = min(tolerance, solver_error(problem, limit)) <= _SOLVER_SHARE * expected
-        if accurate and wanted <= resolution:
-            return limit
-        if accurate and wanted > _CHEAP_RESOLUTION and resolution >= _ROUGH_RESOLUTION and changes:
-            missed = missed_by_midpoints(problem.initial, kernels[0].widths)
-            error = max(changes[-1] * richardson_factor(changes, 4), missed)
-            if error <= _INTERPOLATION_SHARE * expected:
-                return limit.assign_attrs(interpolated_resolution=wanted, interpolation_error=error)
-        doubled, coarse = wanted > resolution, kernels
-        resolution, tolerance = resolution * (1 + doubled), _SOLVER_SHARE * expected
-        limit, kernels, grid_gap = solve(resolution, tolerance)
-        if doubled:
-            pairs = zip(coarse, kernels, strict=True)
-            changes.append(max(cut_gap(interpolated(old, resolution), new) for old, new in pairs))
+        return expected, wanted, level.solver_error <= _SOLVER_SHARE * expected
 
+    def finer(state: Refined[_Level]) -> _Level | None:
+        (expected, wanted, accurate), size = needs(state.fine), state.fine.resolution
+        if accurate and wanted <= size:
+            return None
+        return solve(size * (1 + (wanted > size)), _SOLVER_SHARE * expected)
 
-def _pilot_gap(algorithm: Algorithm, n: int, limit: list[StepGraphon], seed: int) -> float:
-    """The gap of one run, on the cells of ``limit`` so that their error does not count."""
-    run = algorithm.kernels(n, task_rng(seed, 1))
-    if algorithm.problem.initial.widths is None:
-        run = [coarsen(w, limit[0].size) for w in run]
-    return max(map(cut_gap, run, limit))
+    def interpolation_error(level: _Level) -> float:
+        missed = missed_by_midpoints(start, level.kernels[0].widths)
+        return max(changes[-1] * richardson_factor(changes, 4), missed)
+
+    def excess(coarse: _Level, fine: _Level) -> float:
+        """The error of interpolating ``fine``, over what the other errors leave to it."""
+        (expected, wanted, accurate), size = needs(fine), fine.resolution
+        if size > coarse.resolution:
+            pairs = zip(coarse.kernels, fine.kernels, strict=True)
+            changes.append(max(cut_gap(interpolated(old, size), new) for old, new in pairs))
+        is_needed = wanted > max(size, _CHEAP_RESOLUTION)
+        if not (is_needed and accurate and changes and size >= _ROUGH_RESOLUTION):
+            return math.inf
+        others = fine.solver_error + grid_error(fine.grid_gap, largest, wanted)
+        return interpolation_error(fine) / max(
+            expected / 4 - others, _INTERPOLATION_SHARE * expected
+        )
+
+    refined = refine(rough, finer, excess, 1)
+    if not refined.converged:
+        return refined.fine.limit
+    return refined.fine.limit.assign_attrs(
+        interpolated_resolution=needs(refined.fine)[1],
+        interpolation_error=interpolation_error(refined.fine),
+    )

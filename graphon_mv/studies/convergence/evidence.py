@@ -10,7 +10,7 @@ import xarray as xr
 from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.graphons.convert import block_averages
 from graphon_mv.graphons.step import block_widths
-from graphon_mv.studies.common.algorithm import Algorithm
+from graphon_mv.studies.common.algorithm import Algorithm, Pnsgd
 from graphon_mv.studies.common.estimates import BLOCKS, Rate, fitted_rate, squared_bias
 from graphon_mv.studies.common.reference import Reference
 from graphon_mv.studies.convergence.detail import DETAIL_RUNS, detail_blocks, detail_floor
@@ -18,6 +18,7 @@ from graphon_mv.studies.convergence.extrapolation import Floor, extrapolate
 from graphon_mv.studies.convergence.known_bias import (
     clipping_shifts,
     fitted_share,
+    measured_clipping,
     rounding_bias,
     rounding_shifts,
 )
@@ -47,6 +48,11 @@ class Evidence:
     def rounding(self) -> float:
         """A gap of at most this is zero."""
         return ROUNDING * self.scale
+
+    @property
+    def excused(self) -> float:
+        """The floor that could come from the study's own corrections."""
+        return self.rounding_bias
 
     @property
     def is_random(self) -> bool:
@@ -133,6 +139,10 @@ class MatrixEvidence(Evidence):
         detailed = sizes[-2:] if looks_at_detail and algorithm.on_grid else []
         self._details: dict[int, list[Array]] = {n: [] for n in detailed}
 
+    @property
+    def excused(self) -> float:
+        return self.rounding_bias + 2 * (self._clipping[1] or 0)
+
     def add(self, summaries: list[xr.Dataset]) -> None:
         """Take in the results of tasks."""
         for k, n in enumerate(self.sizes):
@@ -145,15 +155,13 @@ class MatrixEvidence(Evidence):
 
     def without_clipping(self) -> tuple[list[Array], Any]:
         sizes, steps = np.array(self.sizes, float), self.relative_steps
-        runs, problem = self.differences, self.algorithm.problem
-        is_measured = problem is not None and problem.diffusion.depends_on_entry
-        is_known = is_measured or not np.isnan(self.algorithm.passing_widening)
-        if (shifts := self._clipping) is not None:
-            share = 1 if is_known else fitted_share(runs, shifts[-1], sizes, steps)
+        runs, (shifts, error) = self.differences, self._clipping
+        if shifts is not None:
+            share = 1 if error is not None else fitted_share(runs, shifts[-1], sizes, steps)
             runs = [own - share * shift for own, shift in zip(runs, shifts, strict=True)]
         # Random labels blur a jump over a width of order n^(-½), which nothing subtracts.
         is_corrected = shifts is not None and self.algorithm.on_grid
-        return runs, "none" if not is_corrected else "known" if is_known else "fitted"
+        return runs, "none" if not is_corrected else "fitted" if error is None else "known"
 
     def detail_floors(self) -> Array:
         """`detail_floor` at each time."""
@@ -167,8 +175,13 @@ class MatrixEvidence(Evidence):
         return np.array([detail_floor(a, b, growth) for a, b in zip(*pair, strict=True)])
 
     @cached_property
-    def _clipping(self) -> Array | None:
-        return clipping_shifts(self.algorithm, self.sizes)
+    def _clipping(self) -> tuple[Array | None, float | None]:
+        """Its shifts, and their standard error, which is None if only their shape is known."""
+        algorithm, is_known = self.algorithm, not np.isnan(self.algorithm.passing_widening)
+        vanishes = isinstance(algorithm, Pnsgd) and algorithm.step_vanishes
+        if vanishes and algorithm.problem.diffusion.depends_on_entry and not is_known:
+            return measured_clipping(algorithm)
+        return clipping_shifts(algorithm, self.sizes), 0.0 if is_known else None
 
     def _claim(self, n: int, blocks: int) -> Array:
         """The reference as a matrix of size ``n`` should see it, on so many blocks a side."""

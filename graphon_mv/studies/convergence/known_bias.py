@@ -4,6 +4,7 @@ Each is the difference between two limits whose problems tend to each other. So 
 the claim under test, and subtracting it, however roughly it is known, cannot change a floor.
 """
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, partial
@@ -29,9 +30,9 @@ _RESOLUTION = 2 * BLOCKS
 #: Noise that spreads an entry over less than this share of the box is slow to solve for, and
 #: changes these biases little.
 _FAINT = 0.05
-#: Clipping's bias is measured on matrices of this size: at least so many, and as many entries as a
-#: matrix of half the largest size has.
-_PAIR_SIZE, _FEWEST_PAIRS = 32, 16
+#: Clipping's bias is measured on matrices of this size, in batches of so many pairs, until its
+#: error is a sixth of the margin of a verdict. The most batches cost a few seconds.
+_PAIR_SIZE, _PAIRS, _MOST_BATCHES = 32, 16, 12
 
 
 def clipping_shifts(algorithm: Algorithm, sizes: list[int]) -> Array | None:
@@ -39,14 +40,14 @@ def clipping_shifts(algorithm: Algorithm, sizes: list[int]) -> Array | None:
 
     Clipping acts like reflection in a wider box. Where the widening is not known, it is that of
     Gaussian steps of 1/n, and `fitted_share` scales it. The shift is None if the step does not
-    vanish, the noise is faint, or no engine can solve in that box.
+    vanish, the noise is faint or depends on the entry, or no engine can solve in that box.
     """
     problem, times, widening = algorithm.problem, algorithm.times, algorithm.passing_widening
     n, roots = sizes[-1], np.sqrt(algorithm.relative_steps)[:, None, None, None]
     if problem is None or not algorithm.step_vanishes:
         return None
     if problem.diffusion.depends_on_entry and widening != 0:
-        return _measured_clipping(algorithm) if isinstance(algorithm, Pnsgd) else None
+        return None
     if np.isnan(widening):
         middle = torch.full(
             (1, BLOCKS, BLOCKS), sum(problem.box) / 2, dtype=torch.float64, device="cpu"
@@ -67,23 +68,38 @@ def clipping_shifts(algorithm: Algorithm, sizes: list[int]) -> Array | None:
     return roots * block_means(moved - true, widths)
 
 
-def _measured_clipping(algorithm: Pnsgd) -> Array:
-    """Clipped less reflected runs on small matrices, with each size's steps and the same noise.
+def measured_clipping(algorithm: Pnsgd) -> tuple[Array, float]:
+    """`clipping_shifts` for noise that depends on the entry, and their largest standard error.
 
-    Noise that depends on the entry widens each wall by its own amount, and where it vanishes
-    clipping's bias can fall like any small power of τ. So nothing short of a run predicts it.
+    Such noise widens each wall by its own amount, and where it vanishes clipping's bias can fall
+    like any small power of τ. So the shift is measured: clipped less reflected runs on small
+    matrices, with each size's steps and the same noise.
     """
-    problem, times, noise = algorithm.problem, algorithm.times, algorithm.options.get("noise")
-    runs = max(_FEWEST_PAIRS, (max(algorithm.steps) // 2 // _PAIR_SIZE) ** 2)
-    run = partial(pnsgd, problem, times, n=_PAIR_SIZE, replicas=runs, noise=noise or "gaussian")
-    shifts = []
+    problem, widths, largest = (
+        algorithm.problem,
+        block_widths(None, _PAIR_SIZE),
+        max(algorithm.steps),
+    )
+    noise, goal = (
+        algorithm.options.get("noise", "gaussian"),
+        problem.width / largest ** (2 / 3) / 25,
+    )
+    run = partial(pnsgd, problem, algorithm.times, n=_PAIR_SIZE, replicas=_PAIRS, noise=noise)
+    shifts, errors = [], []
     for n, step in algorithm.steps.items():
-        clipped, reflected = (
-            run(step=step, scheme=scheme, rng=n)["weights"].to_numpy().mean(axis=0)
-            for scheme in ("projection", "mirror")
-        )
-        shifts.append(block_means(clipped - reflected, block_widths(None, _PAIR_SIZE)))
-    return np.array(shifts)
+        pairs: list[Array] = []
+        for seed in range(n * _MOST_BATCHES, (n + 1) * _MOST_BATCHES):
+            clipped, reflected = (
+                run(step=step, scheme=scheme, rng=seed)["weights"].to_numpy()
+                for scheme in ("projection", "mirror")
+            )
+            pairs.extend(block_means(clipped - reflected, widths))
+            error = math.sqrt(np.var(pairs, axis=0, ddof=1).mean(axis=(1, 2)).max() / len(pairs))
+            if error <= goal:
+                break
+        shifts.append(np.mean(pairs, axis=0))
+        errors.append(error)
+    return np.array(shifts), max(errors)
 
 
 def fitted_share(runs: list[Array], shift: Array, sizes: Array, steps: Array) -> float:

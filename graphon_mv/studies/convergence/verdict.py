@@ -58,7 +58,7 @@ def judge(evidence: Evidence) -> Judgement:
     if not too_few:
         (floors, cautious), details = evidence.floors(), evidence.detail_floors()
         bounds = [floor.upper(_BOUND) + _MODEL_IN_BOUND * floor.model_error for floor in floors]
-        known = _RMS_PER_CUT * error + evidence.rounding_bias
+        known = _RMS_PER_CUT * error + evidence.excused
         numbers |= {
             "floor": math.sqrt(max(0, *(floor.square for floor in floors))),
             "floor_bound": float(np.hypot(bounds, details).max()),
