@@ -35,23 +35,28 @@ class MatrixLayout:
         return kernels.flatten(-2).index_select(-1, self._upper)
 
     def evaluate(self, function: Coefficient, t: float, x: Tensor, gamma: Tensor) -> Tensor:
-        """``function`` in each cell at ``x``, (cells, k) or a shared (k,), for a packed Γ."""
-        cells, matrix = self._cells, gamma[self.index]
-        if x.ndim == 1 and len(matrix) == cells.blocks.size:
-            return self.packed(function(t, x[:, None, None].expand(-1, *matrix.shape), matrix)).T
-        x = x.expand(cells.count, -1)
+        """``function`` in each cell at ``x``, (..., cells, k) or a shared (k,), for a packed Γ.
+
+        ``gamma`` has shape (cells,) or (runs, cells).
+        """
+        cells, runs, size = self._cells, gamma.shape[:-1], len(self.index)
+        matrix = gamma.index_select(-1, self.index.view(-1)).view(*runs, size, size)
+        if x.ndim == 1 and size == cells.blocks.size:
+            entries = x[:, None, None].expand(*runs, -1, size, size)
+            return self.packed(_call(function, t, entries, matrix)).mT
+        x = x.expand(*gamma.shape, -1)
         if not cells.tracers:
             return self._on_blocks(function, t, x, matrix)
         askers, answers, owners, weights = self._stencils
-        values = self._on_blocks(function, t, x[askers].flatten(1), matrix)
-        terms = values.reshape(-1, x.shape[1])[answers] * weights[:, None].to(x.dtype)
-        return x.new_zeros(x.shape).index_add(0, owners, terms)
+        values = self._on_blocks(function, t, x[..., askers, :].flatten(-2), matrix)
+        terms = values.reshape(*runs, -1, x.shape[-1])[..., answers, :]
+        return x.new_zeros(x.shape).index_add(-2, owners, terms * weights[:, None].to(x.dtype))
 
     def _on_blocks(self, function: Coefficient, t: float, x: Tensor, matrix: Tensor) -> Tensor:
-        if (k := x.shape[1]) not in self._stacks:
+        if (k := x.shape[-1]) not in self._stacks:
             self._stacks[k] = self._stack(k)
         spread, pick = self._stacks[k]
-        return function(t, x.take(spread), matrix).take(pick)
+        return _take(_call(function, t, _take(x.flatten(-2), spread), matrix).flatten(-3), pick)
 
     def _stack(self, k: int) -> tuple[Tensor, Tensor]:
         """Indices from k values in each cell to a stack of symmetric matrices, and back.
@@ -61,7 +66,7 @@ class MatrixLayout:
         blocks, rows = self._cells.blocks, self._rows
         fine = Cells(np.full(len(rows), 1 / len(rows)))
         owner = blocks.index[rows[fine.upper[0]], rows[fine.upper[1]]]
-        rank, counts = _ranks(owner)
+        rank, counts = ranks(owner)
         layers = np.arange(-(-k // counts.min()))[:, None]
         spread = owner * k + np.minimum(layers * counts[owner] + rank, k - 1)
         pick = np.empty(blocks.count * k, dtype=np.int64)
@@ -83,17 +88,27 @@ class MatrixLayout:
             cells.blocks.index[near[first], near[second]],
         )
         weights = cells.interpolation[node, near]
-        rank, counts = _ranks(asked)
+        rank, counts = ranks(asked)
         askers = np.zeros((cells.blocks.count, counts.max()), dtype=np.int64)
         askers[asked, rank] = owners
         parts = askers, asked * counts.max() + rank, owners, weights[first] * weights[second]
         return tuple(map(self._tensor, parts))
 
     def _tensor(self, array: Array) -> Tensor:
-        return torch.tensor(array, device=self._device)
+        return torch.tensor(array, device=self._device).contiguous()
 
 
-def _ranks(groups: Array) -> tuple[Array, Array]:
+def _call(function: Coefficient, t: float, x: Tensor, matrix: Tensor) -> Tensor:
+    return function(t, x, matrix) if matrix.ndim == 2 else function.of_matrices(t, matrix, x)
+
+
+def _take(values: Tensor, index: Tensor) -> Tensor:
+    """``values[..., index]``, several times faster."""
+    runs = values.shape[:-1]
+    return values.gather(-1, index.view(-1).expand(*runs, -1)).view(*runs, *index.shape)
+
+
+def ranks(groups: Array) -> tuple[Array, Array]:
     """The place of each item within its group, and the size of each group."""
     counts, order = np.bincount(groups), groups.argsort(kind="stable")
     rank = np.empty_like(order)

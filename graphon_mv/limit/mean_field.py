@@ -1,6 +1,7 @@
 """How the cells feel one another: the drift and the noise, given the moments of their laws."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -18,8 +19,9 @@ from graphon_mv.objectives.entrywise import Entrywise
 from graphon_mv.objectives.evaluation import Entries
 from graphon_mv.objectives.features import IDENTITY, Feature
 from graphon_mv.objectives.motifs.density import HomDensity
-from graphon_mv.objectives.objective import Objective, Sum
+from graphon_mv.objectives.objective import Objective, Sum, as_sum
 from graphon_mv.problem import Problem
+from graphon_mv.stepping.walls import inner_walls
 
 
 class MeanField:
@@ -28,6 +30,9 @@ class MeanField:
     Moments are float64 tensors of shape (features, ..., cells). The first feature is always the
     identity, so ``moments[0]`` is Γ.
     """
+
+    #: Whether every entrywise feature is a term of its own, so that the forces read Γ alone.
+    is_separable = False
 
     def __init__(
         self,
@@ -52,12 +57,20 @@ class MeanField:
         self._layout: MatrixLayout | None = None
         # A user's own function has no place for a label of weight 0.
         self._interpolates = bool(cells.tracers) and holds_users_function(self.drift.potential)
+        terms = as_sum(self.drift.potential).terms
+        self._coupled = Sum([each for each in terms if not _is_entrywise(each[1])], 0)
+        self.is_separable = set(self._coupled.features) <= {IDENTITY}
+        #: The DₖF of those features, if so.
+        self._weights = [
+            sum(scale for scale, term in terms if feature in term.features)
+            for feature in self.entrywise
+        ]
         if problem.diffusion.depends_on_graphon:
             self._on_equal_cells("sigma")
 
     def partials(self, moments: Tensor) -> Tensor:
         """DₖF(M), in the shape of ``moments``. It keeps buffers, so it serves one run."""
-        if not self.entrywise and self._widths is None and not moments.requires_grad:
+        if self.is_separable and self._widths is None and not moments.requires_grad:
             if (shape := moments.shape) not in self._derivatives:
                 self._derivatives[shape] = self._plain_derivative(moments)
             return self._derivatives[shape](moments)
@@ -77,7 +90,7 @@ class MeanField:
         """σ in each cell, in the shape (..., cells) of ``gamma``, which stands for X too."""
         if self.problem.diffusion.depends_on_entry:
             rows = gamma.reshape(-1, self.cells.count)
-            return torch.stack([self.sigma_at(t, row[:, None], row) for row in rows]).view_as(gamma)
+            return self.sigma_at(t, rows[..., None], rows).reshape(gamma.shape)
         if (level := self.problem.diffusion.without_graphon(t)) is not None:
             return torch.full_like(gamma, level)
         layout = self._on_equal_cells("sigma")
@@ -86,15 +99,22 @@ class MeanField:
         return layout.packed(levels[:, first[:, None], first]).reshape(gamma.shape).relu()
 
     def sigma_at(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
-        """σ(t, x, Γ), of shape (cells, k), for ``x`` of that shape or (k,), and Γ of (cells,)."""
+        """σ(t, x, Γ), of shape (..., cells, k), for ``x`` of that shape or (k,).
+
+        ``gamma`` has shape (cells,) or (runs, cells).
+        """
         if (function := self.problem.diffusion.function) is None:
-            return self.sigma(t, gamma)[:, None].expand(-1, x.shape[-1])
+            return self.sigma(t, gamma)[..., None].expand(*gamma.shape, x.shape[-1])
         return self._at_entries(function, t, x, gamma).relu()
 
     def added_drift(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
         """The user's b(t, x, Γ), which the problem must have, in the shapes of `sigma_at`."""
         assert self.drift.function is not None
         return self._at_entries(self.drift.function, t, x, gamma)
+
+    def to_box(self, x: Tensor) -> Tensor:
+        """From [0, 1] to the box, in the dtype of ``x``. It never rounds past the walls."""
+        return torch.lerp(*_walls(self.problem.box, x.dtype, x.device), x)
 
     def values(
         self, observed: Mapping[str, Objective], mean_of: Callable[[Feature], Tensor]
@@ -118,8 +138,8 @@ class MeanField:
 
     def _at_entries(self, function: Coefficient, t: float, x: Tensor, gamma: Tensor) -> Tensor:
         if function.is_local:
-            values = function(t, x[..., None, None], gamma[:1, None])
-            return values[..., 0, 0].expand(len(gamma), -1)
+            values = function(t, x[..., None, None], gamma.flatten()[:1, None])
+            return values[..., 0, 0].expand(*gamma.shape, -1)
         return self._on_equal_cells(function.name).evaluate(function, t, x, gamma)
 
     def _on_equal_cells(self, user: str) -> MatrixLayout:
@@ -135,21 +155,23 @@ class MeanField:
         return kernels.flatten(-2).gather(-1, self._upper.expand(*kernels.shape[:-2], -1))
 
     def _plain_derivative(self, like: Tensor) -> Callable[[Tensor], Tensor]:
-        """Γ ↦ DR(Γ) on equal cells, by the finite system's plan, which is several times faster."""
-        batch, size = like.shape[:-1], self.cells.size
+        """`partials` on equal cells, by the finite system's plan, which is several times faster."""
+        batch, size = (1, *like.shape[1:-1]), self.cells.size
+        constants = [torch.full_like(like[:1], weight) for weight in self._weights]
         unpack = self._index.expand(*batch, -1)
         entries = like.new_empty(unpack.shape)
         matrices = entries.view(-1, size, size)
         pack = (
             size**2 * torch.arange(len(matrices), device=like.device).view(*batch, 1) + self._upper
         )
-        gradient = Gradient(self.drift.potential, matrices, None, None)
+        gradient = Gradient(self._coupled, matrices, None, None)
 
-        def derivative(gamma: Tensor) -> Tensor:
-            torch.gather(gamma, -1, unpack, out=entries)
+        def derivative(moments: Tensor) -> Tensor:
+            torch.gather(moments[:1], -1, unpack, out=entries)
             upper, constant, _ = gradient(matrices)
             assert upper is not None
-            return upper.take(pack).add_(constant)
+            first = upper.take(pack).add_(constant)
+            return torch.cat([first, *constants]) if constants else first
 
         return derivative
 
@@ -160,6 +182,16 @@ class MeanField:
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.tensor(array, device=self.device)
+
+
+@lru_cache(maxsize=16)
+def _walls(box: tuple[float, float], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    with torch.inference_mode(False):
+        return [torch.tensor(wall, dtype=dtype, device=device) for wall in inner_walls(box, dtype)]
+
+
+def _is_entrywise(term: Objective) -> bool:
+    return isinstance(term, Entrywise) and term.features != (IDENTITY,)
 
 
 def holds_users_function(objective: Objective) -> bool:

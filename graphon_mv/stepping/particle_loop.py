@@ -3,7 +3,9 @@
 ``x`` has shape (rows, particles), with one row for each cell of each replica, in the box [0, 1].
 The free increment is ``noise_scale``·σ·Z - ``drift_scale``·``gradient``, where the scales are √dt
 and dt over the box's width. ``gradient`` has shape (rows, 1) or that of ``x``, and ``sigma``
-(rows,). The two tasks end with their settings, then working space with one entry for each thread.
+(rows,). A ``scheme`` may add what depends on X, from ``tables``: the pieces, b·dt and σ²·dt on
+them, and an array that takes the first particles' `Way`. The two tasks end with their settings,
+then working space with one entry for each thread.
 """
 
 from typing import Any
@@ -15,26 +17,80 @@ from graphon_mv.native.compiling import inlined
 from graphon_mv.native.lanes import convert, first, total, zeros
 from graphon_mv.native.load_store import load, store
 from graphon_mv.native.random_bits import philox
+from graphon_mv.native.tables import evaluate
 from graphon_mv.stepping.noise.lattice import (
     bucket_count,
     fill_table,
     read_table,
     sort_into_buckets,
 )
-from graphon_mv.stepping.noise.laws import fill_exponential
+from graphon_mv.stepping.noise.laws import fill_exponential, fill_gaussian
+from graphon_mv.stepping.particle_schemes import additive_step, general_step
 
 #: Particles that move together: few enough that their noise never leaves the L1 cache.
 BLOCK = 2048
-_LANES = 8
+_LANES = 64
 
 #: The rows of a summary. Local times are the cell's means so far.
 MEAN, VARIANCE, LOCAL_TIME_LO, LOCAL_TIME_HI = range(4)
 
 
 @inlined
+def constant_scheme(
+    rule: Any, _: Any, place: Any, x: Any, pull: Any, level: Any, noise: Any
+) -> Any:
+    """Euler's step, for a drift and a σ that do not change on the way."""
+    return rule(x, pull + level * noise[0], noise[1] * (2 * level * level), 0.0, 1.0)
+
+
+@inlined
+def additive_scheme(
+    rule: Any, tables: Any, place: Any, x: Any, pull: Any, level: Any, noise: Any
+) -> Any:
+    """`additive_step`, with the drift from ``tables``."""
+    step, way = additive_step(rule, _pull_at, (tables, place[0], pull), x, level, *noise)
+    _keep(tables[3], place, way)
+    return step
+
+
+@inlined
+def general_scheme(
+    rule: Any, tables: Any, place: Any, x: Any, pull: Any, level: Any, noise: Any
+) -> Any:
+    """`general_step`, with the drift and σ from ``tables``."""
+    given, variance = (tables, place[0], pull), tables[2]
+    # The outer pieces have their origins on the walls.
+    ends, zero = variance[min(place[0], len(variance) - 1), -1], level * 0
+    walls = zero + np.sqrt(ends[0]), zero + np.sqrt(ends[-1])
+    step, way = general_step(rule, _pull_at, _variance_at, given, x, walls, *noise)
+    _keep(tables[3], place, way)
+    return step
+
+
+@inlined
+def _pull_at(given: Any, x: Any) -> Any:
+    tables, row, shared = given
+    return evaluate(tables[0], tables[1], row, x)[0] + shared
+
+
+@inlined
+def _variance_at(given: Any, x: Any) -> Any:
+    tables, row, _ = given
+    return evaluate(tables[0], tables[2], row, x)
+
+
+@inlined
+def _keep(ways: Array, place: tuple[int, int], way: tuple[Any, ...]) -> None:
+    (parts, rows, kept), (row, start) = ways.shape, place
+    if row < rows and start < kept:
+        for k in range(parts):
+            store(ways, (k * rows + row) * kept + start, way[k], min(kept - start, _LANES))
+
+
+@inlined
 def move_independently(
     rule: Any,
-    fill: Any,
+    scheme: Any,
     thread: int,
     group: int,
     x: Array,
@@ -43,6 +99,7 @@ def move_independently(
     sigma: Array,
     drift_scale: float,
     noise_scale: float,
+    tables: Any,
     step: int,
     key: int,
     uses_spread: bool,
@@ -51,10 +108,11 @@ def move_independently(
     """Move a group of rows one step, on independent noise."""
     rows, particles = _rows_of(group, x), x.shape[1]
     normal, spread = noise[thread, 0], noise[thread, 1]
-    given, moments = (rule, x, summary, gradient, sigma, drift_scale, noise_scale), _NO_MOMENTS
+    given = rule, scheme, x, summary, gradient, sigma, drift_scale, noise_scale, tables
+    moments = _NO_MOMENTS
     for begin in range(0, particles, BLOCK):
         size = min(BLOCK, particles - begin)
-        fill(normal, len(rows) * size, key, group, step, begin)
+        fill_gaussian(normal, len(rows) * size, key, group, step, begin)
         if uses_spread:
             fill_exponential(spread, len(rows) * size, key, group, step, ~begin)
         for k, row in enumerate(rows):
@@ -66,7 +124,7 @@ def move_independently(
 @inlined
 def move_on_lattice(
     rule: Any,
-    _: Any,
+    scheme: Any,
     thread: int,
     group: int,
     x: Array,
@@ -75,19 +133,21 @@ def move_on_lattice(
     sigma: Array,
     drift_scale: float,
     noise_scale: float,
+    tables: Any,
     step: int,
     key: int,
     cells: int,
     noise: Array,
-    tables: Array,
+    lattices: Array,
     stamps: Array,
     buckets: Array,
     places: Array,
     pairs: Array,
 ) -> float:
     """Move a group of rows one step, on lattice noise. ``stamps`` tell whose table is at hand."""
-    particles, given = x.shape[1], (rule, x, summary, gradient, sigma, drift_scale, noise_scale)
-    own, table, bucket = (noise[thread, 0], noise[thread, 1]), tables[thread], buckets[thread]
+    particles = x.shape[1]
+    given = rule, scheme, x, summary, gradient, sigma, drift_scale, noise_scale, tables
+    own, table, bucket = (noise[thread, 0], noise[thread, 1]), lattices[thread], buckets[thread]
     place = places[thread, : bucket_count(particles)]
     for row in _rows_of(group, x):
         replica = row // cells
@@ -124,12 +184,14 @@ _NO_MOMENTS = 0.0, 0.0
 @inlined
 def _move_block(
     rule: Any,
+    scheme: Any,
     x: Array,
     summary: Array,
     gradient: Array,
     sigma: Array,
     drift_scale: float,
     noise_scale: float,
+    tables: Any,
     row: int,
     begin: int,
     noise: tuple[Array, Array],
@@ -140,7 +202,20 @@ def _move_block(
     block, centre = x[row, begin : begin + BLOCK], real(summary[MEAN, row])
     shared = -drift_scale * gradient[row, 0]
     own = gradient[row, begin:] if gradient.shape[1] > 1 else gradient[row, :0]
-    given = rule, block, shared, own, drift_scale, noise_scale * sigma[row], noise, centre
+    level = noise_scale * sigma[row]
+    given = (
+        rule,
+        scheme,
+        tables,
+        (row, begin),
+        block,
+        shared,
+        own,
+        drift_scale,
+        level,
+        noise,
+        centre,
+    )
     zero, whole = zeros(_LANES, real), len(block) // _LANES * _LANES
     sums: tuple[Any, ...] = zero, zero, zero, zero
     for start in range(0, whole, _LANES):
@@ -161,6 +236,9 @@ def _move_block(
 @inlined
 def _move_lanes(
     rule: Any,
+    scheme: Any,
+    tables: Any,
+    corner: tuple[int, int],
     block: Array,
     shared: float,
     own: Array,
@@ -178,9 +256,10 @@ def _move_lanes(
     if len(own):
         drift = convert(load(own, start, _LANES, count), real) * -drift_scale
     normal = convert(load(noise[0], start, _LANES, _LANES), real)
-    spread = convert(load(noise[1], start, _LANES, _LANES), real) * (2 * level * level)
-    x = load(block, start, _LANES, count)
-    end, up, down = rule(x, drift + level * normal, spread, 0.0, 1.0)
+    exponential = convert(load(noise[1], start, _LANES, _LANES), real)
+    x, place = load(block, start, _LANES, count), (corner[0], corner[1] + start)
+    levels = zeros(_LANES, real) + level
+    end, up, down = scheme(rule, tables, place, x, drift, levels, (normal, exponential))
     store(block, start, end, count)
     shift = first(end - centre, count)  # Centring keeps float32 sums accurate.
     return (

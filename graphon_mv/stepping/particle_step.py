@@ -1,13 +1,15 @@
 """One step of many particles in the box [0, 1]: by torch on any device, or compiled."""
 
+import copy
 import math
-from abc import ABC, abstractmethod
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import Array
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.random_bits import new_key
 from graphon_mv.native.threads import threads_for
@@ -16,7 +18,6 @@ from graphon_mv.stepping.noise.lattice import FETCHED, bucket_count, draw_lattic
 from graphon_mv.stepping.noise.laws import (
     draw_uniforms,
     exponential,
-    fill_gaussian,
     gaussian,
     torch_generator,
 )
@@ -25,10 +26,14 @@ from graphon_mv.stepping.particle_loop import (
     LOCAL_TIME_LO,
     MEAN,
     VARIANCE,
+    additive_scheme,
+    constant_scheme,
+    general_scheme,
     move_independently,
     move_on_lattice,
     rows_together,
 )
+from graphon_mv.stepping.particle_schemes import Way
 from graphon_mv.stepping.walls import Step, WallRule
 
 
@@ -56,7 +61,16 @@ def summarise(x: Tensor, summary: Tensor) -> None:
     summary[VARIANCE] = (deviations.square_().mean(dim=1) - shift**2).relu()
 
 
-class Particles(ABC):
+class Tables(NamedTuple):
+    """b·dt and σ²·dt as functions of X in [0, 1], for `native.tables.evaluate`."""
+
+    pieces: Array
+    pull: Array
+    #: None unless σ depends on X.
+    variance: Array | None
+
+
+class Particles:
     """Rows of particles, each row in one cell, of a box whose ``width`` is scaled to 1.
 
     Attributes
@@ -67,10 +81,14 @@ class Particles(ABC):
         updates it in place.
     """
 
-    def __init__(self, x: Tensor, rule: WallRule, width: float) -> None:
+    def __init__(
+        self, x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
+    ) -> None:
         self.x, self.rule, self._width = x.flatten(0, 1), rule, width
         self.summary = x.new_zeros((4, len(self.x)), dtype=torch.float64)
         self._saved = torch.empty_like(self.x), torch.empty_like(self.summary)
+        self._lattice, self._generator = lattice, torch_generator(rng, x.device)
+        self._drawn: dict[int, tuple[Tensor, Tensor]] = {}
         self._steps = 0
 
     def advance(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
@@ -79,14 +97,34 @@ class Particles(ABC):
         ``sigma`` has one value for each row, in any shape, and ``gradient`` one for each row or
         for each particle.
         """
-        self._move(self.x, self.summary, gradient, sigma, dt)
+        drift = (gradient.reshape(len(self.x), -1) / -self._width).to(self.x.dtype)
+        level = (sigma.reshape(-1, 1) / self._width).to(self.x.dtype)
+        self.take(particle_step(self.x, drift, level, dt, self.noise(), self.rule))
+
+    def noise(self) -> tuple[Tensor, Tensor]:
+        """The normals and exponentials of the next step on tensors."""
+        if self._steps not in self._drawn:
+            self._drawn.clear()
+            if self._lattice:
+                v = draw_lattice(self.x, self._generator)
+            else:
+                v = draw_uniforms((1 + self.rule.uses_spread, *self.x.shape), self._generator)
+            self._drawn[self._steps] = gaussian(v[0]), exponential(v[-1])
+        return self._drawn[self._steps]
+
+    def take(self, step: Step) -> None:
+        """Take a step that was computed on `noise`."""
+        end, push_up, push_down = step
+        self.x.copy_(end)
+        summarise(self.x, self.summary)
+        self.summary[LOCAL_TIME_LO:] += torch.stack([push_up.mean(dim=1), push_down.mean(dim=1)])
         self._steps += 1
 
-    def predict(self, gradient: Tensor, sigma: Tensor, dt: float) -> tuple[Tensor, Tensor]:
-        """The ``x`` and ``summary`` that `advance` would give, on the noise that it will use."""
-        x, summary = self.x.clone(), self.summary.clone()
-        self._move(x, summary, gradient, sigma, dt)
-        return x, summary
+    def twin(self) -> Self:
+        """A copy for a trial step, which gets the noise that the next true step will."""
+        twin = copy.copy(self)
+        twin.x, twin.summary = self.x.clone(), self.summary.clone()
+        return twin
 
     def save(self) -> None:
         """Keep a copy of ``x`` and ``summary`` for `restore`."""
@@ -98,30 +136,28 @@ class Particles(ABC):
         self.x.copy_(self._saved[0])
         self.summary.copy_(self._saved[1])
 
-    @abstractmethod
-    def _move(self, x: Tensor, summary: Tensor, gradient: Tensor, sigma: Tensor, dt: float) -> None:
-        """Update ``x`` and ``summary`` in place."""
-
 
 def particles_at(
     x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
 ) -> Particles:
     """Particles that start at ``x``, of shape (replicas, cells, particles), and move in it."""
-    kind = _Compiled if devices.has_loops(x.device) else _OnTensors
+    kind = CompiledParticles if devices.has_loops(x.device) else Particles
     return kind(x, rule, width, lattice, rng)
 
 
-class _Compiled(Particles):
+class CompiledParticles(Particles):
+    """Particles that the compiled loops move."""
+
     def __init__(
         self, x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
     ) -> None:
-        super().__init__(x, rule, width)
         self._key = new_key(rng)
+        super().__init__(x, rule, width, lattice, rng)
         task = move_on_lattice if lattice else move_independently
         (_, cells, particles), threads = x.shape, threads_for(x.numel())
         groups = -(-len(self.x) // rows_together(particles))
-        self._loop = Loop(task, (rule.step, fill_gaussian), threads, groups)
-        space = self._loop.working_space
+        self._loop = cache(lambda scheme: Loop(task, (rule.step, scheme), threads, groups))
+        space = self._loop(constant_scheme).working_space
         noise = space(2, BLOCK, dtype=torch.float32)
         self._rest: tuple[Any, ...] = rule.uses_spread, noise
         if lattice:
@@ -135,35 +171,27 @@ class _Compiled(Particles):
                 space(FETCHED, dtype=torch.uint64),
             )
 
-    def _move(self, x: Tensor, summary: Tensor, gradient: Tensor, sigma: Tensor, dt: float) -> None:
-        given = gradient.numpy().ravel().reshape(len(x), -1), sigma.numpy().ravel()
+    def advance(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
+        self._run(constant_scheme, gradient, sigma, dt, None)
+
+    def advance_on_tables(
+        self, gradient: Tensor, sigma: Tensor, dt: float, tables: Tables, kept: tuple[int, int]
+    ) -> Way:
+        """`advance` float32 particles, with more drift and perhaps another σ from ``tables``.
+
+        It gives the way of the first ``kept`` (rows, particles).
+        """
+        ways = np.empty((len(Way._fields), *kept), dtype=np.float32)
+        pieces, pull, variance = tables
+        if variance is None:
+            self._run(additive_scheme, gradient, sigma, dt, (pieces, pull, pull, ways))
+        else:
+            self._run(general_scheme, gradient, sigma, dt, (pieces, pull, variance, ways))
+        return Way(*torch.from_numpy(ways))
+
+    def _run(self, scheme: Any, gradient: Tensor, sigma: Tensor, dt: float, tables: Any) -> None:
+        state = self.x.numpy(), self.summary.numpy()
+        given = gradient.numpy().ravel().reshape(len(self.x), -1), sigma.numpy().ravel()
         scales = dt / self._width, math.sqrt(dt) / self._width
-        self._loop(x.numpy(), summary.numpy(), *given, *scales, self._steps, self._key, *self._rest)
-
-
-class _OnTensors(Particles):
-    def __init__(
-        self, x: Tensor, rule: WallRule, width: float, lattice: bool, rng: np.random.Generator
-    ) -> None:
-        super().__init__(x, rule, width)
-        self._lattice, self._generator = lattice, torch_generator(rng, x.device)
-        self._drawn: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def _move(self, x: Tensor, summary: Tensor, gradient: Tensor, sigma: Tensor, dt: float) -> None:
-        drift = (gradient.reshape(len(x), -1) / -self._width).to(x.dtype)
-        level = (sigma.reshape(-1, 1) / self._width).to(x.dtype)
-        end, push_up, push_down = particle_step(x, drift, level, dt, self._noise(), self.rule)
-        x.copy_(end)
-        summarise(x, summary)
-        summary[LOCAL_TIME_LO:] += torch.stack([push_up.mean(dim=1), push_down.mean(dim=1)])
-
-    def _noise(self) -> tuple[Tensor, Tensor]:
-        """This step's normals and exponentials, which a prediction shares with it."""
-        if self._steps not in self._drawn:
-            self._drawn.clear()
-            if self._lattice:
-                v = draw_lattice(self.x, self._generator)
-            else:
-                v = draw_uniforms((1 + self.rule.uses_spread, *self.x.shape), self._generator)
-            self._drawn[self._steps] = gaussian(v[0]), exponential(v[-1])
-        return self._drawn[self._steps]
+        self._loop(scheme)(*state, *given, *scales, tables, self._steps, self._key, *self._rest)
+        self._steps += 1

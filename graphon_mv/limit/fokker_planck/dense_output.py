@@ -12,7 +12,7 @@ from torch import Tensor
 from graphon_mv.errors import EngineLimitError, TooLittleNoiseError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.fokker_planck.solve import solve
-from graphon_mv.limit.matrix_layout import _ranks as ranks
+from graphon_mv.limit.matrix_layout import ranks
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.refinement import Refined, refine
 from graphon_mv.limit.request import Request

@@ -1,17 +1,20 @@
-"""The entrywise part of the drift over the whole box: what a step passes over, and its barriers."""
+"""The drift as a function of the entry: what a step passes over, and its barriers."""
 
 import math
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.native.compiling import compiled, inlined
 
 #: Equal parts of the box. A well that is narrower than one of them can go unseen.
 _PARTS = 8192
+#: A user's function differs from cell to cell, so it is scanned on fewer parts: about this many
+#: values in all, which take as long as a few steps, and at least this many parts.
+_SCANNED_VALUES, _FEWEST_PARTS = 2**16, 128
 #: The largest λ·dt in a well of stiffness λ. The trapezoidal rule hardly damps a far longer step.
 #: Two halvings bring this to 4, where a displacement falls to a third in each step.
 _STIFFEST = 16
@@ -21,29 +24,47 @@ _LOW_BARRIER, _HIGH_BARRIER = 2, 12
 
 
 class SlopeTable:
-    """φₖ′ on a fine grid of the box, for each entrywise feature."""
+    """φₖ′ on a fine grid of the box, for each feature, and the user's functions as last scanned.
+
+    Attributes
+    ----------
+    scans : dict
+        The user's ``"drift"`` and the square of ``"sigma"`` on an even grid, with a row for each
+        cell of the first replica, or one for all.
+    """
 
     def __init__(self, field: MeanField) -> None:
-        self._box = field.problem.box
-        grid = torch.tensor(np.linspace(*self._box, _PARTS + 1), device=field.device)
+        self._width, self.scans = field.problem.width, dict[str, Array]()
+        grid = torch.tensor(np.linspace(*field.problem.box, _PARTS + 1), device=field.device)
         self.slopes = torch.stack([f.slope(grid) for f in field.features]).cpu().numpy()
-        self._variations = np.abs(np.diff(self.slopes, prepend=self.slopes[:, :1])).cumsum(axis=1)
+        self._features, self._added = _with_variations(self.slopes), np.zeros((1, 2, 2))
 
-    def examine(
-        self, partials: Array, way: list[Array], dt: float, noise: float, slip: float
-    ) -> tuple[float, Array]:
+    def scan(self, frozen: Frozen) -> None:
+        """Read the user's functions across the box."""
+        field, gamma = frozen.field, frozen.gamma[0]
+        for function in field.problem.coefficients:
+            if function.is_local and function.name in self.scans:
+                continue
+            rows = 1 if function.is_local else len(gamma)
+            parts = int(np.clip(_SCANNED_VALUES // rows, _FEWEST_PARTS, _PARTS))
+            grid = torch.linspace(0, 1, parts + 1, dtype=torch.float64, device=field.device)
+            values = frozen.first_replica().added(function.name, grid)[:rows]
+            self.scans[function.name] = found = values.contiguous().cpu().numpy()
+            if function.name == "drift":
+                self._added = _with_variations(found)
+
+    def examine(self, partials: Array, way: Array, dt: float, slip: float) -> tuple[float, Array]:
         """The worst ratio of a particle's error to what is allowed, and the largest |φₖ′| felt.
 
-        ``way`` holds a `Prediction` and X at the step's end, each of shape (cells, particles).
-        A particle passes if the drift's variation along its way, times ``dt``, is less than its
-        move plus ``noise`` and ``slip``. A well that could stop it varies the drift by more. The
-        drift's bend, as at a kink, must also carry it less far than ``noise`` and ``slip``.
+        ``way`` holds the parts of a `Way`, each of shape (cells, particles). A particle passes if
+        the drift's variation along its way, times ``dt``, is less than its move plus its noise
+        and ``slip``, a share of the box. A well that could stop it varies the drift by more. The
+        drift's bend, as at a kink, must also carry it less far than the noise and ``slip``.
         In a steep well it also passes if it moved less than those two, and the drift where it
         landed is on the straight line that the step assumed.
         """
-        sizes, (lo, hi) = np.zeros(len(self.slopes)), self._box
-        given = np.array(way, dtype=np.float64), partials.copy(), dt, noise, slip, sizes
-        return _worst_ratio(*given, self.slopes, self._variations, lo, _PARTS / (hi - lo)), sizes
+        sizes, tables = np.zeros(len(self.slopes)), (self._features, self._added)
+        return _worst_ratio(way, partials.copy(), *tables, dt / self._width, slip, sizes), sizes
 
     def layer_step(self, partials: Array, sigma: float, pushes: Array, tolerance: float) -> float:
         """The longest step that shows how a wall's push depends on the drift's slope λ there.
@@ -52,86 +73,128 @@ class SlopeTable:
         in the local time by the same share, measured as 0.7·(λτ/2)², so halving it shows nothing.
         ``pushes`` are the local times that each wall and cell will reach, in shares of the box.
         """
-        spacing, steps = (self._box[1] - self._box[0]) / _PARTS, [math.inf]
-        for slopes, push in zip((self.slopes, self.slopes[:, ::-1]), pushes, strict=True):
-            at_wall = slopes[:, 0] @ partials
-            memory = sigma**2 / (at_wall**2 + 1e-200)
-            depth = (memory * np.abs(at_wall) / (2 * spacing)).clip(1, _PARTS / 8).astype(int)
-            rate = np.abs((slopes[:, depth] * partials).sum(axis=0) - at_wall) / (depth * spacing)
-            bias = 0.7 * (rate * memory / 2).clip(max=1) ** 2 * push.clip(max=1)
-            matters = bias > tolerance / 3
-            steps += (2 * np.minimum(memory[matters], 1 / rate[matters])).tolist()
-        return min(steps)
+        walls, squares = np.array([[0.0], [1.0]]), self.scans.get("sigma")
+        at_wall = self._drift(partials, walls)
+        memory = (sigma**2 if squares is None else squares[:, [0, -1]].T) / (at_wall**2 + 1e-200)
+        depth = (memory * np.abs(at_wall) / (2 * self._width)).clip(1 / _PARTS, 1 / 8)
+        rate = np.abs(self._drift(partials, np.abs(walls - depth)) - at_wall) / (
+            depth * self._width
+        )
+        bias = 0.7 * (rate * memory / 2).clip(max=1) ** 2 * pushes.clip(max=1)
+        matters = bias > tolerance / 3
+        return float(2 * np.minimum(memory[matters], 1 / rate[matters]).min(initial=math.inf))
 
-    def has_rare_crossings(self, partials: Tensor, sigma: float) -> bool:
+    def has_rare_crossings(self, partials: Array, sigma: float) -> bool:
         """Whether, at ``partials`` of shape (features, cells), some cell has a slow barrier."""
-        spacing = (self._box[1] - self._box[0]) / _PARTS
-        for forces in np.unique(partials.cpu().numpy().T, axis=0):
-            slope = forces @ self.slopes
-            potential, rises = np.cumsum(slope) * spacing, slope > 0
+        parts = _PARTS if len(self.slopes) > 1 else self._added.shape[2]
+        middles = (np.arange(parts) + 0.5) / parts
+        squares = self.scans.get("sigma", np.full((1, 2), sigma**2))
+        unlike = np.unique(partials, return_index=True, axis=1)[1]
+        for cell in range(partials.shape[1]) if self.scans else unlike:
+            added, square = (rows[min(cell, len(rows) - 1)] for rows in (self._added, squares))
+            slope = -_drifts(
+                middles[:, None].copy(), partials[:, [cell]], self._features, added[None]
+            )
+            square = np.interp(middles, np.linspace(0, 1, len(square)), square)
+            if not square.all():  # Nothing crosses a barrier without noise.
+                continue
+            potential, rises = (
+                np.cumsum(slope[:, 0] / square) * self._width / parts,
+                slope[:, 0] > 0,
+            )
+            # A wall on which the noise vanishes may keep what reaches it, so it is a well too.
+            if "sigma" in self.scans:
+                rises[[0, -1]] = True, False
             tops = potential[:-1][rises[:-1] & ~rises[1:]]
             if len(tops):
                 is_bottom = ~np.append(False, rises[:-1]) & np.append(rises[:-1], True)
                 bottoms = potential[is_bottom]
                 highest, lowest = tops.max() - bottoms.min(), tops.min() - bottoms.max()
-                if highest > _LOW_BARRIER * sigma**2 > 0 and lowest < _HIGH_BARRIER * sigma**2:
+                if highest > _LOW_BARRIER and lowest < _HIGH_BARRIER:
                     return True
         return False
+
+    def _drift(self, partials: Array, x: Array) -> Array:
+        """b at ``x``, whose last axis broadcasts to the cells."""
+        x = np.broadcast_to(x, (len(x), partials.shape[1])).copy()
+        return _drifts(x, partials.copy(), self._features, self._added)
+
+
+def _with_variations(values: Array) -> Array:
+    """Shape (rows, 2, points): each row of ``values``, and its total variation so far."""
+    return np.stack([values, np.abs(np.diff(values, prepend=values[:, :1])).cumsum(axis=1)], axis=1)
+
+
+@compiled
+def _drifts(x: Array, partials: Array, features: Array, added: Array) -> Array:
+    for k in range(x.shape[0]):
+        for cell in range(x.shape[1]):
+            x[k, cell] = _drift_at(x[k, cell], cell, partials, features, added)
+    return x
 
 
 @compiled
 def _worst_ratio(
     way: Array,
     partials: Array,
-    dt: float,
-    noise: float,
+    features: Array,
+    added: Array,
+    scale: float,
     slip: float,
     sizes: Array,
-    slopes: Array,
-    variations: Array,
-    lo: float,
-    parts_per_unit: float,
 ) -> float:
     worst = 0.0
     for cell in range(way.shape[1]):
+        table = cell, partials, features, added
         for i in range(way.shape[2]):
             start, ahead, change = way[0, cell, i], way[1, cell, i], way[2, cell, i]
-            end = way[3, cell, i]
+            allowed, end = way[3, cell, i] + slip, way[4, cell, i]
             if not abs(start + ahead + change + end) < math.inf:
                 return math.nan
-            a = _part((min(start, ahead, end) - lo) * parts_per_unit)
-            b = _part((max(start, ahead, end) - lo) * parts_per_unit) + 1
-            unseen, move = 0.0, abs(end - start)
-            for k in range(len(slopes)):
-                # The two ends tell all about a monotone φₖ′. This is what they miss of another.
-                turns = variations[k, b] - variations[k, a] - abs(slopes[k, b] - slopes[k, a])
-                unseen += abs(partials[k, cell]) * turns
-                sizes[k] = max(sizes[k], abs(slopes[k, a]))
-            ratio = dt * (abs(change) + unseen) / (move + noise + slip)
-            table = slopes, partials[:, cell], lo, parts_per_unit
-            if dt * abs(change) > worst * (noise + slip):  # Otherwise it cannot bend enough.
-                ends = _gradient(start, *table) + _gradient(ahead, *table)
-                bend = 2 * _gradient((start + ahead) / 2, *table) - ends
-                ratio = max(ratio, dt * min(abs(bend), abs(change)) / (noise + slip))
-            if ratio > worst and change * (ahead - start) > 0:
-                rate = change / (ahead - start)
-                off_line = _gradient(end, *table) - _gradient(start, *table) - rate * (end - start)
-                slipped = max(move / (noise + slip), dt * (abs(off_line) + unseen) / slip)
-                ratio = min(ratio, max(slipped, rate * dt / _STIFFEST))
+            low, high = min(start, ahead, end), max(start, ahead, end)
+            unseen, move = _turns(added, min(cell, len(added) - 1), low, high), abs(end - start)
+            for k in range(1, len(features)):
+                unseen += abs(partials[k, cell]) * _turns(features, k, low, high)
+                sizes[k] = max(sizes[k], abs(features[k, 0, _part(features, low)]))
+            ratio = (abs(change) + scale * unseen) / (move + allowed)
+            if abs(change) > worst * allowed:  # Otherwise it cannot bend enough.
+                ends = _drift_at(start, *table) + _drift_at(ahead, *table)
+                bend = scale * (2 * _drift_at((start + ahead) / 2, *table) - ends)
+                ratio = max(ratio, min(abs(bend), abs(change)) / allowed)
+            if ratio > worst and change * (ahead - start) < 0:
+                rate = change / (start - ahead)
+                rise = scale * (_drift_at(end, *table) - _drift_at(start, *table))
+                off_line = abs(rise + rate * (end - start)) + scale * unseen
+                ratio = min(ratio, max(move / allowed, off_line / slip, rate / _STIFFEST))
             worst = max(worst, ratio)
+    sizes[0] = 1
     return worst
 
 
 @inlined
-def _part(place: float) -> int:
-    return min(max(int(place), 0), _PARTS - 1)
+def _part(table: Array, x: float) -> int:
+    parts = table.shape[2] - 1
+    return min(max(int(x * parts), 0), parts - 1)
 
 
 @inlined
-def _gradient(x: float, slopes: Array, partials: Array, lo: float, parts_per_unit: float) -> float:
-    """Σₖ DₖF·φₖ′(x), by linear interpolation."""
-    place, total = (x - lo) * parts_per_unit, 0.0
-    i = _part(place)
-    for k in range(len(slopes)):
-        total += partials[k] * (slopes[k, i] + (place - i) * (slopes[k, i + 1] - slopes[k, i]))
+def _turns(table: Array, row: int, low: float, high: float) -> float:
+    """Two ends tell all about a monotone function. This is what they miss of another."""
+    a, b = _part(table, low), _part(table, high) + 1
+    return table[row, 1, b] - table[row, 1, a] - abs(table[row, 0, b] - table[row, 0, a])
+
+
+@inlined
+def _read(table: Array, row: int, x: float) -> float:
+    i = _part(table, x)
+    share = x * (table.shape[2] - 1) - i
+    return table[row, 0, i] + share * (table[row, 0, i + 1] - table[row, 0, i])
+
+
+@inlined
+def _drift_at(x: float, cell: int, partials: Array, features: Array, added: Array) -> float:
+    """b(x) - Σₖ DₖF·φₖ′(x), by linear interpolation."""
+    total = _read(added, min(cell, len(added) - 1), x) - partials[0, cell]
+    for k in range(1, len(features)):
+        total -= partials[k, cell] * _read(features, k, x)
     return total

@@ -6,7 +6,7 @@ exp(-2v(x - a)/σ²) above it. With little noise that time is far too short to s
 longer step would only throw the particles from side to side. So they are drawn from that law.
 """
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,41 +24,42 @@ _SETTLING_TIMES = 4
 _MOST_KINKS = 8
 #: Within this share of the box's width, float32 cannot tell on which side of a kink X lies.
 _BLUR = 1e-6
+#: The slopes on the two sides of a kink are read this share of the box's width away from it.
+_SIDE = 1e-9
 
 
 @dataclass(frozen=True)
 class Kink:
-    """A ``place`` where some φₖ′ jumps. ``slopes`` holds all φₖ′ just below and above it."""
+    """A ``place`` in [0, 1] where some φₖ′ jumps."""
 
     place: float
-    slopes: Tensor
-    box: tuple[float, float]
 
     def catch(
-        self, partials: Tensor, sigma: Tensor, dt: float, x: Tensor, drifted: Tensor, ahead: Tensor
-    ) -> tuple[Tensor, Tensor] | None:
+        self, pull: Callable[[Tensor], Tensor], level: Tensor, x: Tensor, drifted: Tensor, ahead: Tensor
+    ) -> tuple[Tensor, Tensor] | None:  # fmt: skip
         """Which particles end the step in the kink's layer, and where. None if no row has one.
 
-        Euler's step takes ``x`` to ``drifted`` without its noise, and to ``ahead`` with it.
+        ``pull`` gives b·dt, and ``level`` is σ·√dt. Euler's step takes ``x`` to ``drifted``
+        without its noise, and to ``ahead`` with it.
         """
-        gradients = (partials.flatten(1).T @ self.slopes).to(x.dtype)
-        below, above, sigma = -gradients[:, :1], gradients[:, 1:], sigma.view(-1, 1).to(x.dtype)
-        is_thin = torch.minimum(below, above) * math.sqrt(dt / _SETTLING_TIMES) > sigma
+        place = self.place
+        pulls = pull(x.new_tensor([place - _SIDE, place + _SIDE], dtype=torch.float64)).to(x.dtype)
+        below, above = pulls[:, :1], -pulls[:, 1:]
+        is_thin = torch.minimum(below, above) > level * _SETTLING_TIMES**0.5
         if not is_thin.any():
             return None
-        (lo, hi), place = self.box, self.place
         lowest, highest = torch.minimum(drifted, ahead), torch.maximum(drifted, ahead)
-        caught = is_thin & (torch.minimum(lowest, x) <= place + _BLUR * (hi - lo))
-        caught &= torch.maximum(highest, x) >= place - _BLUR * (hi - lo)
+        caught = is_thin & (torch.minimum(lowest, x) <= place + _BLUR)
+        caught &= torch.maximum(highest, x) >= place - _BLUR
         # Near a wall ``ahead`` no longer shows the noise.
-        caught &= (lowest > (lo + place) / 2) & (highest < (hi + place) / 2)
+        caught &= (lowest > place / 2) & (highest < (1 + place) / 2)
         # The step's own normal gives the quantile, which keeps the lattice's evenness.
-        normal = ((ahead - drifted) / (sigma * math.sqrt(dt))).nan_to_num_().clamp_(-5, 5)
-        level, share = torch.special.ndtr(normal), above / (below + above)
+        normal = ((ahead - drifted) / level).nan_to_num_().clamp_(-5, 5)
+        rank, share = torch.special.ndtr(normal), above / (below + above)
         offset = torch.where(
-            level < share, (level / share).log() / below, ((1 - share) / (1 - level)).log() / above
+            rank < share, (rank / share).log() / below, ((1 - share) / (1 - rank)).log() / above
         )
-        return caught, offset * (sigma**2 / 2) + place
+        return caught, offset * (level**2 / 2) + place
 
 
 def find_kinks(field: MeanField, slopes: Array) -> list[Kink]:
@@ -72,10 +73,10 @@ def find_kinks(field: MeanField, slopes: Array) -> list[Kink]:
         candidates = np.flatnonzero(own > 4 * around)
         for k in candidates[np.argsort(-own[candidates])][: 3 * _MOST_KINKS]:
             place = _steepest(feature, grid[k + 3], grid[k + 5], field.device)
-            sides = torch.tensor(place + np.array([-1e-9, 1e-9]) * width, device=field.device)
+            sides = torch.tensor(place + np.array([-_SIDE, _SIDE]) * width, device=field.device)
             if float(feature.slope(sides).diff().abs()) > own[k] / 4:  # It is not merely steep.
-                both = torch.stack([each.slope(sides) for each in field.features])
-                kinks[round((place - box[0]) / width, 7)] = Kink(place, both, box)
+                share = (place - box[0]) / width
+                kinks[round(share, 7)] = Kink(share)
     return list(kinks.values())[:_MOST_KINKS]
 
 

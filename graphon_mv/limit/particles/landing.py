@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.system import ParticleSystem, Step
 from graphon_mv.native.compiling import compiled
 
@@ -22,19 +21,20 @@ _SLIP = 4e-3
 #: The mean field is looked at this often along a long move, as a share of the box's width. To be
 #: stopped on the way, the move would have to lose its whole length, which is 4 times `_SLIP`.
 _SPACING = 1 / 64
-#: The most particles of a cell whose ways are examined. They are spread over the start's law.
-_WITNESSES = 512
+#: Particles of a cell at which a user's functions are compared along Γ's move.
+_TYPICAL = 4
 
 
 class Landing:
     """The judge of one run's steps."""
 
-    def __init__(self, system: ParticleSystem, table: SlopeTable | None) -> None:
-        self._system, self._table = system, table
-        self._width, self._root_particles = system.field.problem.width, math.sqrt(system.shape[2])
-        self._witnesses = np.s_[: system.shape[1], :: -(-system.shape[2] // _WITNESSES)]
-        self._sigma_reads_gamma = (
-            system.field.problem.diffusion.depends_on_time and not system.schedule.is_tabulated
+    def __init__(self, system: ParticleSystem) -> None:
+        self._system, self._table, problem = system, system.setup.table, system.field.problem
+        self._width, self._root_particles = problem.width, math.sqrt(system.shape[2])
+        self._functions = [each.name for each in problem.coefficients if not each.is_local]
+        diffusion = problem.diffusion
+        self._sigma_reads_gamma = diffusion.depends_on_time and not (
+            diffusion.depends_on_entry or system.schedule.is_tabulated
         )
         #: The largest |φₖ′| at the particles, which turns an error in DₖF into one in the drift.
         self._slopes = np.ones(1)
@@ -43,16 +43,16 @@ class Landing:
 
     def error_ratio(self, step: Step, sigma: float) -> float:
         """The step's worst error over what is allowed, or NaN. ``sigma`` is its largest σ."""
-        system, dt, slip = self._system, step.dt, _SLIP * self._width
+        system, dt, slip = self._system, step.assumed.dt, _SLIP * self._width
         noise = sigma * math.sqrt(dt)
         # Few particles make Γ jitter, and no shorter step would cure that.
         jitter = 2 * noise / self._root_particles
         moments = _on_host(step.moments), _on_host(system.moments)
         partials = _on_host(step.partials), _on_host(system.partials)
-        assumed, ratio = _on_host(step.assumed), 0.0
-        if self._table is not None and step.prediction is not None:
-            way = [_on_host(x[self._witnesses]) for x in (*step.prediction, system.values)]
-            ratio, self._slopes = self._table.examine(assumed[:, 0], way, dt, noise, slip)
+        assumed, ratio = _on_host(step.assumed.partials), 0.0
+        if self._table is not None and step.way is not None:
+            way = _on_host(torch.stack(step.way).double())
+            ratio, self._slopes = self._table.examine(assumed[:, 0], way, dt, _SLIP)
         defect = _defect(assumed, *partials, 0.5, self._slopes)
         self.move = _largest_move(*moments)
         if not math.isfinite(ratio + defect + self.move):
@@ -67,6 +67,8 @@ class Landing:
         if self._sigma_reads_gamma:
             # Taking σ at mid-step cancels a smooth change, and at worst leaves half of a jump.
             error = max(error, self._change_of_sigma(step) * math.sqrt(dt) / 4)
+        if self._functions and self.move > slip + jitter:  # A shorter move can hide no more.
+            error = np.max([error, *(self._error_of(name, step) for name in self._functions)])
         return max(ratio, error / (slip + jitter))
 
     def _defect_on_the_way(self, step: Step, partials: tuple[Array, Array]) -> float:
@@ -78,10 +80,22 @@ class Landing:
             defects.append(_defect(found[:, None], *partials, share, self._slopes))
         return float(np.max(defects))
 
+    def _error_of(self, name: str, step: Step) -> float:
+        """How far a user's function, as it varies along Γ's move, may have misled a particle."""
+        system, frozen = self._system, step.assumed
+        parts = max(math.ceil(self.move / (_SPACING * self._width)), 2)
+        shares = torch.linspace(0, 1, parts + 1, dtype=torch.float64, device=system.field.device)
+        gammas = step.moments[0, 0].lerp(system.moments[0, 0], shares[:, None])
+        read = system.field.added_drift if name == "drift" else system.field.sigma_at
+        values = read(frozen.time, system.typical(_TYPICAL), torch.cat([gammas, frozen.gamma[:1]]))
+        values, shares_of_chord = _on_host(values), np.append(_on_host(shares), 0.5)[:, None, None]
+        chord = values[0] + shares_of_chord * (values[-2] - values[0])
+        return np.abs(values - chord).max() * (frozen.dt if name == "drift" else frozen.dt**0.5 / 2)
+
     def _change_of_sigma(self, step: Step) -> float:
         system = self._system
         gammas = torch.stack([step.moments[0, 0], system.moments[0, 0]])
-        before, after = system.field.sigma(system.time - step.dt / 2, gammas)
+        before, after = system.field.sigma(step.assumed.time, gammas)
         return float(before.dist(after, math.inf))
 
 

@@ -55,6 +55,9 @@ class Record:
         samples |= {name: value[1:] for name, value in found.items()}
         variances = {name: _variance_of_mean(sample) for name, sample in samples.items()}
 
+        if self._request.keeps_moments:
+            means = [system.mean_of(feature).mean(0) for feature in field.features]
+            fields["moments"] = torch.stack(means, dim=1).cpu().numpy()
         fields["gamma"] = fields["gamma"].clip(*field.problem.box)
         fields["gamma_stderr"] = np.sqrt(variances["gamma"])
         fields["variance"] += replicas * np.nan_to_num(variances["gamma"])
@@ -66,7 +69,7 @@ class Record:
         if system.tagged is not None:
             summary, width = system.tagged.summary, field.problem.width
             paths = {f"path_{name}": summary[row] * width for name, row in _LOCAL_TIMES.items()}
-            paths["path"] = system.to_box(system.tagged.x[:, 0])
+            paths["path"] = field.to_box(system.tagged.x[:, 0])
             _append(self.paths, {name: path.cpu().numpy() for name, path in paths.items()})
 
 

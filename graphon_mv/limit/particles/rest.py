@@ -29,6 +29,9 @@ class _Window(NamedTuple):
     #: The variance of the replicas' averages over the stretch, and that of single looks.
     between: Array
     scatter: Array
+    #: The variance in time of the replicas' mean, and the part of it that their noise explains.
+    together: Array
+    apart: Array
     #: The rows' local times at the start.
     local_times: Tensor
 
@@ -60,22 +63,25 @@ class RestWatch:
         state = self._state()
         self._origin = state.mean(axis=1, keepdims=True)  # Deviations keep their digits.
         self._sums, self._squares = np.zeros_like(state), np.zeros_like(state)
+        self._together = np.zeros_like(state[:, 0])
         self._local_times = self._system.particles.summary[LOCAL_TIME_LO:].clone()
 
     def look(self, sigma: float) -> None:
-        """Note the present state. ``sigma`` is the constant σ."""
+        """Note the present state. ``sigma`` is σ, unless that reads the entry."""
         system = self._system
         now = self._state() - self._origin
         self._looks += 1
         self._sums += now
         self._squares += now**2
+        self._together += now.mean(axis=1) ** 2
         age = system.time - self._since
         if self._looks < _FEWEST_LOOKS or age <= _GROWTH * (self._opened - self._since):
             return
         previous, self._previous = self._previous, self._window()
         error = math.inf if previous is None else self._drift(previous, self._previous)
         if error <= _SHARE * self._tolerance and not (
-            self._table is not None and self._table.has_rare_crossings(system.partials[:, 0], sigma)
+            self._table is not None
+            and self._table.has_rare_crossings(system.partials[:, 0].cpu().numpy(), sigma)
         ):
             assert previous is not None
             gained = system.particles.summary[LOCAL_TIME_LO:] - previous.local_times
@@ -98,7 +104,9 @@ class RestWatch:
         averages = self._sums / self._looks
         scatter = self._squares.mean(axis=1) / self._looks - averages.mean(axis=1) ** 2
         middle, average = (self._opened + self._system.time) / 2, self._origin + averages
-        statistics = average.mean(axis=1), averages.var(axis=1, ddof=1), scatter
+        together = self._together / self._looks - averages.mean(axis=1) ** 2
+        apart = (scatter - together) / (self._system.shape[0] - 1)
+        statistics = average.mean(axis=1), averages.var(axis=1, ddof=1), scatter, together, apart
         return _Window(self._opened, middle, *statistics, self._local_times)
 
     def _drift(self, early: _Window, late: _Window) -> float:
@@ -107,6 +115,11 @@ class RestWatch:
         # A state that is leaving an unstable one moves little, but far more than it fluctuates.
         if (squares > 4 * np.minimum(early.scatter, late.scatter).clip(0) + _ROUNDING**2).any():
             return math.inf
+        if not system.field.drift.is_gradient:
+            # Γ can then go round a cycle, whose averages agree. All replicas go round it together.
+            swing = system.field.cells.norm_from_squares(late.together - 2 * late.apart).max()
+            if swing > _SHARE * self._tolerance:
+                return math.inf
         noise = (early.between + late.between) / system.shape[0]
         forgets = late.between < late.scatter / 4
         parts = np.array([forgets * (squares - 2 * noise), ~forgets * (squares + noise)])

@@ -1,9 +1,10 @@
 """One run of the particle system."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
@@ -47,8 +48,8 @@ class Runner:
     def __call__(self, particles: int, steps: float | TimeGrid | None) -> Run:
         """Run with a longest step, or on a grid, or (None) on a coarse grid of its own."""
         self._require_memory(particles)
-        system = self.system(self.setup, particles, self._rng.spawn(1)[0])
-        controller = StepController(system, self.setup.table, self.request, steps)
+        system = self.system(self._setup_for(steps), particles, self._rng.spawn(1)[0])
+        controller = StepController(system, self.request, steps)
         record, rest_error, times = Record(self.request), [], self.request.times.tolist()
         with progress(f"{particles:,} particles", times[-1], unit="t") as bar:
             for end in times:
@@ -71,9 +72,21 @@ class Runner:
         """Give up if these steps take more work than the request allows."""
         field, most = self.setup.field, self.request.most_work
         # Seconds on one core, as measured for a step's overhead and for each particle.
-        overhead, each = (7e-4, 25e-9) if field.entrywise else (2e-4, 1.6e-9)
+        overhead = 2e-4 + 3e-4 * (bool(field.entrywise) + len(field.problem.coefficients))
+        each = 1.6e-9 * self.setup.cost
         if steps * (overhead + each * self.setup.replicas * field.cells.count * particles) > most:
             raise OverBudgetError(f"A run of particles would take over {most:g} seconds of work.")
+
+    def _setup_for(self, steps: float | TimeGrid | None) -> Setup:
+        """float64 in place of float32 if noise that may fade could leave its rounding to add up."""
+        count = (
+            steps.count
+            if isinstance(steps, TimeGrid)
+            else self.request.times[-1] / (steps or 1e300)
+        )
+        is_safe = count * 2.0**-25 < self.request.tolerance / 10
+        is_steady = not self.setup.field.problem.diffusion.depends_on_time
+        return self.setup if is_safe or is_steady else replace(self.setup, dtype=torch.float64)
 
     def _require_memory(self, particles: int) -> None:
         setup, field, bins = self.setup, self.setup.field, self.request.bins
@@ -81,6 +94,7 @@ class Runner:
         fused = devices.has_loops(field.device) and self.system is ParticleSystem
         # Arrays of the particles' size that are alive at once, counted generously.
         copies = 6 + 9 * len(field.entrywise) + (0 if fused else 12)
+        copies += 0 if setup.has_tables else 40 * len(field.problem.coefficients)
         working = rows * (particles * setup.dtype.itemsize * copies + 200 + 24 * bins)
         kept = 32 * len(self.request.times) * (cells.size**2 * (5 + bins) + 2 * len(setup.tags))
         request = (

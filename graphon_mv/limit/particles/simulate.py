@@ -1,6 +1,7 @@
 """The limit Γ by particles."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from graphon_mv.checks import Array, Seed
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.folded_sde import FoldedSystem
+from graphon_mv.limit.particles.interpolation import Interpolation
 from graphon_mv.limit.particles.kinks import find_kinks
 from graphon_mv.limit.particles.run import Runner
 from graphon_mv.limit.particles.system import ParticleSystem, Setup
@@ -18,6 +20,7 @@ from graphon_mv.limit.particles.tolerance import default_replicas, reach_toleran
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.limit.solution import Errors, Solution
+from graphon_mv.stepping import devices
 from graphon_mv.stepping.clock import steps_between
 from graphon_mv.stepping.walls import WALL_RULES
 
@@ -58,12 +61,16 @@ class ParticleEngine:
         folded, tags = self.scheme == "torchsde", self._tags
         replicas = self.replicas or default_replicas(field.cells)
         dt = self.dt or request.times[-1] / 1000
-        dtype = torch.float64 if folded else _particle_dtype(field, dt)
         rule = WALL_RULES["mirror" if folded else self.scheme]
         schedule, lattice = Schedule.of(field, request), self.sampling == "lattice"
-        table = SlopeTable(field) if field.entrywise else None
+        reads_entry = field.drift.depends_on_entry or field.problem.diffusion.depends_on_entry
+        table = SlopeTable(field) if reads_entry else None
         kinks = () if table is None else find_kinks(field, table.slopes)
+        dtype = torch.float64 if folded else _particle_dtype(field, dt)
         setup = Setup(field, schedule, rule, lattice, replicas, dtype, tags, table, kinks)
+        if table is not None and not kinks and devices.has_loops(field.device):
+            fit = Interpolation(field, table.slopes, request.tolerance)
+            setup = replace(setup, interpolation=fit)
         runner = Runner(FoldedSystem if folded else ParticleSystem, setup, request, self._rng)
         estimate = reach_tolerance(runner, self.particles, self.dt)
         run, solution = estimate.run, estimate.run.solution
@@ -121,11 +128,13 @@ def _particle_dtype(field: MeanField, dt: float) -> torch.dtype:
 
     Features see X itself, and not its place in the box, so they need a box of ordinary size too.
     """
-    sigma, width, (lo, hi) = (
-        field.problem.diffusion.constant,
-        field.problem.width,
-        field.problem.box,
-    )
-    noisy = sigma is not None and sigma * math.sqrt(dt) > 1e-4 * width
+    problem = field.problem
+    width, (lo, hi), sigma = problem.width, problem.box, problem.diffusion.constant or 0.0
+    if problem.diffusion.depends_on_time and (field.entrywise or problem.coefficients):
+        # Only float32 can be read from tables, so here it is worth a look at σ's start.
+        values, weights = field.start.atoms(2)
+        gamma = torch.tensor((values * weights).sum(axis=1), device=field.device)
+        sigma = float(field.sigma_at(0, gamma.new_tensor([0.7 * lo + 0.3 * hi]), gamma).max())
+    noisy = sigma * math.sqrt(dt) > 1e-4 * width
     ordinary = 0.1 <= width <= 10 and max(-lo, hi) <= 4 * width
     return torch.float32 if noisy and (ordinary or not field.entrywise) else torch.float64

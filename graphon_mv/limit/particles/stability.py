@@ -1,13 +1,16 @@
 """Stability in a particle run: of its steps, and of the state that it follows."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from graphon_mv.errors import UnstableStateError
 from graphon_mv.limit.linearisation import Linearisation
 from graphon_mv.limit.particles.system import ParticleSystem
+from graphon_mv.limit.pieces import SLIVER
 from graphon_mv.stepping.particle_loop import VARIANCE
 
 #: Extrapolating the mean field is stable while its stiffness times dt is under 1.
@@ -28,7 +31,7 @@ class StableStep:
 
     def explicit(self, iterations: int) -> float:
         """For extrapolated forces, at the present state of the first replica."""
-        linearised, typical = self._linearised(exact=False)
+        linearised, typical = self._linearised(self._forces, exact=False)
         rate, self._direction = linearised.stiffness(typical, self._direction, iterations)
         return _STABLE / rate if rate else math.inf
 
@@ -39,7 +42,7 @@ class StableStep:
         ``explicit`` step, the result is 0 unless this finer difference finds the same stiffness.
         Otherwise that came from a kink, where Newton's method has nothing to hold on to.
         """
-        linearised, typical = self._linearised(exact=True)
+        linearised, typical = self._linearised(self._forces, exact=True)
         shape = len(typical), typical.shape[1] if self._system.field.entrywise else 1
         vector = np.random.default_rng(0).normal(size=math.prod(shape))
         basis, images = np.empty((0, len(vector))), []
@@ -56,15 +59,34 @@ class StableStep:
         rates = np.linalg.eigvals(basis @ np.transpose(images)).real
         if explicit is not None and not 1 / 2 < -rates.min() * explicit / _STABLE < 2:
             return 0.0
-        growth = rates.max()
-        return float(_STABLE / growth) if growth > 0 else math.inf
+        rate = rates.max()
+        if not self._system.field.drift.is_gradient:  # A user's drift stays explicit.
+            linearised = self._linearised(self._added_forces, exact=False)[0]
+            rate = max(rate, linearised.stiffness(typical, self._direction, 4)[0])
+        return float(_STABLE / rate) if rate > 0 else math.inf
 
-    def _linearised(self, exact: bool) -> tuple[Linearisation, Tensor]:
-        system, field = self._system, self._system.field
-        _, cells, particles = system.shape
-        typical = system.values[:cells, :: -(-particles // _TYPICAL)].double()
-        moments = system.moments[:, 0]
-        return Linearisation(field.problem, field.partials, moments, exact=exact), typical
+    def _forces(self, moments: Tensor) -> Tensor:
+        partials = self._system.field.partials(moments)
+        return (
+            partials
+            if self._system.field.drift.is_gradient
+            else partials + self._added_forces(moments)
+        )
+
+    def _added_forces(self, moments: Tensor) -> Tensor:
+        """A user's drift at typical entries, as if it were part of DF for the identity."""
+        system, forces = self._system, torch.zeros_like(moments)
+        gamma = moments[0].clamp(*system.field.problem.box)
+        time = system.time * (1 + 8 * SLIVER)  # It is past a break, if on one.
+        forces[0] = -system.field.added_drift(time, system.typical(_TYPICAL), gamma).mean(-1)
+        return forces
+
+    def _linearised(
+        self, forces: Callable[[Tensor], Tensor], exact: bool
+    ) -> tuple[Linearisation, Tensor]:
+        system = self._system
+        moments, typical = system.moments[:, 0], system.typical(_TYPICAL)
+        return Linearisation(system.field.problem, forces, moments, exact=exact), typical
 
 
 def refuse_split_replicas(system: ParticleSystem) -> None:

@@ -9,8 +9,9 @@ from graphon_mv.limit.mean_field import MeanField
 def stratified_start(
     field: MeanField, shape: tuple[int, int, int], rng: np.random.Generator
 ) -> Array:
-    """Particle k of P at the level (k + u)/P of its cell's law, with u random for each row.
+    """P particles at the levels (k + u)/P of their cell's law, with u random for each row.
 
+    They come in the golden ratio's order, so that the first few are spread over the law too.
     The result broadcasts to ``shape``, which is (replicas, cells, particles).
     """
     replicas, cells, particles = shape
@@ -18,8 +19,9 @@ def stratified_start(
     if values.shape[1] == 1:
         return values[None]
     start = np.empty(shape)
+    order = ((np.arange(particles) * (5**0.5 - 1) / 2 + 0.5) % 1).argsort().argsort()
     for replica in range(replicas):
-        levels = (np.arange(particles) + rng.random((cells, 1))) / particles
+        levels = (order + rng.random((cells, 1))) / particles
         start[replica] = field.start.quantiles(levels)
     return start
 

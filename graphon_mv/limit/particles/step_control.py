@@ -4,10 +4,10 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 from graphon_mv.errors import EngineLimitError
-from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.landing import Landing
 from graphon_mv.limit.particles.rest import RestWatch
 from graphon_mv.limit.particles.stability import StableStep, refuse_split_replicas
@@ -21,6 +21,8 @@ _SAFETY, _MOST_GROWTH, _MOST_SHRINKING = 0.8, 1.5, 0.2
 #: The most steps between two saved states, and between two reviews of stability. A save costs
 #: up to half a step and a review about five, so each adds a few percent to a run.
 _STEPS_BETWEEN_SAVES, _STEPS_BETWEEN_REVIEWS = 32, 128
+#: The fewest reviews in a run whose drift or σ(t, X, Γ) changes by itself.
+_SCANS = 16
 #: Steps between two looks for rest. It is odd, since particles beside a kink go to and fro.
 _STEPS_BETWEEN_LOOKS = 3
 #: An implicit step costs about ten others, and a run needs some hundreds of them. So it pays only
@@ -41,6 +43,11 @@ class TimeGrid:
     #: The time from which steps are implicit in the mean field.
     implicit_from: float = math.inf
 
+    @property
+    def count(self) -> float:
+        """The fewest steps that cover it."""
+        return float((np.diff(self.ends, prepend=0) / self.lengths).sum())
+
     def halved(self) -> "TimeGrid":
         """The same stretches, with steps of half the length."""
         return TimeGrid(self.ends, [length / 2 for length in self.lengths], self.implicit_from)
@@ -49,8 +56,8 @@ class TimeGrid:
 class StepController:
     """Steps ``system`` by at most ``steps``: a length, a `TimeGrid`, or (None) its own choice.
 
-    A step is shorter where stability or the wall rule requires it, and crosses no break of σ. If
-    it fails where it lands, the run goes back to a saved state and tries shorter steps.
+    A step is shorter where stability or the wall rule requires it, and crosses no break of the
+    schedule. If it fails where it lands, the run goes back to a saved state and tries shorter steps.
 
     Attributes
     ----------
@@ -61,20 +68,20 @@ class StepController:
     """
 
     def __init__(
-        self,
-        system: ParticleSystem,
-        table: SlopeTable | None,
-        request: Request,
-        steps: float | TimeGrid | None,
+        self, system: ParticleSystem, request: Request, steps: float | TimeGrid | None
     ) -> None:
         if not math.isfinite(system.partials.sum()):
             raise system.field.drift.undefined(0)
-        self._system, self._table, self._steps = system, table, steps
+        self._system, self._table, self._steps = system, system.setup.table, steps
         self._horizon, self._tolerance = float(request.times[-1]), request.tolerance
         self._width = system.field.problem.width
-        self._sigma_varies = system.field.problem.diffusion.depends_on_time
+        problem = system.field.problem
+        self._sigma_varies = problem.diffusion.depends_on_time
+        #: Whether a user's function of the entry changes by itself.
+        self._reads_time = any(function.reads_time for function in problem.coefficients)
+        self._additive_varies = self._sigma_varies and not problem.diffusion.depends_on_entry
         self._break = system.schedule.next_break(system.field, 0.0, system.moments[0])
-        self._landing, self._stable_step = Landing(system, table), StableStep(system)
+        self._landing, self._stable_step = Landing(system), StableStep(system)
         self._may_rest = not isinstance(steps, float) and system.tagged is None
         self._rest: RestWatch | None = None
         self.grid, self.taken, self.rest_error = TimeGrid(), 0, 0.0
@@ -94,14 +101,16 @@ class StepController:
     def advance(self, end: float) -> None:
         """Go towards the saved time ``end``: by one step, one failed step, or one skip at rest."""
         system = self._system
-        start, stop = system.time, self._next_break(end) if self._sigma_varies else end
+        has_breaks = self._reads_time or self._additive_varies
+        start, stop = system.time, self._next_break(end) if has_breaks else end
         if self._rest is not None and self._rest.error is not None:
             self._rest.skip_to(stop)
             self._record(max(self.grid.lengths[-2:]))
             self._careful_until = max(self._careful_until, stop)
             return
-        # Entrywise and implicit steps fail more often, and cost far more than saving does.
-        is_dear = self._table is not None or start >= self.grid.implicit_from
+        # Implicit steps, and those that call the drift at each particle, cost far more than saving.
+        is_dear = self._table is not None and not system.setup.has_tables
+        is_dear |= start >= self.grid.implicit_from
         is_due = self.taken >= self._saved[0] + _STEPS_BETWEEN_SAVES
         if is_dear or is_due or start <= self._careful_until:
             system.save()
@@ -112,9 +121,11 @@ class StepController:
             self._watch(end)
 
     def _next_break(self, end: float) -> float:
-        """The next break of σ, or ``end`` if there is none before it."""
-        system = self._system
+        """The next break of the schedule, or ``end`` if there is none before it."""
+        system, passed = self._system, self._break
         self._break = system.schedule.next_break(system.field, system.time, system.moments[0])
+        if self._reads_time and self._break != passed:
+            self._review(iterations=1)
         if self._rest is not None and self._rest.until != min(self._break, self._horizon):
             self._rest = None
         return self._break if self._break < end * (1 - 1e-12) else end
@@ -137,19 +148,20 @@ class StepController:
     def _stands(self, end: float) -> bool:
         """Take a step to ``end`` and judge it. If it fails, go back."""
         system = self._system
+        dt = end - system.time
         step = system.step_to(end, implicit=system.time >= self.grid.implicit_from)
         if self._sigma_varies:
-            self._note_sigma(step.sigma)
+            self._note_sigma(step.assumed.sigma)
         ratio = self._landing.error_ratio(step, self._sigma)
         # Errors grow with dt to a power between 1, at a kink, and 3.
         factor = _SAFETY / math.sqrt(ratio + 1e-12) if ratio < math.inf else 0
-        proposal = step.dt * min(max(factor, _MOST_SHRINKING), _MOST_GROWTH)
+        proposal = dt * min(max(factor, _MOST_SHRINKING), _MOST_GROWTH)
         self._accurate = proposal if factor < 1 else max(self._accurate, proposal)
-        if ratio <= 1 and _SAFETY * step.dt <= self._quiet:
+        if ratio <= 1 and _SAFETY * dt <= self._quiet:
             return True
         # Shorter steps get round a region where the drift is undefined, unless the path enters it.
         self._undefined_steps += not math.isfinite(ratio)
-        if self._undefined_steps > 20 or step.dt < 1e-13 * end:
+        if self._undefined_steps > 20 or dt < 1e-13 * end:
             raise system.field.drift.undefined(end)
         system.restore()
         (self.taken, stretches), self._careful_until = self._saved, max(end, self._careful_until)
@@ -162,7 +174,8 @@ class StepController:
             self.grid.lengths.append(length)
 
     def _note_sigma(self, sigma: Tensor) -> None:
-        self._sigma = float(sigma.max())
+        squares = None if self._table is None else self._table.scans.get("sigma")
+        self._sigma = float(sigma.max() if squares is None else squares.max() ** 0.5)
         self._quiet = self._system.rule.longest_step(self._sigma, self._width)
 
     def _watch(self, end: float) -> None:
@@ -199,7 +212,8 @@ class StepController:
                 and (longest := self._stable_step.implicit(stable)) > _GAIN * stable
             ):
                 self.grid.implicit_from, self._stable, self._accurate = now, longest, 2 * stable
-        self._moved, self._review_time = 0.0, now + 8 * self._stable
+        wait = min(8 * self._stable, self._horizon / _SCANS if self._reads_time else math.inf)
+        self._moved, self._review_time, self._system.needs_scan = 0.0, now + wait, True
 
     def _is_stiff(self) -> bool:
         """Whether stability alone holds the steps far back, for long enough to go implicit."""
@@ -215,22 +229,22 @@ class StepController:
 
     def _look_for_rest(self) -> None:
         system, until = self._system, min(self._break, self._horizon)
-        if system.time >= until * (1 - 1e-12):
+        if system.time >= until * (1 - 1e-12) or self._reads_time:
             return
         if self._rest is not None:
             self._rest.look(self._sigma)
             self.rest_error += self._rest.error or 0
-        elif not self._sigma_varies or system.schedule.is_constant(system.time, until):
+        elif not self._additive_varies or system.schedule.is_constant(system.time, until):
             self._rest = RestWatch(system, self._table, until, self._tolerance)
 
     def _refuse_endless(self) -> None:
         now, steps, last = self._system.time, self._steps, self._system.last
         assert last is not None
-        dt = max(now / self.taken, last.dt)
+        dt = max(now / self.taken, last.assumed.dt)
         is_given = isinstance(steps, float) and dt > steps / 2
         if not is_given and self._horizon - now > MOST_CHOSEN_STEPS * dt:
             raise EngineLimitError(
-                f"By t = {now:g} the objective's stiffness, or sigma against the box's width, has "
+                f"By t = {now:g} the drift's stiffness, or sigma against the box's width, has "
                 f"allowed steps of only {dt:.2g}, so times up to {self._horizon:g} take more than "
                 f"{MOST_CHOSEN_STEPS:,} steps.",
                 "Ask for earlier times, or soften the objective's penalties.",

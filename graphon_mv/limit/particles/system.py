@@ -1,8 +1,7 @@
-"""Particles for dX = -DR(Γ) dt + σ dB + dL⁻ - dL⁺, where Γ is each replica's own mean."""
+"""Particles for dX = (b - DR(Γ)) dt + σ dB + dL⁻ - dL⁺, where Γ is each replica's own mean."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,19 +12,24 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.entrywise import SlopeTable
+from graphon_mv.limit.particles.frozen import Frozen, step_without_tables
 from graphon_mv.limit.particles.implicit import solve_forces
+from graphon_mv.limit.particles.interpolation import Interpolation
 from graphon_mv.limit.particles.kinks import Kink
 from graphon_mv.limit.particles.start import stratified_start
-from graphon_mv.limit.particles.trapezoid import Prediction, trapezoid
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import Feature
 from graphon_mv.stepping.particle_loop import MEAN, VARIANCE
-from graphon_mv.stepping.particle_step import Particles, particles_at, summarise
-from graphon_mv.stepping.walls import WallRule, inner_walls
+from graphon_mv.stepping.particle_schemes import Way
+from graphon_mv.stepping.particle_step import CompiledParticles, Particles, particles_at, summarise
+from graphon_mv.stepping.walls import WallRule
 
 #: A step more than this many times as long as the last does not extrapolate from it. It is above 2,
 #: so that a step may double without the cost of a trial step.
 _LONGEST_EXTRAPOLATION = 2.5
+#: The particles of the first replica whose ways are judged: about this many in all, which take a
+#: tenth of a large step's time, and within these bounds in each cell.
+_WITNESSES, _WITNESSES_A_CELL = 4096, (8, 512)
 
 
 @dataclass(frozen=True)
@@ -40,22 +44,36 @@ class Setup:
     dtype: torch.dtype
     #: The labels of tagged particles, of shape (tags, 2).
     tags: Array
-    #: With entrywise terms: their slopes over the box, and where those jump.
+    #: If the entry is read: the drift over the box, where it jumps, and its fit for the loop.
     table: SlopeTable | None = None
     kinks: Sequence[Kink] = ()
+    interpolation: Interpolation | None = None
+
+    @property
+    def has_tables(self) -> bool:
+        """Whether the compiled loop reads the drift and σ from polynomials."""
+        fits = self.interpolation is not None and self.interpolation.fits
+        return fits and self.dtype == torch.float32
+
+    @property
+    def cost(self) -> int:
+        """The time of one particle's step, as measured against that of a step with plain forces."""
+        if self.table is None:
+            return 1
+        if self.has_tables:
+            return 2 if self.field.is_separable else 4
+        return 60 if self.field.problem.diffusion.depends_on_entry else 15
 
 
 class Step(NamedTuple):
     """Where a step began, and what it assumed on the way."""
 
-    dt: float
     #: Mₖ and DₖF at its start.
     moments: Tensor
     partials: Tensor
-    #: The DₖF and the σ that moved the particles.
-    assumed: Tensor
-    sigma: Tensor
-    prediction: Prediction | None
+    #: What moved the particles, and the way of a few of them if the entry is read.
+    assumed: Frozen
+    way: Way | None
     #: For an implicit step, whether its equation was solved.
     is_solved: bool | None = None
 
@@ -66,9 +84,9 @@ class ParticleSystem:
     Attributes
     ----------
     moments, partials : tensors of shape (features, replicas, cells)
-        Mₖ = E[φₖ(X)] and DₖF(M) at the current time.
-    values : tensor of shape (replicas·cells, particles)
-        X in the box's units. It is kept only if the drift has entrywise terms.
+        Mₖ = E[φₖ(X)] and DₖF(M) at the current time. Moments that no force reads are left at 0.
+    needs_scan : bool
+        Whether the next step is to scan the user's functions again.
     last : Step or None
         The step that led here.
     tagged : Particles or None
@@ -82,11 +100,10 @@ class ParticleSystem:
 
     def __init__(self, setup: Setup, particles: int, rng: np.random.Generator) -> None:
         self.field, self.rule, self.time = setup.field, setup.rule, 0.0
-        self.schedule, self._kinks = setup.schedule, setup.kinks
+        self.setup, self.schedule, self.needs_scan = setup, setup.schedule, True
         self.shape = setup.replicas, self.field.cells.count, particles
-        box = self.field.problem.box
-        self._lo, self._hi = torch.tensor(box, dtype=torch.float64, device=self.field.device)
-        self._walls = {dtype: inner_walls(box, dtype) for dtype in (torch.float32, torch.float64)}
+        each = int(np.clip(_WITNESSES // self.shape[1], *_WITNESSES_A_CELL))
+        self._witnesses = self.shape[1], min(each, particles)
         for_start, for_noise, for_tags = rng.spawn(3)
         start = torch.from_numpy(stratified_start(self.field, self.shape, for_start))
         start = self.to_unit(start).to(self.field.device)
@@ -95,7 +112,6 @@ class ParticleSystem:
             x, self.rule, self.field.problem.width, setup.lattice, for_noise
         )
         summarise(start.expand(*self.shape[:2], -1).flatten(0, 1), self.particles.summary)
-        self._means = self.particles.summary[MEAN].view(1, *self.shape[:2])
         self.tagged = self._tag(setup, for_tags) if len(setup.tags) else None
         self._groups = [self.particles] + ([] if self.tagged is None else [self.tagged])
         self.last: Step | None = None
@@ -106,13 +122,9 @@ class ParticleSystem:
         """From the box to [0, 1]."""
         return (values - self.field.problem.box[0]) / self.field.problem.width
 
-    def to_box(self, unit: Tensor) -> Tensor:
-        """From [0, 1] to the box, in float64."""
-        return torch.lerp(self._lo, self._hi, unit.double())  # It never rounds past its ends.
-
-    def _in_box(self, x: Tensor) -> Tensor:
-        """`to_box` in the dtype of ``x``, and several times faster on many particles."""
-        return torch.add(self._lo, x, alpha=self.field.problem.width).clamp_(*self._walls[x.dtype])
+    def typical(self, count: int) -> Tensor:
+        """Up to ``count`` entries from the law of each cell, in the first replica."""
+        return self.field.to_box(self.particles.x[: self.shape[1], :count].double())
 
     def statistic(self, row: int) -> Tensor:
         """A row of the particles' summary, of shape (replicas, cells), in the box's units."""
@@ -122,34 +134,30 @@ class ParticleSystem:
 
     def mean_of(self, feature: Feature) -> Tensor:
         """E φ(X) in each cell of each replica, for any feature."""
-        if feature in self.field.features:
+        if feature in self.field.features[: 1 if self.field.is_separable else None]:
             return self.moments[self.field.features.index(feature)]
-        return feature(self.to_box(self.particles.x)).view(self.shape).mean(-1)
+        return feature(self.field.to_box(self.particles.x.double())).view(self.shape).mean(-1)
 
     def step_to(self, end: float, implicit: bool = False) -> Step:
-        """Take a step that crosses no break of σ. It is of second order in time."""
-        dt, last = end - self.time, self.last
+        """Take a step that crosses no break of the schedule. It is of second order in time."""
+        dt, last, is_solved = end - self.time, self.last, None
         if implicit and last is not None:
-            weight = (dt + last.dt) / (2 * dt + last.dt)
-            sigma = self._sigma_at_mid_step(end, last.moments, -dt / (2 * last.dt))
-            landing = partial(self._landing, sigma, dt)
-            given = last.assumed, weight, dt, self.particles.x.dtype
-            partials, is_solved = solve_forces(self.field, landing, *given)
+            weight = (dt + last.assumed.dt) / (2 * dt + last.assumed.dt)
+            gamma = self._gamma_towards(last.moments, -dt / (2 * last.assumed.dt))
+            frozen = self.frozen_until(end, last.assumed.partials, gamma)
+            given = frozen.partials, weight, dt, self.particles.x.dtype
+            partials, is_solved = solve_forces(self.field, partial(self._landing, frozen), *given)
+            frozen = replace(frozen, partials=partials)
         else:
-            (partials, sigma), is_solved = self._at_mid_step(end), None
-        gradient, prediction = self._mean_gradient(self.particles, self.values, partials, sigma, dt)
-        self.particles.advance(gradient, sigma, dt)
+            frozen = self._at_mid_step(end)
+        way = self._advance(self.particles, frozen)
         if self.tagged is not None:
-            felt, level = partials.mean(1)[:, self._tag_cells], sigma.mean(0)[self._tag_cells]
-            values = self._in_box(self.tagged.x)
-            own = self._mean_gradient(self.tagged, values, felt, level, dt)[0]
-            self.tagged.advance(own, level, dt)
-        self.last = Step(dt, self.moments, self.partials, partials, sigma, prediction, is_solved)
-        self.time = end
+            self._advance(self.tagged, frozen.for_tags(self._tag_cells))
+        self.last, self.time = Step(self.moments, self.partials, frozen, way, is_solved), end
         self._take_stock()
         if implicit and last is not None:
             # DₖF(M) would multiply the solver's last error by the stiffness.
-            self.partials = last.assumed.lerp(partials, 1 / weight)
+            self.partials = last.assumed.partials.lerp(frozen.partials, 1 / weight)
         return self.last
 
     def save(self) -> None:
@@ -165,68 +173,77 @@ class ParticleSystem:
         self._take_stock()
         self.time, self.last, self.partials = self._saved
 
-    def sigma_until(self, end: float, gamma: Tensor) -> Tensor:
-        """The root mean square of σ(t, ``gamma``) from now to ``end``."""
-        if not self.field.problem.diffusion.depends_on_time:
-            return self._sigma
-        if self.schedule.is_tabulated:
-            level = math.sqrt(self.schedule.tabulated_mean_square(self.time, end))
-            return torch.full_like(gamma, level)
-        return self.schedule.mean_square(self.field, self.time, end, gamma).sqrt()
+    def frozen_until(self, end: float, partials: Tensor, gamma: Tensor) -> Frozen:
+        """The step to ``end`` with these forces and this Γ, and σ's root mean square over it."""
+        diffusion, sigma, dt = self.field.problem.diffusion, self._sigma, end - self.time
+        if diffusion.depends_on_time and not diffusion.depends_on_entry:
+            sigma = self.schedule.mean_square(self.field, self.time, end, gamma).sqrt()
+        return Frozen(self.field, self.time + dt / 2, dt, gamma, partials, sigma)
 
-    def _at_mid_step(self, end: float) -> tuple[Tensor, Tensor]:
-        """DₖF and σ half a step ahead: extrapolated from the last step, or else by a trial step."""
+    def _at_mid_step(self, end: float) -> Frozen:
+        """The mean field half a step ahead: extrapolated from the last step, or by a trial step."""
         dt, last = end - self.time, self.last
-        if last is not None and dt <= _LONGEST_EXTRAPOLATION * last.dt:
-            moments, partials, weight = last.moments, last.partials, -dt / (2 * last.dt)
+        if last is not None and dt <= _LONGEST_EXTRAPOLATION * last.assumed.dt:
+            moments, partials, weight = last.moments, last.partials, -dt / (2 * last.assumed.dt)
         else:
-            moments = self._landing(self.sigma_until(end, self.moments[0]), dt, self.partials)
+            now = self.frozen_until(end, self.partials, self.moments[0])
+            moments = self._landing(now, self.partials)
             partials, weight = self.field.partials(moments), 0.5
-        return self.partials.lerp(partials, weight), self._sigma_at_mid_step(end, moments, weight)
+        gamma = self._gamma_towards(moments, weight)
+        return self.frozen_until(end, self.partials.lerp(partials, weight), gamma)
 
-    def _sigma_at_mid_step(self, end: float, moments: Tensor, weight: float) -> Tensor:
-        """σ for the Γ that lies at ``weight`` on the line from here to ``moments``."""
-        if not self.field.problem.diffusion.depends_on_time:
-            return self._sigma
-        gamma = self.moments[0].lerp(moments[0], weight).clamp_(*self.field.problem.box)
-        return self.sigma_until(end, gamma)
+    def _gamma_towards(self, moments: Tensor, weight: float) -> Tensor:
+        """The Γ at ``weight`` on the line from here to ``moments``, if anything will read it."""
+        if self.field.drift.is_gradient and not self.field.problem.diffusion.depends_on_time:
+            return self.moments[0]
+        return self.moments[0].lerp(moments[0], weight).clamp_(*self.field.problem.box)
 
-    def _landing(self, sigma: Tensor, dt: float, partials: Tensor) -> Tensor:
+    def _landing(self, frozen: Frozen, partials: Tensor) -> Tensor:
         """The moments at which a step with these forces would land."""
-        gradient = self._mean_gradient(self.particles, self.values, partials, sigma, dt)[0]
-        x, summary = self.particles.predict(gradient, sigma, dt)
-        return self._moments(summary[MEAN].view_as(self._means), self._entries(x))
+        trial = self.particles.twin()
+        self._advance(trial, replace(frozen, partials=partials))
+        return self._moments(trial)
 
-    def _mean_gradient(
-        self, particles: Particles, values: Tensor, partials: Tensor, sigma: Tensor, dt: float
-    ) -> tuple[Tensor, Prediction | None]:
-        """Minus the drift over a step, for each row or, with entrywise terms, each particle."""
-        if not self.field.entrywise:
-            return partials, None
+    def _advance(self, particles: Particles, frozen: Frozen) -> Way | None:
+        problem, setup = self.field.problem, self.setup
+        if not (problem.drift.depends_on_entry or problem.diffusion.depends_on_entry):
+            particles.advance(frozen.partials, frozen.sigma, frozen.dt)
+            return None
+        scans = self._scan(frozen)
+        if setup.has_tables and frozen.homes is None:
+            assert setup.interpolation is not None and isinstance(particles, CompiledParticles)
+            if tables := setup.interpolation.tables(frozen, scans):
+                given = frozen.partials[0], frozen.sigma, frozen.dt, tables
+                return particles.advance_on_tables(*given, self._witnesses)
+        return self._witnessed(step_without_tables(particles, frozen, setup.kinks))
 
-        def euler(gradient: Tensor) -> Tensor:
-            return self._in_box(particles.predict(gradient, sigma, dt)[0])
+    def _scan(self, frozen: Frozen) -> dict[str, Array]:
+        """The user's functions across the box, if a scan is due."""
+        if not self.needs_scan or self.setup.table is None:
+            return {}
+        self.needs_scan = False
+        self.setup.table.scan(frozen)
+        return self.setup.table.scans
 
-        return trapezoid(self.field.drift, self._kinks, euler, values, partials, sigma, dt)
+    def _witnessed(self, way: Way) -> Way:
+        return Way(*(part[: self._witnesses[0], : self._witnesses[1]] for part in way))
 
-    def _entries(self, x: Tensor) -> Tensor:
-        """What the features read: ``x`` in the box, or ``x`` as it is if none will read it."""
-        return self._in_box(x) if self.field.entrywise else x
-
-    def _moments(self, means: Tensor, values: Tensor) -> Tensor:
+    def _moments(self, particles: Particles) -> Tensor:
         """Γ = E[X | x, y] and Mₖ = E[φₖ(X) | x, y]: means over the particles of each cell.
 
-        The particles' step has already summed X itself, into ``means``.
+        The particles' step has already summed X itself.
         """
-        gamma = self.to_box(means)
-        if not self.field.entrywise:
+        field = self.field
+        gamma = field.to_box(particles.summary[MEAN].view(1, *self.shape[:2]))
+        if not field.entrywise:
             return gamma
-        x = values.view(1, *self.shape)
-        return torch.cat([gamma, *(feature(x).mean(-1) for feature in self.field.entrywise)])
+        if field.is_separable:
+            return torch.nn.functional.pad(gamma, (0, 0, 0, 0, 0, len(field.entrywise)))
+        x = field.to_box(particles.x).view(1, *self.shape)
+        return torch.cat([gamma, *(feature(x).mean(-1) for feature in field.entrywise)])
 
     def _take_stock(self) -> None:
-        self.values = self._entries(self.particles.x)
-        self.moments = self._moments(self._means, self.values)
+        self.moments = self._moments(self.particles)
         self.partials = self.field.partials(self.moments)
 
     def _tag(self, setup: Setup, rng: np.random.Generator) -> Particles:

@@ -130,7 +130,7 @@ class _Search:
                 self._fewest = particles = 4 * particles
 
     def _refuse_endless(self, particles: int, steps: float) -> None:
-        work = _cost(self._runner.setup) * self._rows * particles * steps
+        work = self._runner.setup.cost * self._rows * particles * steps
         if steps > MOST_CHOSEN_STEPS or (
             work > self._runner.system.most_particle_steps and not self._is_given
         ):
@@ -158,10 +158,5 @@ def _pilot_particles(setup: Setup, tolerance: float) -> int:
     field, rows = setup.field, setup.replicas * setup.field.cells.count
     # Without noise, particles that start together stay together.
     most = _FEWEST if field.problem.diffusion.is_zero else 1024
-    particles = int(np.clip(_PILOT_PARTICLES // (_cost(setup) * rows), _FEWEST, most))
+    particles = int(np.clip(_PILOT_PARTICLES // (setup.cost * rows), _FEWEST, most))
     return enough_for_rare_values(field, particles, _AIM * tolerance * field.problem.width)
-
-
-def _cost(setup: Setup) -> int:
-    """The time of one particle's step: entrywise terms make it about four times as long."""
-    return 4 if setup.field.entrywise else 1

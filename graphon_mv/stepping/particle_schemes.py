@@ -1,0 +1,104 @@
+"""One step in [0, 1] of dX = b(X) dt + σ(X) dB + dL⁻ - dL⁺, in Itô's sense, on tensors or lanes.
+
+``pull_at(given, x)`` is b(x)·dt, and ``variance_at(given, x)`` is σ²(x)·dt with its first two
+derivatives. Away from reflecting walls both steps have weak order 2.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphon_mv.native.compiling import inlined
+from graphon_mv.stepping.walls import Step, mean_preserving_step
+
+#: Ratios of a step's variance to the square of its room. Up to the first, Milstein's noise passes
+#: the room about once in a hundred steps, and then by little. Past the second, no noise that stays
+#: within the room has much of the variance, so the particle may as well land on the wall.
+_NEAR, _VERY_NEAR = 1 / 2, 16
+
+
+class Way(NamedTuple):
+    """What a step did to each particle, for judging it."""
+
+    start: Tensor
+    #: The end that Euler's drift predicts, and the change of b·dt from the start to there.
+    ahead: Tensor
+    change: Tensor
+    #: σ·√dt.
+    level: Tensor
+    end: Tensor
+
+
+@inlined
+def trapezoid_shift(change: Tensor, move: Tensor) -> Tensor:
+    """What the implicit trapezoidal rule adds to Euler's step: ``change``/(2 + λ·dt).
+
+    b·dt has that ``change`` over Euler's ``move``, on the step's own noise, and is taken as linear,
+    with slope -λ·dt. Heun's method leaves out λ·dt. It is unstable in a steep well, and it stalls
+    wherever the move reverses b, as beside a kink or a wall.
+    """
+    # A negative λ is left out too, since 2 + λ·dt could vanish. The order stays 2.
+    return change * torch.where(change * move < 0, move / (2 * move - change), 0.5)
+
+
+@inlined
+def additive_step(
+    rule: Any, pull_at: Any, given: Any, x: Tensor, level: Tensor, normal: Tensor, exponential: Any
+) -> tuple[Step, tuple[Tensor, ...]]:
+    """The step and its `Way`, if σ·√dt is ``level`` whatever X is."""
+    pull, spread = pull_at(given, x), 2 * level * level * exponential
+    increment = pull + level * normal
+    ahead = rule(x, increment, spread, 0.0, 1.0)[0]
+    change = pull_at(given, ahead) - pull
+    step = rule(x, increment + trapezoid_shift(change, ahead - x), spread, 0.0, 1.0)
+    return step, (x, ahead, change, level, step[0])
+
+
+@inlined
+def general_step(
+    rule: Any,
+    pull_at: Any,
+    variance_at: Any,
+    given: Any,
+    x: Tensor,
+    on_walls: tuple[Tensor, Tensor],
+    normal: Tensor,
+    exponential: Tensor,
+) -> tuple[Step, tuple[Tensor, ...]]:
+    """The step and its `Way`, if σ depends on X. ``on_walls`` is σ·√dt at 0 and at 1.
+
+    The noise is c·Z + k·(Z² - 1), whose mean is 0 as Itô's integral has. Its variance is the mean
+    of σ²·dt over the step, and Milstein's k = (σ²)′·dt/4 gives it the right skew. Near a zero of σ,
+    k is instead the one for which the noise just reaches that zero, as in Andersen's QE scheme.
+    """
+    pull = pull_at(given, x)
+    # A path that starts on a reflecting wall spends the step about σ·√dt/2 away from it.
+    lo, hi = torch.clamp_max(on_walls[0] * 0.5, 0.5), 1 - torch.clamp_max(on_walls[1] * 0.5, 0.5)
+    middle = torch.clamp(x + pull * 0.5, lo, hi)
+    local, slope, curvature = variance_at(given, middle)
+    variance = torch.relu(local) * torch.clamp(1 + curvature * 0.25, 0.5, 2.0)
+
+    wall = torch.round(middle)
+    inwards, on_wall = 1 - 2 * wall, torch.where(wall > 0, on_walls[1], on_walls[0])
+    # Continued along its chord, σ² vanishes here: on the wall itself, if that has no noise.
+    there = on_wall * on_wall
+    zero = wall - there * (middle - wall) / torch.clamp_min(local - there, 1e-30)
+    room = torch.relu(inwards * (x - zero + pull))
+    square, level = room * room, torch.sqrt(variance)
+    is_near, is_cut = variance > _NEAR * square, (variance > _VERY_NEAR * square) & (room > 0)
+    bound = inwards * (room - torch.sqrt(torch.relu(square - variance * 0.5)))
+    # A slope that would need more than the whole variance comes from a σ that is not smooth.
+    skew = torch.where(slope * slope < 8 * variance, slope * 0.25, 0.0)
+    skew = torch.where(is_near, bound, skew)
+    kept = torch.where(is_near, torch.minimum(variance, 2 * square), variance)
+    noise = torch.sqrt(torch.relu(kept - 2 * skew * skew)) * normal + skew * (normal * normal - 1)
+    spread = 2 * level * on_wall * exponential
+
+    ahead = rule(x, pull + noise, spread, 0.0, 1.0)[0]
+    change = pull_at(given, ahead) - pull
+    increment = pull + noise + trapezoid_shift(change, ahead - x)
+    start, cut = mean_preserving_step(x, pull, level * normal, zero, inwards)
+    start, increment = torch.where(is_cut, start, x), torch.where(is_cut, cut, increment)
+    step = rule(start, increment, spread, 0.0, 1.0)
+    return step, (x, ahead, change, level, step[0])
