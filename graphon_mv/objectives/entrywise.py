@@ -41,6 +41,11 @@ def relative_entropy(p: float) -> Objective:
     The random graph G(n, p) looks like W with a chance of about exp(-n²·R(W)/2). As for `entropy`,
     a `Problem` needs a box strictly between 0 and 1.
     """
+    if getattr(p, "requires_grad", False):
+        raise ValueError(
+            "p requires grad, but it is a constant here. Detach it, or write "
+            "entropy() - p.logit() * edge() - (1 - p).log()."
+        )
     chance = checks.number("p", p)
     if not 0 < chance < 1:
         raise ValueError(f"p must lie strictly between 0 and 1, got {p}. It is an edge's chance.")

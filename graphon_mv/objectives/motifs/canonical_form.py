@@ -17,7 +17,7 @@ def canonical_numbers(arcs: Arcs, roots: tuple[int, ...]) -> dict[int, int]:
         ordered = sorted(colours.values())
         tied = next(colour for k, colour in enumerate(ordered) if ordered[k + 1] == colour)
         first, *others = (v for v in arcs if colours[v] == tied)
-        apart = [first, *(v for v in others if _are_twins(arcs, first, v))]
+        apart = [first, *(v for v in others if are_twins(arcs, first, v))]
         split = {v: (colours[v], apart.index(v) if v in apart else len(apart)) for v in arcs}
         colours = _refined(arcs, _ranks(split))
     return colours
@@ -49,7 +49,7 @@ def _refined(arcs: Arcs, colours: dict[int, int]) -> dict[int, int]:
     return colours
 
 
-def _are_twins(arcs: Arcs, u: int, v: int) -> bool:
+def are_twins(arcs: Arcs, u: int, v: int) -> bool:
     """Whether exchanging u and v is a symmetry, so that their order does not matter."""
     swap = {u: v, v: u}
     return arcs[u] == {swap.get(w, w): label for w, label in arcs[v].items()}

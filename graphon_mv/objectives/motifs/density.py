@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphon_mv.objectives.evaluation import Kernels, Partials, Weight, distinct
+from graphon_mv.objectives.evaluation import Kernels, Node, Partials, Weight, distinct
 from graphon_mv.objectives.features import IDENTITY, power
-from graphon_mv.objectives.motifs import plan
+from graphon_mv.objectives.motifs import plan, six_vertices
 from graphon_mv.objectives.motifs.minibatch import sampled_factors
 from graphon_mv.objectives.motifs.tiling import Work, require_feasible
 from graphon_mv.objectives.objective import Objective
@@ -43,9 +43,16 @@ class HomDensity(Objective):
         if works:
             self._require_feasible(works, kernels.like)
             moments = [kernels.moments[feature] for feature in self.features]
-            if any(moment.requires_grad for moment in moments):
+            follows_widths = kernels.widths is not None and kernels.widths.requires_grad
+            if any(moment.requires_grad for moment in moments) and not follows_widths:
                 return _ClosedFormGradient.apply(self, kernels.widths, *moments)
-        return kernels[node]
+        return kernels[self.node(kernels.like) if works else node]
+
+    def node(self, like: Tensor) -> Node:
+        """The plan of t(H, W) for kernels ``like`` these."""
+        if six_vertices.applies(self.edges, like):
+            return six_vertices.density(self.edges)
+        return plan.density(self.edges)[0]
 
     def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
         for orbit in self.orbits(kernels.like, sampled=kernels.vertices is not None):
@@ -55,6 +62,8 @@ class HomDensity(Objective):
         """The terms of the derivative, refused if they are hopeless for kernels ``like`` these."""
         if not sampled and (works := plan.density(self.edges)[1]):
             self._require_feasible(works, like)  # This is much quicker to plan than the orbits.
+            if six_vertices.applies(self.edges, like):
+                return (six_vertices.orbit(self.edges, self.copies),)
             works = tuple(w for orbit in plan.orbits(self.edges, self.copies) for w in orbit.works)
             self._require_feasible(works, like)
         return plan.orbits(self.edges, self.copies)
@@ -84,7 +93,7 @@ class _ClosedFormGradient(torch.autograd.Function):
     @staticmethod
     def forward(density: HomDensity, widths: Tensor | None, *moments: Tensor) -> Tensor:
         kernels = Kernels(dict(zip(density.features, moments, strict=True)), widths)
-        return kernels[plan.density(density.edges)[0]]
+        return kernels[density.node(kernels.like)]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
