@@ -7,6 +7,7 @@ from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, Normalize
 from matplotlib.image import AxesImage
+from scipy.optimize import isotonic_regression
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
@@ -15,6 +16,8 @@ from graphon_mv.plot.canvas import add_colorbar, draw_kernel, label_row, square_
 from graphon_mv.plot.frames import Frames, colour_scale, frames_of
 
 _STRIP_PANELS = 5
+#: The thinnest block that is easy to see, and the least contrast, as shares of the axis and scale.
+_VISIBLE, _CONTRAST = 0.03, 0.05
 
 
 def kernel(
@@ -30,6 +33,9 @@ def kernel(
 ) -> Axes:
     """W(x, y) on the unit square, with each block to scale.
 
+    Among up to 32 blocks, one that stands out but is too thin to see is widened, and the axis
+    says so.
+
     Parameters
     ----------
     graphon
@@ -43,7 +49,7 @@ def kernel(
         By default viridis, or blue to red for such signed values.
     """
     frames = frames_of(graphon, "graphon", replica)
-    return _row(frames, [frames.index(time)], vmin, vmax, cmap, colorbar, ax)[0]
+    return _row(frames, [frames.index(time)], vmin, vmax, cmap, colorbar, ax, widen=True)[0]
 
 
 def strip(
@@ -151,15 +157,37 @@ def _row(
     cmap: Colormap | str | None,
     colorbar: bool,
     ax: Any,
+    widen: bool = False,
 ) -> Array:
     kernels = [frames[index] for index in indices]
     norm = colour_scale(frames.limits(indices), vmin, vmax)
     cmap = frames.colours(norm, cmap)
     row = square_axes(ax, len(indices), colorbars=int(colorbar))
+    note = ""
+    if widen:
+        kernels[0], note = _widened(kernels[0], norm)
     images = [
         draw_kernel(panel, each, norm, cmap) for panel, each in zip(row, kernels, strict=True)
     ]
     label_row(row, [frames.title(index) for index in indices])
+    row[0].set_xlabel(row[0].get_xlabel() + note)
     if colorbar:
         add_colorbar(row[-1], images[-1])
     return row
+
+
+def _widened(kernel: StepGraphon, norm: Normalize) -> tuple[StepGraphon, str]:
+    """The kernel with room for its thin blocks, taken from their neighbours; and a note of it."""
+    if kernel.size > 32:
+        return kernel, ""
+    jumps = np.abs(np.diff(np.asarray(norm(kernel.values)), axis=0)).max(1, initial=0) > _CONTRAST
+    is_thin = (kernel.widths < _VISIBLE) & np.append(jumps, True) & np.append(True, jumps)
+    if not is_thin.any():
+        return kernel, ""
+    # The boundaries move as little as they can, and no block ends up thinner than `least`.
+    least = np.where(is_thin, _VISIBLE, kernel.widths.clip(max=_VISIBLE))
+    reserved = np.append(0, least.cumsum())
+    spare = isotonic_regression((kernel.edges - reserved)[1:-1]).x.clip(0, 1 - reserved[-1])
+    widths = least + np.diff(spare, prepend=0, append=1 - reserved[-1])
+    ends = dict.fromkeys(f"{width:.2g}" for width in np.quantile(kernel.widths[is_thin], [0, 1]))
+    return StepGraphon(kernel.values, widths), f"  (width {' to '.join(ends)} enlarged)"

@@ -41,7 +41,8 @@ def edge_triangle(
         Anything that `kernel` takes, or a run without weights that has
         ``observe={"edge": edge(), "triangle": triangle()}``.
     bounds : bool
-        Shade the region between the `triangle_bounds`. They hold for values in [0, 1].
+        Shade the region between the `triangle_bounds`. They hold for values in [0, 1]. The curve
+        t = e³ of the constant graphons runs between them.
     label : str, optional
         The path's name in the legend. Call again with the same ``ax`` to add another path.
     """
@@ -95,4 +96,5 @@ def _draw_bounds(ax: Axes) -> None:
     ax.fill_between(e, least, most, color="0.93", linewidth=0, zorder=0, gid=_REGION)
     ax.plot(e, most, color="0.4", linewidth=0.9, linestyle="--", label="Kruskal–Katona")
     ax.plot(e, least, color="0.4", linewidth=0.9, label="Razborov")
+    ax.plot(e, e**3, color="0.4", linewidth=0.9, linestyle=":", label="Erdős–Rényi")
     ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))

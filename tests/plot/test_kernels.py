@@ -46,6 +46,23 @@ def test_a_result_keeps_its_unequal_blocks():
     assert seen(ax, 0.15, 0.15) == pytest.approx(float(flow.gamma[0, 1, 1]), abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("order", "place"), [([0, 1, 2], 0.993), ([0, 2, 1], 0.306), ([2, 0, 1], 0.007)]
+)
+def test_a_thin_block_is_seen_and_the_rest_stays_to_scale(order, place):
+    values = [[0.2, 0.4, 0.9], [0.4, 0.6, 0.9], [0.9, 0.9, 0]]
+    model = gmv.StepGraphon(values, [0.3, 0.7 - 1e-6, 1e-6]).permuted(order)
+    ax = gmv.plot.kernel(model)
+    assert seen(ax, place, 0.6) == pytest.approx(0.9, abs=0.01)
+    assert [seen(ax, x, 0.6) for x in (0.275, 0.325)] == pytest.approx([0.4, 0.6], abs=0.01)
+    assert "1e-06 enlarged" in ax.get_xlabel()
+
+
+def test_the_thin_cells_of_a_smooth_kernel_stay_thin():
+    smooth = gmv.StepGraphon([[0.2, 0.21], [0.21, 0.22]], [0.001, 0.999])
+    assert gmv.plot.kernel(smooth).get_xlabel() == "$x$"
+
+
 def test_entries_finer_than_a_pixel_show_as_their_mean():
     board = np.indices((2048, 2048)).sum(axis=0) % 2
     assert seen(gmv.plot.kernel(board), 0.3, 0.6) == pytest.approx(0.5, abs=0.02)

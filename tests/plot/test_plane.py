@@ -42,16 +42,17 @@ def test_no_graphon_leaves_the_bounds(seed, size):
 
 def test_each_replica_has_a_path_and_the_bounds_are_drawn_once(limit, run):
     ax = gmv.plot.edge_triangle(run, label="finite")
-    most, least, *paths, starts, ends = ax.lines
+    most, least, constants, *paths, starts, ends = ax.lines
     expected = np.array([[densities(w, np.full(12, 1 / 12)) for w in r] for r in run.weights.data])
     assert np.array([path.get_xydata() for path in paths]) == pytest.approx(expected)
     assert starts.get_xydata() == pytest.approx(expected[:, 0])
     assert ends.get_xydata() == pytest.approx(expected[:, -1])
     bounds = gmv.plot.triangle_bounds(most.get_xdata())
     assert np.array_equal([least.get_ydata(), most.get_ydata()], bounds)
+    assert constants.get_ydata() == pytest.approx(constants.get_xdata() ** 3)
     gmv.plot.edge_triangle(limit, label="limit", ax=ax)
     names = [text.get_text() for text in ax.get_legend().texts]
-    assert names == ["Kruskal–Katona", "Razborov", "finite", "limit"]
+    assert names == ["Kruskal–Katona", "Razborov", "Erdős–Rényi", "finite", "limit"]
 
 
 def test_observed_densities_stand_in_for_weights(run):
