@@ -24,6 +24,13 @@ class UnsuitableCellsError(RefusalError):
     """A user's function needs other cells than the start's own blocks."""
 
 
+class InfeasibleError(RefusalError):
+    """No graphon was found that meets the constraints."""
+
+    #: The least distance from meeting them that was found.
+    violation: float
+
+
 class EngineLimitError(RefusalError):
     """The problem is sound, but this engine cannot reach the tolerance on it."""
 

@@ -1,0 +1,1 @@
+"""Extremal problems: the best block model that a search finds, under constraints."""

@@ -1,0 +1,83 @@
+"""The neighbours of a local optimum: merge, drop, add, split, nest and flip blocks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from graphon_mv.checks import Array
+from graphon_mv.extremal.block_model import BlockModel
+from graphon_mv.extremal.conditions import Point, new_vertices
+from graphon_mv.extremal.program import Program
+
+#: Moves of one kind are tried on this many blocks or cells.
+_EACH = 3
+#: Nesting doubles the blocks, so it is tried only if an evaluation is less work than this.
+_CHEAP = 2e4
+
+
+def simpler(point: Point) -> Iterator[BlockModel]:
+    """Models with fewer blocks, or with more values on the walls."""
+    model = point.model
+    rounded = {each.complexity(): each for each in (model.rounded(0.02), model.rounded(0.5))}
+    yield from (each for key, each in rounded.items() if key < model.complexity())
+    if model.size > 1:
+        yield model.with_closest_merged()
+        yield model.without(int(model.widths.argmin()))
+
+
+def richer(program: Program, point: Point, rng: np.random.Generator) -> Iterator[BlockModel]:
+    """Models with more blocks, or with other values, the likeliest to improve first."""
+    model = point.model
+    rows = list(model.values)
+    for rate, row in new_vertices(program, point, rng, 5):
+        if len(rows) < model.size + 2 and np.abs(rows - row).max(1).min() > 0.05:
+            rows.append(row)
+            width = 0.3 / (model.size + 1)
+            yield model.with_row(row, rng.random(), width).shaken(rng, -1)
+            if rate < -1e-6:
+                yield model.with_row(row, row @ model.widths, width / 100)
+    blocks = _unlike_blocks(model, rng)
+    for block in blocks:
+        within = model.values[block, block]
+        for sign in (1, -1) if 0.1 < within < 0.9 else (1 if within > 0.5 else -1,):
+            yield _split(model, block, sign, rng)
+    if model.size > 1 and point.work < _CHEAP:
+        nested = _nested(model, int(model.widths.argmax()))
+        values, _ = program(nested.packed(), nested.size)
+        if np.append(1, -point.multipliers) @ (values - point.values) < -1e-12:
+            yield nested
+    for block in blocks:
+        values, other = model.values.copy(), rng.integers(model.size)
+        values[block, other] = values[other, block] = 1 - values[block, other].round()
+        yield model._replace(values=values).shaken(rng, block)
+    block = blocks[0]
+    row = np.where(rng.random(model.size) < 0.3, rng.random(model.size), model.values[block])
+    yield model.with_row(row, rng.random(), 0.5 / model.size).shaken(rng, -1)
+
+
+def _unlike_blocks(model: BlockModel, rng: np.random.Generator) -> Array:
+    """A few blocks, no two of which a symmetry is likely to exchange."""
+    looks = np.column_stack([model.widths, model.values @ model.widths, model.values.diagonal()])
+    return rng.permutation(np.unique(looks.round(4), axis=0, return_index=True)[1])[:_EACH]
+
+
+def _split(model: BlockModel, block: int, sign: int, rng: np.random.Generator) -> BlockModel:
+    """Two halves of ``block``: cliques that avoid each other for the sign 1, or the reverse."""
+    share, widths = rng.uniform(0.3, 0.5), np.append(model.widths, model.widths[block])
+    widths[[block, -1]] *= 1 - share, share
+    halves = model.taken(np.append(np.arange(model.size), block), widths)
+    within = model.values[block, block]
+    change = min(within, 1 - within) if 0.1 < within < 0.9 else 1
+    pair = np.ix_([block, -1], [block, -1])
+    halves.values[pair] = (within + sign * change * np.array([[1, -1], [-1, 1]])).clip(0, 1)
+    return halves.shaken(rng, -1)
+
+
+def _nested(model: BlockModel, block: int) -> BlockModel:
+    """A copy of the whole model inside ``block``: one step of an iterated blow-up."""
+    blocks = np.append(np.delete(np.arange(model.size), block), [block] * model.size)
+    widths = model.widths[blocks]
+    widths[-model.size :] *= model.widths
+    nested = model.taken(blocks, widths)
+    nested.values[-model.size :, -model.size :] = model.values
+    return nested
