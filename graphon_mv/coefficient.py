@@ -129,7 +129,7 @@ class Coefficient:
 
     def _fails(self, *arguments: Any) -> bool:
         try:
-            self._function.call(*arguments)
+            torch.as_tensor(self._function.call(*arguments))
         except Exception:  # If the function itself is at fault, a true call will say so.
             return True
         return False
