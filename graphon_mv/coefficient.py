@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -79,8 +79,15 @@ class Coefficient:
 
     def sampled(self, t: float | Tensor, gamma: Tensor) -> Tensor:
         """A mean of its values over entries across the box, in the shape of ``gamma``."""
-        weights = gamma.new_tensor(_LEVELS).add_(1)  # Unequal, so that odd terms do not cancel.
-        return torch.tensordot(weights / weights.sum(), self.unchecked(t, self._x(gamma), gamma), 1)
+        x, weights = _sample(self.box, gamma.dtype, gamma.device)
+        return (self.unchecked(t, x.expand(-1, *gamma.shape), gamma) * weights).sum(dim=0)
+
+    def small_graphons(self) -> Tensor:
+        """Two unrelated graphons with no symmetry, on two blocks if it works at that size."""
+        (lo, hi), small = self.box, torch.zeros(2, 2, dtype=torch.float64)
+        size = self._size if self._fails(as_time(0), self._x(small), small + lo) else 2
+        shares = torch.from_numpy(np.random.default_rng(0).uniform(0.1, 0.4, (2, size, size)))
+        return lo + (hi - lo) * (shares + shares.mT)
 
     def sections(self) -> list[Callable[[Tensor], Tensor]]:
         """b or σ² as a function of the entry alone, at two unrelated times and graphons."""
@@ -90,11 +97,7 @@ class Coefficient:
             values = values if self._signed else values.square()
             return (values * (2 + gamma.sin())).mean(dim=(1, 2)).nan_to_num(0, 0, 0).view_as(x)
 
-        (lo, hi), small = self.box, torch.zeros(2, 2, dtype=torch.float64)
-        size = self._size if self._fails(as_time(0), self._x(small), small + lo) else 2
-        shares = torch.from_numpy(np.random.default_rng(0).uniform(0.1, 0.4, (2, size, size)))
-        gammas = lo + (hi - lo) * (shares + shares.mT)
-        return [partial(section, t, gamma) for t, gamma in zip((0, 1e-3), gammas, strict=True)]
+        return [partial(section, *at) for at in zip((0, 1e-3), self.small_graphons(), strict=True)]
 
     @cached_property
     def reads_time(self) -> bool:
@@ -140,14 +143,13 @@ class Coefficient:
         least = -np.inf if self._signed else -ROUNDING * size
         if not (least <= lowest and highest - lowest < np.inf):
             wrong = ~(values.isfinite() & (values >= least))
-            at = tuple(wrong.nonzero()[0].tolist())
+            first = tuple(wrong.nonzero()[0].tolist())
             raise UndefinedError(
-                f"{self.name} gave {values[at]:g} {_place(t, x, at)}.",
+                f"{self.name} gave {values[first]:g} {_place(t, x, first)}.",
                 f"It must stay finite{' and at least 0' * (not self._signed)} on box={self.box}.",
             )
         self.scale = size
-        if uneven := worst_asymmetry(values.numpy(), scale=size):
-            at = uneven
+        if at := worst_asymmetry(values.numpy(), scale=size):
             raise ValueError(
                 f"{self.name} gave {values[at]:g} {_place(t, x, at)}, but "
                 f"{values.mT[at]:g} in its mirror image. It must be symmetric: for a value d of "
@@ -169,6 +171,14 @@ def takes_entry(function: Any) -> bool:
 def as_time(t: float) -> Tensor:
     """The time as a user's function gets it."""
     return torch.scalar_tensor(t, dtype=torch.float64, device="cpu")
+
+
+@lru_cache
+def _sample(box: tuple[float, float], dtype: torch.dtype, device: Any) -> tuple[Tensor, Tensor]:
+    """Entries across a box, and weights that are unequal so that odd terms do not cancel."""
+    with torch.inference_mode(False):
+        levels = torch.tensor(_LEVELS, dtype=dtype, device=device)[:, None, None]
+        return box[0] + (box[1] - box[0]) * levels, (1 + levels) / (1 + levels).sum()
 
 
 def _place(t: float, x: Tensor, at: tuple[int, ...]) -> str:

@@ -11,10 +11,11 @@ from numpy.polynomial import chebyshev, legendre
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.coefficient import Coefficient
 from graphon_mv.errors import EngineLimitError
 from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.mean_field import MeanField
-from graphon_mv.limit.pieces import SLIVER, Piece, pieces_of
+from graphon_mv.limit.pieces import SLIVER, Function, Piece, pieces_of
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.sigma_scan import squares_of
 
@@ -31,15 +32,16 @@ class Schedule:
     """The *breaks* of σ: its jumps and kinks, and enough other times to resolve it between them.
 
     Between two breaks σ² is, for a fixed Γ, a polynomial of degree 8 to six digits. What σ does
-    because Γ moves is left to the engine's step controller. A user's drift adds its own breaks.
+    because Γ moves is left to the engine's step controller. Functions of (t, x, gamma) add theirs.
     """
 
-    def __init__(self, times: Array) -> None:
+    def __init__(self, times: Array, known: dict[Any, Any] | None = None) -> None:
         self._horizon = float(times[-1])
         self._times = np.unique(np.append(self._horizon * _SCAN, times))
         self._pieces: list[Piece] = []
         self._ends: list[float] = []
-        self._drift_ends: list[float] | None = None
+        #: What the call has found out already.
+        self._known: dict[Any, list[float]] = {} if known is None else known
         #: Whether σ is one number at each time, whatever Γ is. It is known after `next_break`.
         self.is_tabulated = False
 
@@ -48,7 +50,7 @@ class Schedule:
         """The schedule that all runs of one call share, on whatever cells."""
         key = field.problem.diffusion, float(request.times[-1])
         if key not in request.schedules:
-            request.schedules[key] = Schedule(request.times)
+            request.schedules[key] = Schedule(request.times, request.schedules)
         schedule: Schedule = request.schedules[key]
         return schedule
 
@@ -58,16 +60,26 @@ class Schedule:
             return math.inf
         # A break within rounding of t, such as a jump at a saved time, counts as passed.
         t *= 1 + 4 * SLIVER
-        drift, diffusion = field.drift, field.problem.diffusion
-        if diffusion.function.reads_time if diffusion.function else diffusion.depends_on_time:
+        problem = field.problem
+        if problem.diffusion.depends_on_time and not problem.diffusion.depends_on_entry:
             while not self._ends or self._ends[-1] <= t < self._horizon:
                 self._scan(field, gamma)
-        if self._drift_ends is None and drift.function and drift.depends_on_time:
-            pieces = self._pieces_with_graphon(field, gamma, 0, self._horizon, drift.function)
-            self._drift_ends = [piece.end for piece in pieces]
-        both = self._ends, self._drift_ends or []
-        end = min((ends[k] for ends in both if (k := bisect_right(ends, t)) < len(ends)), default=t)
+        lists = self._ends, *map(self.ends_for, problem.coefficients)
+        end = min(
+            (ends[k] for ends in lists if (k := bisect_right(ends, t)) < len(ends)), default=t
+        )
         return end if t < end < self._horizon else math.inf
+
+    def ends_for(self, coefficient: Coefficient) -> list[float]:
+        """The ends of the pieces of a function of (t, x, gamma), the horizon last."""
+        if not (coefficient.reads_time and self._horizon):
+            return [self._horizon]
+        if (key := (coefficient, self._horizon)) not in self._known:
+            gamma = coefficient.small_graphons()[0]
+            values = squares_of(coefficient.sampled, gamma, rooted=coefficient.name == "drift")
+            pieces = self._pieces_of(values, 0, self._horizon, coefficient.name)
+            self._known[key] = [piece.end for piece in pieces]
+        return self._known[key]
 
     @staticmethod
     def within(start: float, end: float, share: float) -> float:
@@ -126,18 +138,18 @@ class Schedule:
         self._ends = [piece.end for piece in self._pieces]
 
     def _pieces_with_graphon(
-        self, field: MeanField, gamma: Tensor, start: float, end: float, drift: Any = None
+        self, field: MeanField, gamma: Tensor, start: float, end: float
     ) -> list[Piece]:
-        """The pieces of σ, or of a user's ``drift``."""
         cells, diffusion = field.cells, field.problem.diffusion
-        name, function = ("drift", drift.sampled) if drift else ("sigma", diffusion.sampled)
         packed = gamma.reshape(-1, cells.count)[0].double()
-        if drift or diffusion.without_graphon(start) is None:
-            blocks = equal_refinement(cells.blocks.widths, name)
+        if diffusion.without_graphon(start) is None:
+            blocks = equal_refinement(cells.blocks.widths, "sigma")
         else:  # It reads gamma only later, or is at fault later. The run will find out which.
             blocks = np.arange(cells.blocks.size)
         kernel = packed[torch.from_numpy(cells.index[np.ix_(blocks, blocks)]).to(packed.device)]
-        squares = squares_of(function, kernel, rooted=bool(drift))
+        return self._pieces_of(squares_of(diffusion.sampled, kernel), start, end, "sigma")
+
+    def _pieces_of(self, squares: Function, start: float, end: float, name: str) -> list[Piece]:
         times = self._times[(start <= self._times) & (self._times <= end)]
         try:
             return pieces_of(
@@ -145,5 +157,5 @@ class Schedule:
             )
         except EngineLimitError:
             raise
-        except Exception:  # The run's own call of σ will say what is wrong with it, and when.
+        except Exception:  # The run's own call of it will say what is wrong with it, and when.
             return [Piece(start, end, np.zeros(2))]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -22,7 +21,6 @@ SIDE = 1e-11
 _NARROW = 1 / 100
 #: Corners that are found this close together, in shares of the box, are one.
 _SAME_PLACE = 1e-7
-_known: WeakKeyDictionary[Coefficient, tuple[Array, ...]] = WeakKeyDictionary()
 
 
 class Kinks:
@@ -58,16 +56,14 @@ def _on_box(function: Callable[[Tensor], Tensor], box: tuple[float, float], u: A
 
 def _fixed_points(coefficient: Coefficient) -> tuple[Array, ...]:
     """`_points` for a user's function, but for those that move with t or Γ."""
-    if coefficient not in _known:
-        one, other = (
-            _points(partial(_on_box, section, coefficient.box), coefficient.name)
-            for section in coefficient.sections()
-        )
-        _known[coefficient] = tuple(
-            mine[(np.abs(mine[:, None] - theirs) < _SAME_PLACE).any(axis=1)]
-            for mine, theirs in zip(one, other, strict=True)
-        )
-    return _known[coefficient]
+    one, other = (
+        _points(partial(_on_box, section, coefficient.box), coefficient.name)
+        for section in coefficient.sections()
+    )
+    return tuple(
+        mine[(np.abs(mine[:, None] - theirs) < _SAME_PLACE).any(axis=1)]
+        for mine, theirs in zip(one, other, strict=True)
+    )
 
 
 def _points(slope: Callable[[Array], Array], name: str) -> tuple[Array, Array, Array]:

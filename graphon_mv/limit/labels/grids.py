@@ -24,6 +24,7 @@ from graphon_mv.limit.labels.survey import Survey
 from graphon_mv.limit.mean_field import holds_users_function
 from graphon_mv.limit.probe.sigma_times import SCAN
 from graphon_mv.limit.request import Request
+from graphon_mv.limit.schedule import Schedule
 from graphon_mv.limit.sigma_scan import squares_of
 from graphon_mv.limit.start import Start
 from graphon_mv.objectives.motifs import plan
@@ -141,10 +142,13 @@ def reads_labels(problem: Problem, request: Request) -> bool:
             moments = {feature: feature(gamma) for feature in objective.features}
             yield from objective.partials_at(moments, None).values()
 
-    times, diffusion = request.times[-1] * SCAN, problem.diffusion
-    scans = [(f.sampled, times if f.reads_time else times[:1]) for f in problem.coefficients]
+    schedule, diffusion = Schedule(request.times, request.schedules), problem.diffusion
+    scans = []
+    for coefficient in problem.coefficients:
+        ends = np.array(schedule.ends_for(coefficient))
+        scans.append((coefficient.sampled, ends - 0.4 * np.diff(ends, prepend=0)))
     if diffusion.depends_on_graphon and not diffusion.depends_on_entry:
-        scans.append((diffusion.sampled, times))
+        scans.append((diffusion.sampled, request.times[-1] * SCAN))
     if any(_function_reads_labels(problem, *scan) for scan in scans):
         return True
     try:
