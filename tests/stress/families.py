@@ -190,6 +190,9 @@ def _draw_general(seed, rng):
         start, kind, horizon = maker(rng, box), maker.__name__, log_uniform(rng, 0.1, 2)
     else:
         start, kind, horizon = blocks(rng, box), "blocks", log_uniform(rng, 0.05, 20)
+        # A function that takes the graphon as a matrix needs blocks that equal cells refine.
+        counts = np.ceil(12 * np.array(start.widths) - 1e-6).clip(1)
+        start = replace(start, widths=tuple((counts / counts.sum()).tolist()))
     # Only fixed volumes take noise that depends on the entry, and they need some.
     least = 0.1 if len(profile.polynomial) > 1 or kind != "blocks" else 0.005
     sigma = round(log_uniform(rng, least, 1.5) * (box[1] - box[0]), 4)

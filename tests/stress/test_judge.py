@@ -3,7 +3,7 @@
 import pytest
 
 import graphon_mv as gmv
-from stress.families import ENERGIES, NOISES, draw
+from stress.families import DRIFTS, ENERGIES, GENERAL, NOISES, PROFILES, draw
 from stress.function_starts import FUNCTION_STARTS
 from stress.judge import has_no_answer, is_understated, is_wrong, judge
 from stress.run import failures
@@ -16,6 +16,12 @@ def test_the_families_cover_their_kinds_and_ranges():
     sigmas, horizons = zip(*((case.noise.levels[0], case.times[-1]) for case in cases), strict=True)
     assert min(sigmas) < 0.0025 < 2.5 < max(sigmas)
     assert min(horizons) < 0.012 < 170 < max(horizons)
+
+
+def test_the_general_families_pair_every_drift_with_every_noise():
+    kinds = [draw(seed)[1] for seed in range(GENERAL, GENERAL + 42)]
+    pairs = {(drift.__name__, profile) for drift in DRIFTS for profile in PROFILES}
+    assert {(some[0], some[2]) for some in kinds} == pairs
 
 
 @pytest.mark.parametrize("seed", [1, 2, 6, 7, 11, 14, 21, 22, 23, 38])
