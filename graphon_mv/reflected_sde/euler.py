@@ -1,29 +1,32 @@
 """Euler's method between walls, on tensors that autograd can follow."""
 
 import math
-from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graphon_mv.reflected_sde.state_dependent_noise import (
     AdditiveNoiseTest,
     Coefficient,
-    mean_preserving_step,
     noise_at_walls,
+    step_beside_wall,
     with_finite_slope,
 )
 from graphon_mv.reflected_sde.torchsde_protocol import Coefficients
-from graphon_mv.reflected_sde.walls import Box, Index
+from graphon_mv.reflected_sde.walls import Box, Index, is_near, lost_to_rounding, nearer_wall
 from graphon_mv.stepping.noise.brownian import Increments
+from graphon_mv.stepping.noise.laws import (
+    draw_uniforms,
+    exponential,
+    gaussian,
+    torch_generator,
+)
 from graphon_mv.stepping.rounding import is_dithered
 from graphon_mv.stepping.walls import projection
 from graphon_mv.tensors import widest_dtype
 
-#: A small state gets its noise for many steps at once, about this many draws.
-_DRAWS_PER_BLOCK = 2**14
 #: If the noise stops between two reviews, at most half this many units in the last place are lost.
 _STEPS_PER_REVIEW = 16
 
@@ -39,41 +42,46 @@ class ReflectedEuler:
         t0: float,
         *,
         increments: Increments | None,
-        generator: torch.Generator,
+        rng: np.random.Generator,
         time_dtype: torch.dtype,
         local_times: bool,
     ) -> None:
         self.y, self.t = box.admit(y0), t0
         widest = widest_dtype(y0.device)
-        self.local_times = [torch.zeros_like(y0, dtype=widest) for _ in range(2 * local_times)]
+        self.local_times = [y0.new_zeros(y0.shape, dtype=widest) for _ in range(2 * local_times)]
         self._coefficients, self._box, self._increments = coefficients, box, increments
         self._time_dtype, self._is_additive = time_dtype, AdditiveNoiseTest(box)
-        self._normals = _draws(torch.randn, y0, generator)
-        self._exponentials = _draws(_exponentials, y0, generator)
+        self._generator, self._clips = torch_generator(rng, y0.device), box.rule.step is projection
         #: What float32 has rounded off the state, as in Kahan's summation, while that matters.
         self._remainder: Tensor | None = None
-        self._steps = 0
+        self._steps, self._device = 0, y0.device
 
     def step_to(self, end: float) -> None:
         """One step, in as many pieces as the wall rule needs."""
         while self.t < end:
-            y, box = self.y, self._box
-            now = torch.scalar_tensor(self.t, dtype=self._time_dtype, device=y.device)
-            drift, diffusion = self._coefficients.both(now, y)
-            g = partial(self._coefficients.diffusion, now)
-            recorded = drift.requires_grad or diffusion.requires_grad
-            clips = box.rule.step is projection
-            additive = (clips and not recorded) or self._is_additive(g, y, diffusion)
-            if recorded and not (additive and diffusion.all()):
-                drift = with_finite_slope(partial(self._coefficients.drift, now), box, y, drift)
-                diffusion = with_finite_slope(g, box, y, diffusion)
-            stop = self._end_of_piece(drift, diffusion, end)
-            self._review_rounding(diffusion, stop - self.t)
-            self._move(drift, diffusion, None if additive or clips else g, stop)
+            now = torch.scalar_tensor(self.t, dtype=self._time_dtype, device=self._device)
+            self._advance(now, *self._coefficients.both(now, self.y), end)
 
     def snapshot(self) -> list[Tensor]:
         """Copies of ``y`` and of the local times, in the dtype of ``y``."""
         return [values.to(self.y.dtype, copy=True) for values in (self.y, *self.local_times)]
+
+    def _advance(self, now: Tensor, drift: Tensor, diffusion: Tensor, end: float) -> None:
+        """The next piece of a step to ``end``."""
+        y, box, g = self.y, self._box, partial(self._coefficients.diffusion, now)
+        recorded = drift.requires_grad or diffusion.requires_grad
+        additive = (self._clips and not recorded) or self._is_additive(g, y, diffusion)
+        if recorded and not (additive and diffusion.all()):
+            drift = with_finite_slope(partial(self._coefficients.drift, now), box, y, drift)
+            diffusion = with_finite_slope(g, box, y, diffusion)
+        stop = self._end_of_piece(drift, diffusion, end)
+        self._review_rounding(diffusion, stop - self.t)
+        self._move(drift, diffusion, None if additive or self._clips else g, stop)
+
+    def _noise(self) -> tuple[Tensor, Tensor]:
+        """A normal and an exponential for each entry."""
+        first, second = draw_uniforms((2, *self.y.shape), self._generator)
+        return gaussian(first).to(self.y.dtype), exponential(second).to(self.y.dtype)
 
     def _end_of_piece(self, drift: Tensor, diffusion: Tensor, end: float) -> float:
         # The slack keeps float32's rounding of the coefficients from adding a piece.
@@ -94,13 +102,12 @@ class ReflectedEuler:
                 self._remainder = None
             elif self._remainder is None:
                 self._remainder = torch.zeros_like(self.y)
-        self._steps += 1
 
     def _move(self, drift: Tensor, diffusion: Tensor, g: Coefficient | None, end: float) -> None:
         """Y ← rule(Y + f·dt + g·ΔB). ``g`` is given if the rule needs its value on the walls."""
-        dt, x, uses_spread = end - self.t, self.y, self._box.rule.uses_spread
+        dt, x, box, (normal, extremes) = end - self.t, self.y, self._box, self._noise()
         if self._increments is None:
-            noise = diffusion * (next(self._normals) * math.sqrt(dt))
+            noise = diffusion * (normal * math.sqrt(dt))
         else:
             noise = diffusion * self._increments.between(self.t, end)
         increment = torch.add(noise, drift, alpha=dt)
@@ -111,31 +118,25 @@ class ReflectedEuler:
             _refuse_non_finite(self.t, drift=drift, diffusion=diffusion, state=y)
         if self._remainder is not None:
             self._remainder = (x.detach() - y.detach()).add_(increment.detach())
-        extremes = next(self._exponentials) * (2 * dt) if uses_spread else None
-        if g is None and extremes is None:
-            near = self._box.within(y.detach(), None)
-        else:
+        extremes = extremes * (2 * dt * box.rule.uses_spread)
+        with torch.no_grad():
             # A wall without noise cuts g·ΔB on both sides, so then both directions count.
-            reach = (increment if g is None else noise.abs() + drift.abs() * dt).detach().abs()
-            if extremes is not None:
-                reach.add_(diffusion.detach().square().mul_(extremes).sqrt_(), alpha=0.5)
-            near = self._box.within(x.detach(), reach)
+            reach = increment.abs() if g is None else noise.abs() + (drift * dt).abs()
+            spread = diffusion.square().mul_(extremes)
+            near = is_near(x, reach, spread, box.lo, box.hi).nonzero(as_tuple=True)
         if len(near[0]):
-            start, increment = x[near], increment[near]
+            start, increment, here = x[near], increment[near], diffusion[near]
             if g is None:
-                spread = (
-                    increment if extremes is None else diffusion[near].square() * extremes[near]
-                )
+                variance = here.square()
             else:
-                here, pull = diffusion[near], drift[near] * dt
-                wall, inwards = self._box.nearer_wall(near, (start + pull).detach())
-                there = noise_at_walls(g, self._box, x, near, wall, here, dt)
-                cut = mean_preserving_step(start, pull, noise[near], wall, inwards)
-                start, increment = map(torch.where, [there == 0] * 2, cut, (start, increment))
-                # In units of the noise, the wall is ∫dy/g ≈ distance / √(g(Y)·g(wall)) away.
-                spread = increment if extremes is None else (here * there).relu() * extremes[near]
-            self._reflect(y, near, start, increment, spread)
-        self.y, self.t = y, end
+                pull, lo = drift[near] * dt, box.lo[near]
+                wall = nearer_wall((start + pull).detach(), lo, box.hi[near])
+                there = noise_at_walls(g, box, x, near, wall, here, dt)
+                start, increment, variance = step_beside_wall(
+                    start, increment, pull, noise[near], here, there, wall, lo
+                )
+            self._reflect(y, near, start, increment, variance * extremes[near])
+        self.y, self.t, self._steps = y, end, self._steps + 1
 
     def _reflect(
         self, y: Tensor, near: Index, x: Tensor, increment: Tensor, spread: Tensor
@@ -149,26 +150,10 @@ class ReflectedEuler:
                 f"{where}. Lower dt, or rescale the state."
             )
         if self._remainder is not None:
-            # Only a short step's remainder is kept: a long one cancels against its push, and leaves
-            # an error of its own size.
-            lost = ((x - y[near]) + increment + (up - down)).detach().to(y.dtype)
-            self._remainder[near] = lost * (increment.detach().abs() * 1000 < x.detach().abs())
+            lost = lost_to_rounding(x, y[near], increment, up - down)
+            self._remainder[near] = lost.detach().to(y.dtype)
         for total, push in zip(self.local_times, (up, down), strict=False):
             total.index_put_(near, push.to(total.dtype), accumulate=True)
-
-
-def _draws(
-    draw: Callable[..., Tensor], like: Tensor, generator: torch.Generator
-) -> Iterator[Tensor]:
-    """Noise for one step after another, drawn in float32, where torch is several times faster."""
-    shape = max(1, _DRAWS_PER_BLOCK // like.numel()), *like.shape
-    while True:
-        block = draw(shape, generator=generator, dtype=torch.float32, device=like.device)
-        yield from block.to(like.dtype)
-
-
-def _exponentials(*shape: Any, **options: Any) -> Tensor:
-    return torch.rand(*shape, **options).neg_().log1p_().neg_()
 
 
 def _non_finite_entry(values: Tensor) -> tuple[int, ...] | None:

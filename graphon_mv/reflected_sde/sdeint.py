@@ -12,11 +12,12 @@ from graphon_mv import checks
 from graphon_mv.checks import Seed
 from graphon_mv.progress import progress
 from graphon_mv.reflected_sde.euler import ReflectedEuler
+from graphon_mv.reflected_sde.fused import FusedEuler
 from graphon_mv.reflected_sde.torchsde_protocol import coefficients, refuse_other_options
 from graphon_mv.reflected_sde.walls import Box
+from graphon_mv.stepping import devices
 from graphon_mv.stepping.clock import steps_between
 from graphon_mv.stepping.noise.brownian import Increments
-from graphon_mv.stepping.noise.laws import torch_generator
 from graphon_mv.stepping.walls import WALL_RULES
 
 
@@ -80,13 +81,13 @@ def sdeint(
         f"Saving {len(times):,} times of a state of shape {tuple(start.shape)}",
         "Save fewer times, or lower the batch.",
     )
-    state = ReflectedEuler(
+    state = (FusedEuler if devices.has_loops(start.device) else ReflectedEuler)(
         f_and_g,
         Box(box, WALL_RULES[checks.choice("scheme", scheme, WALL_RULES)], start),
         start,
         times[0],
         increments=None if bm is None else Increments(bm, start, times[0], times[-1]),
-        generator=torch_generator(np.random.default_rng(checks.seed_from(rng)), start.device),
+        rng=np.random.default_rng(checks.seed_from(rng)),
         time_dtype=torch.promote_types(ts.dtype, start.dtype)
         if torch.is_tensor(ts)
         else start.dtype,

@@ -5,10 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from graphon_mv.reflected_sde.walls import Box, Index
+from graphon_mv.native.compiling import inlined
+from graphon_mv.reflected_sde.walls import Box, Index, rounding
+from graphon_mv.stepping.walls import mean_preserving_step
 
 #: g(t, ·) or f(t, ·) at one time.
 Coefficient = Callable[[Tensor], Tensor]
+#: Up to this many entries, comparing all of g costs less than slicing out two paths.
+_FEW = 4096
+#: To deny additive noise is always safe, so a denial stands for this many steps.
+_PAUSE = 15
 
 
 class AdditiveNoiseTest:
@@ -22,11 +28,16 @@ class AdditiveNoiseTest:
         self._box = box
         self._last: Tensor | None = None
         self._answer: bool | None = None
-        self._had_zero = False
+        self._had_zero, self._pause = False, 0
 
     def __call__(self, g: Coefficient, y: Tensor, diffusion: Tensor) -> bool:
-        level = diffusion.detach()
+        level = diffusion.detach() if diffusion.requires_grad else diffusion
         last, self._last = self._last, level
+        if self._pause:
+            self._pause -= 1
+            return False
+        if self._answer and level.numel() <= _FEW and last is not None and torch.equal(level, last):
+            return True
         is_shared = len(level) > 1 and torch.equal(level[0], level[-1])
         stands = (is_shared and not self._had_zero) or (
             last is not None and torch.equal(level, last)
@@ -38,22 +49,47 @@ class AdditiveNoiseTest:
                 walls = self._box.on_each_wall(y)
                 self._answer = all(torch.equal(g(wall), level) for wall in walls)
             self._had_zero = self._answer and not level.all()
+        self._pause = 0 if self._answer or last is None else _PAUSE
         return bool(self._answer)
 
 
-def mean_preserving_step(
-    x: Tensor, pull: Tensor, noise: Tensor, wall: Tensor, inwards: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The start and the increment of a step beside a ``wall`` on which g = 0.
+@inlined
+def step_beside_wall(
+    x: Tensor,
+    increment: Tensor,
+    pull: Tensor,
+    noise: Tensor,
+    here: Tensor,
+    there: Tensor,
+    wall: Tensor,
+    lo: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The start, the increment and σ² to give a wall rule, if g is ``there`` on the ``wall``.
 
-    The ``noise`` g·ΔB is cut, on both sides, to the distance that ``pull`` = f·dt leaves to the
-    wall. Such a wall has no local time unless the drift points out of the box. Clipping would add
-    some, and with it a bias of order less than 1 in dt, whereas the cut keeps the step's mean.
+    The ``increment`` is ``pull`` = f·dt and ``noise`` = g·ΔB, where g is ``here``.
     """
-    room = (inwards * (x - wall + pull)).clamp_min(0)
-    # A step that ends on the wall is put exactly there, with the derivative 0.
-    lands = (room > 0) & (inwards * noise <= -room)
-    return torch.where(lands, wall, x), (pull + noise.clamp(-room, room)) * ~lands
+    inwards = torch.where(wall == lo, 1.0, here * 0 - 1)
+    start, cut = mean_preserving_step(x, pull, noise, wall, inwards)
+    is_silent = there == 0
+    variance = torch.relu(here * there)
+    return torch.where(is_silent, start, x), torch.where(is_silent, cut, increment), variance
+
+
+@inlined
+def may_be_rounding(there: Tensor, wall: Tensor, dt: float, scale: float, eps: float) -> Tensor:
+    """Whether g on a ``wall`` is so small, in a box of this ``scale``, that it may stand for 0."""
+    return (there != 0) & (there * there * dt < rounding(wall, eps) * scale)
+
+
+def without_rounding(g: Coefficient, box: Box, moved: Tensor, level: Tensor) -> Tensor:
+    """``level`` = g(``moved``), with 0 where it is only rounding.
+
+    Rounding leaves √sin(πy) at 1e-8 on the wall y = 1, and float32 cannot stand on y = 0.7. Such a
+    value is told from a true one by how it grows over a few units in the last place.
+    """
+    with torch.no_grad():
+        is_rounding = level.abs() < 0.7 * g(box.just_inside(moved)).abs()
+    return torch.where(is_rounding, 0.0, level)
 
 
 def noise_at_walls(
@@ -69,15 +105,9 @@ def noise_at_walls(
     if not there.any():
         return there
     level = with_finite_slope(g, box, moved, level)
-    level = torch.where(there.isfinite(), level[near], here)
-    # Rounding leaves √sin(πy) at 1e-8 on the wall y = 1, and float32 cannot stand on y = 0.7.
-    # Such a value is told from a true one by how it grows over a few units in the last place.
-    gap = box.rounding(wall)
-    if ((there != 0) & (there.square() * dt < gap * box.scale)).any():
-        with torch.no_grad():
-            further = g(box.just_inside(moved))[near]
-        level = level * ~(there.abs() < 0.7 * further.abs())
-    return level
+    if may_be_rounding(there, wall, dt, box.scale, torch.finfo(y.dtype).eps).any():
+        level = without_rounding(g, box, moved, level)
+    return torch.where(there.isfinite(), level[near], here)
 
 
 def with_finite_slope(coefficient: Coefficient, box: Box, y: Tensor, value: Tensor) -> Tensor:

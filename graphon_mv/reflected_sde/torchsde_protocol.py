@@ -104,4 +104,4 @@ def _like_state(role: str, value: Any, y: Tensor) -> Tensor:
             f"sde gave a {role} of shape {tuple(value.shape)} for y of shape {tuple(y.shape)}. "
             "Return it in the shape of y, as .expand_as(y) does."
         )
-    return value if value.dtype == y.dtype else value.to(y.dtype)
+    return value if value.dtype is y.dtype and value.is_cpu is y.is_cpu else value.to(y)

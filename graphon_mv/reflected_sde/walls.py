@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graphon_mv.box import read_box, require_inside
 from graphon_mv.checks import Array
+from graphon_mv.native.compiling import inlined
 from graphon_mv.stepping import walls
 from graphon_mv.stepping.walls import Step, WallRule, inner_walls
 from graphon_mv.tensors import widest_dtype
@@ -29,21 +30,24 @@ class Box:
                 f"box has walls of shape {lo.shape}, which does not broadcast to y0's shape "
                 f"{tuple(y0.shape)}. Give box=(lo, hi), each a number or one for each coordinate."
             )
-        require_inside("y0", y0.numpy(force=True), lo, hi)
         self.rule = rule
-        lower, upper = _rounded_inwards(lo, hi, y0)
-        self._lo, self._hi = lower.expand_as(y0), upper.expand_as(y0)
+        self.wall_step = _mirror if rule.step is walls.mirror else rule.step
+        self._walls = lower, upper = _rounded_inwards(lo, hi, y0)
+        self.lo, self.hi = lower.expand_as(y0), upper.expand_as(y0)
+        plain = y0.detach()
+        if not (math.isfinite(plain.sum()) and torch.equal(plain.clamp(lower, upper), plain)):
+            require_inside("y0", y0.numpy(force=True), lo, hi)  # It allows for rounding.
         self._inverse_width, self._narrowest = 1 / (upper - lower), float((hi - lo).min())
         #: The largest finite size among the walls and the widths.
         self.scale = float(np.nan_to_num(np.abs([lo, hi, hi - lo]), posinf=0).max())
         # The bridge rule squares an increment and cancels it against its push, which loses digits
         # if it is long. Between two walls `pieces` keeps it short, but beside one nothing does.
         is_open = rule.uses_spread and np.isinf(hi - lo).any()
-        self._dtype = widest_dtype(y0.device) if is_open else y0.dtype
+        self.rule_dtype = widest_dtype(y0.device) if is_open else y0.dtype
 
     def admit(self, y0: Tensor) -> Tensor:
         """``y0`` with its rounding errors moved inside, and its gradient left whole."""
-        return y0.detach().clamp(self._lo, self._hi) + (y0 - y0.detach())
+        return y0.detach().clamp(*self._walls).add_(y0 - y0.detach())
 
     def pieces(self, drift: Tensor, diffusion: Tensor, dt: float) -> int:
         """How many parts of ``dt`` it takes for no noisy coordinate to feel both walls in one."""
@@ -60,47 +64,35 @@ class Box:
         speed = _largest(drift * self._inverse_width * (noise != 0))
         return self.rule.pieces(dt, _largest(noise), 1, speed)
 
-    def within(self, x: Tensor, reach: Tensor | None) -> Index:
-        """The indices of the entries that are outside the box, or can leave it within ``reach``."""
-        lowest, highest = (x, x) if reach is None else (x - reach, x + reach)
-        return (lowest < self._lo).logical_or_(highest > self._hi).nonzero(as_tuple=True)
+    def flat_walls(self, extra: int) -> Array:
+        """Rows lo and hi along the flattened state: one period of them, and ``extra`` entries."""
+        shape = self.lo.shape[self.lo.ndim - self._walls[0].ndim :]
+        periods = np.stack([wall.expand(shape).numpy().ravel() for wall in self._walls])
+        return periods.take(np.arange(math.prod(shape) + extra) % math.prod(shape), axis=1)
 
     def on_each_wall(self, x: Tensor) -> list[Tensor]:
         """``x`` moved onto its lower walls, and onto its upper ones, wherever it has them."""
-        return [torch.where(wall.isfinite(), wall, x) for wall in (self._lo, self._hi)]
+        return [torch.where(wall.isfinite(), wall, x) for wall in self._walls]
 
     def on_wall(self, x: Tensor) -> Tensor:
         """Which entries are on a wall."""
-        return (x == self._lo).logical_or_(x == self._hi)
-
-    def nearer_wall(self, near: Index, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The wall nearer to each ``x``, for the entries ``near``, and the inward direction ±1."""
-        lo, hi = self._lo[near], self._hi[near]
-        lower = x - lo < hi - x
-        return torch.where(lower, lo, hi), 2 * lower - 1
-
-    def rounding(self, x: Tensor) -> Tensor:
-        """About eight units in the last place of ``x``, and never 0."""
-        eps = torch.finfo(x.dtype).eps
-        return 8 * eps * (x.abs() + eps * eps)
+        return (x == self.lo).logical_or_(x == self.hi)
 
     def just_inside(self, x: Tensor) -> Tensor:
         """``x``, with the entries on a wall moved off it by `rounding`."""
-        inwards = (x == self._lo).to(x.dtype) - (x == self._hi).to(x.dtype)
-        return (x + inwards * self.rounding(x)).clamp(self._lo, self._hi)
+        inwards = (x == self.lo).to(x.dtype) - (x == self.hi).to(x.dtype)
+        return (x + inwards * rounding(x, torch.finfo(x.dtype).eps)).clamp(self.lo, self.hi)
 
     def step(self, near: Index, x: Tensor, increment: Tensor, spread: Tensor) -> Step:
         """The new position, ΔL⁻ and ΔL⁺ of the entries ``near``, which the tensors hold."""
-        lo, hi = self._lo[near], self._hi[near]
-        if self.rule.step is walls.mirror:
-            return _mirror(x, increment, lo, hi)
-        increment = increment.to(self._dtype)
+        lo, hi = self.lo[near], self.hi[near]
+        increment = increment.to(self.rule_dtype)
         if not self.rule.uses_spread or spread.all():
-            return self.rule.step(x, increment, spread, lo, hi)
+            return self.wall_step(x, increment, spread, lo, hi)
         # Without noise the bridge is the projection, which has no square root of 0 to derive.
         quiet = spread == 0
         clipped = walls.projection(x, increment, spread, lo, hi)
-        bridged = self.rule.step(x, increment, spread + quiet, lo, hi)
+        bridged = self.wall_step(x, increment, spread + quiet, lo, hi)
         end, up, down = (torch.where(quiet, *pair) for pair in zip(clipped, bridged, strict=True))
         return end, up, down
 
@@ -109,16 +101,41 @@ def _largest(values: Tensor) -> float:
     return max(abs(float(end)) for end in values.aminmax())
 
 
-def _mirror(x: Tensor, increment: Tensor, lo: Tensor, hi: Tensor) -> Step:
+@inlined
+def is_near(x: Tensor, reach: Tensor, spread: Any, lo: Tensor, hi: Tensor) -> Tensor:
+    """Whether a wall is within ``reach`` + √``spread``/2 of ``x``, as far as a bridge can stray."""
+    room = torch.clamp_max((x - reach) - lo, hi - (x + reach))
+    return (room < 0) | (4 * room * room < spread)
+
+
+@inlined
+def nearer_wall(x: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
+    """``lo`` or ``hi``."""
+    return torch.where(x - lo < hi - x, lo, hi)
+
+
+@inlined
+def rounding(x: Tensor, eps: float) -> Tensor:
+    """About eight units in the last place of ``x``, and never 0."""
+    return 8 * eps * (abs(x) + eps * eps)
+
+
+@inlined
+def lost_to_rounding(x: Tensor, end: Tensor, increment: Tensor, push: Tensor) -> Tensor:
+    """What a short step left out. A long one cancels against its push, and gives no such digits."""
+    return torch.where(abs(increment) * 1000 < abs(x), (x - end) + increment + push, 0.0)
+
+
+@inlined
+def _mirror(x: Tensor, increment: Tensor, spread: Tensor, lo: Tensor, hi: Tensor) -> Step:
     """`walls.mirror` measures from the walls, so a distant one would cost digits.
 
-    It is replaced by one just out of the step's reach.
+    It is replaced by one just out of the step's reach, which is positive in float32 too.
     """
-    here = x.detach()
-    reach = 2 * increment.detach().abs() + here.abs() + torch.finfo(x.dtype).tiny
-    low, high = torch.maximum(lo, here - reach), torch.minimum(hi, here + reach)
-    end, up, down = walls.mirror(x, increment, increment, low, high)
-    return end, up * (low == lo), down
+    reach = 2 * abs(increment) + abs(x) + 1e-37
+    low, high = torch.maximum(lo, x - reach), torch.minimum(hi, x + reach)
+    end, up, down = walls.mirror(x, increment, spread, low, high)
+    return end, torch.where(low == lo, up, 0.0), down
 
 
 def _rounded_inwards(lo: Array, hi: Array, like: Tensor) -> tuple[Tensor, Tensor]:
