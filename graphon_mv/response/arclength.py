@@ -24,6 +24,8 @@ from graphon_mv.response.states import State
 _LONGEST, _CAREFUL, _SHORTEST = 0.04, 2e-3, 1e-8
 #: The most that the tangent may turn in one step, in radians.
 _TURN = 0.2
+#: A turn that a step this short still shows is a corner, as from a kink in the parameter.
+_CORNER = 1e-5
 #: The step of the difference in the parameter. It steers the search, and sets no result.
 _NUDGE = 1e-7
 _MOST_POINTS = 2000
@@ -65,9 +67,17 @@ class Point:
         state = type(old)(self.family(share), unknowns[:-1], old.level + finer, self.tolerance)
         return type(self)(self.family, state, share, normal, target)
 
-    def solved(self) -> Self | None:
-        """The state at rest on this plane, if there is one close by."""
-        return newton(self, lambda new: bool((new.place - self.place).norm() > _LONGEST), 12, 1e-9)
+    def solved(self, is_delicate: bool = False) -> Self | None:
+        """The state at rest on this plane, if there is one close by.
+
+        Near a branch point a small residual says little, so there it is taken down to rounding.
+        """
+        return newton(
+            self,
+            lambda new: bool((new.place - self.place).norm() > _LONGEST),
+            12,
+            1e-9 if is_delicate else 1e-5,
+        )
 
     def finer(self) -> Self | None:
         """The same point at the next level."""
@@ -87,6 +97,13 @@ class Point:
         moves = self.state.moves @ unknowns[:-1].view_as(self.state.unknowns)[:, :, None]
         place = _and(self._weight * moves, 0) + unknowns[-1] * self._in_share[1]
         return unknowns / place.norm(), place / place.norm()
+
+    def way_to_wall(self) -> float:
+        """The arclength in which the tangent would take some Γ to a wall."""
+        (lo, hi), gamma = self.state.problem.box, self.state.moments[0]
+        speeds = self.tangents[1][:-1].view(len(gamma), -1)[:, 0] * (hi - lo) / self._weight
+        ways = torch.where(speeds > 0, hi - gamma, gamma - lo) / speeds.abs()
+        return float(ways.where(speeds.abs() > NEUTRAL, math.inf).min())
 
     @cached_property
     def _in_share(self) -> tuple[Tensor, Tensor]:
@@ -108,8 +125,8 @@ def plain(point: Point) -> Stop:
     return Stop(point, lambda: (fine := point.finer()) and plain(fine))
 
 
-def follow(point: Point, settle: Callable[[Stop], Point]) -> Point | None:
-    """Give each stop to ``settle`` until the parameter leaves its range, or else the last point.
+def follow(point: Point, settle: Callable[[Stop], Point]) -> None:
+    """Give each stop to ``settle``, until the parameter leaves its range or Γ its box.
 
     ``settle`` returns the point at the level that proved to be enough.
     """
@@ -117,14 +134,37 @@ def follow(point: Point, settle: Callable[[Stop], Point]) -> Point | None:
     for _ in range(_MOST_POINTS):
         while (ahead := _ahead(point, step)) is None:
             if (step := step / 2) < _SHORTEST:
-                return point
+                raise EngineLimitError(
+                    "The branch breaks off: make_problem jumps, or the state is not isolated.",
+                    "End interval before that.",
+                )
         for stop in _events(point, ahead):
             settle(stop)
-        before, point = point, settle(plain(ahead))
-        if point.share in (0, 1):
-            return None
-        step = min(1.5 * step, _LONGEST, max(1.2 * _way_to_zero(before, point), _CAREFUL))
-    return point
+        is_end = ahead.share in (0, 1)
+        # The short steps round a corner would add points that show nothing.
+        before, point = point, settle(plain(ahead)) if is_end or step > 10 * _CORNER else ahead
+        if is_end:
+            return
+        to_zero = _way_to_zero(before, point)
+        step = min(1.5 * step, _LONGEST, max(1.2 * to_zero, _CAREFUL))
+        if to_zero / 2 < (to_wall := point.way_to_wall()) < 2 * to_zero:
+            if to_wall < _closest(point):
+                settle(_on_wall(point))
+                return
+            step = min(step, 0.8 * to_wall)
+    raise EngineLimitError(f"The branch has over {_MOST_POINTS} points.", "Shorten interval.")
+
+
+def _on_wall(point: Point) -> Stop:
+    """Where noise vanishes at a wall, a branch can end by meeting the one that lies on it."""
+    way = point.way_to_wall()
+
+    def finer() -> Stop | None:
+        nearer = (fine := point.finer()) and _ahead(fine, way / 2)
+        return nearer and _on_wall(nearer)
+
+    end = point.moved(point.unknowns + way * point.tangents[0], point.normal)
+    return Stop(end, finer, "branch_point")
 
 
 def _ahead(point: Point, step: float) -> Point | None:
@@ -138,12 +178,13 @@ def _ahead(point: Point, step: float) -> Point | None:
     if room <= step:
         unknowns[-1] = end
     guess = point.moved(unknowns, _and(0 * tangent[:-1], 2 * end - 1) if room <= step else tangent)
-    if (found := guess.solved()) is None or (room > step and found.share in (0, 1)):
+    if (found := guess.solved(step <= _CAREFUL)) is None or (room > step and found.share in (0, 1)):
         return None
     if room <= step:  # Newton's steps leave rounding in the share.
         found = found.moved(_and(found.state.unknowns, end), guess.normal)
-    is_near = (found.place - point.place - min(step, room) * tangent).norm() <= _TURN * step
-    return found if is_near and found.tangents[1] @ tangent > math.cos(_TURN) else None
+    miss = (found.place - point.place - min(step, room) * tangent).norm() / step
+    is_smooth = miss <= _TURN and found.tangents[1] @ tangent > math.cos(_TURN)
+    return found if is_smooth or (step < _CORNER and miss < 20) else None
 
 
 def _way_to_zero(before: Point, now: Point) -> float:
@@ -157,17 +198,20 @@ def _way_to_zero(before: Point, now: Point) -> float:
 
 def _events(left: Point, right: Point) -> Iterator[Stop]:
     """The folds, branch points and Hopf points within a step, with a plain point between two."""
-    stops = []
+    fewer, more = sorted([left.spectrum, right.spectrum], key=lambda each: each.unstable)
+    stops, crossing = [], list(range(fewer.unstable, more.unstable))
     if _heading(left) * _heading(right) < 0:
         # The parameter also turns back where two mirror images meet at a pitchfork.
-        signs = {float(point.state.jacobian.slogdet().sign) for point in (left, right)}
-        stops.append(_located(left, right, _heading, "fold" if len(signs) > 1 else "branch_point"))
-    for k in range(*sorted([left.spectrum.unstable, right.spectrum.unstable])):
-        test = partial(_rate, k)
-        if not any(abs(test(s.point)) < 1e-3 * abs(test(left) - test(right)) for s in stops):
-            stop = _located(left, right, test, "branch_point")
-            turns = abs(stop.point.spectrum.signs[k].imag) > math.sqrt(NEUTRAL)
-            stops.append(_located(left, right, test, "hopf") if turns else stop)
+        is_fold = len({float(point.state.jacobian.slogdet().sign) for point in (left, right)}) > 1
+        stops.append(_located(left, right, _heading, "fold" if is_fold else "branch_point"))
+        if is_fold and crossing:
+            crossing.remove(min(crossing, key=lambda k: abs(_rate(k, stops[0].point))))
+    # Rates that a symmetry makes equal, and the two of a conjugate pair, cross together.
+    for k in {round(_rate(k, left) - _rate(k, right), 8): k for k in crossing}.values():
+        event = "hopf" if more.signs[k].imag else "branch_point"
+        stop = _located(left, right, partial(_rate, k), event)
+        if all((stop.point.place - s.point.place).norm() > _closest(left) / 4 for s in stops):
+            stops.append(stop)
     stops.sort(key=lambda stop: float((stop.point.place - left.place).norm()))
     yield from stops[:1]
     for first, second in pairwise(stops):
@@ -192,9 +236,9 @@ def _located(
     """The zero of ``test`` between two points, by false position.
 
     Newton's method and the tangent fail at a branch point itself. So both ends of the bracket stay
-    off the zero, at the distance from which interpolation is within the tolerance.
+    a little off the zero, and the point is interpolated.
     """
-    closest = math.sqrt(left.tolerance) / 4 / 2**tries
+    closest = _closest(left) / 2**tries
     a, b = left, right
     while True:
         length = float((b.place - a.place).norm())
@@ -215,13 +259,18 @@ def _located(
     return Stop(_between(a, b, zero, solve=False), finer, event)
 
 
+def _closest(point: Point) -> float:
+    """The distance from which a straight line errs by well under the tolerance."""
+    return math.sqrt(point.tolerance) / 4
+
+
 def _between(a: Point, b: Point, s: float, solve: bool = True) -> Point:
     """The point at the share s of the way, from Hermite's cubic."""
     chord, change = b.place - a.place, b.unknowns - a.unknowns
     first, last = (chord.norm() * point.tangents[0] - change for point in (a, b))
     unknowns = a.unknowns + s * change + s * (1 - s) * ((1 - s) * first - s * last)
     guess = b.moved(unknowns, chord / chord.norm())
-    if (found := guess.solved() if solve else guess) is None:
+    if (found := guess.solved(is_delicate=True) if solve else guess) is None:
         raise EngineLimitError("The branch is too rough to locate a bifurcation on it.")
     return found
 

@@ -1,7 +1,8 @@
 """From a graphon or a result that is nearly at rest to the state at rest itself."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -12,15 +13,21 @@ from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.errors import CallError, EngineLimitError
 from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.laws import Dirac
+from graphon_mv.limit.labels.averaging import start_on
+from graphon_mv.limit.labels.grids import reads_labels
+from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
 from graphon_mv.limit.refinement import Refined, refine
-from graphon_mv.limit.start import Start
-from graphon_mv.problem import Problem, require_problem
-from graphon_mv.response.states import GeneralState, State, classes_on, kind_for, spans_of
+from graphon_mv.limit.request import Request
+from graphon_mv.objectives.objective import Objective
+from graphon_mv.problem import DEFAULT_RESOLUTION, Problem, require_problem
+from graphon_mv.response.frozen import coefficients_at
+from graphon_mv.response.states import GibbsState, State, classes_on, kind_for, spans_of
 
 #: A state counts as near rest within this share of the box: twice `solve_limit`'s tolerance.
 NEAR = 2e-3
 #: The rates come from differences of the forces, which keep about ten digits.
-FINEST = 1e-9
+_FINEST = 1e-9
 #: Blocks that are this close, as a share of the box, are one block.
 _SAME = 1e-7
 #: Among more blocks than this, those that are within `NEAR` of each other are one.
@@ -81,12 +88,16 @@ def to_tolerance(
 
     def following(so_far: Refined[Run]) -> Run:
         gaps = [math.inf] * 4 + so_far.errors
-        is_stuck = len(so_far.errors) == _MOST_LEVELS or gaps[-1] > gaps[-4] / 2
-        if is_stuck or (run := finer(so_far.fine)) is None:
+        if len(so_far.errors) == _MOST_LEVELS or gaps[-1] > gaps[-4] / 2:
             raise EngineLimitError(
-                f"Ever finer growth rates still differ by {min(gaps):.2g}, past the tolerance "
+                f"Ever finer results still differ by {min(gaps):.2g}, past the tolerance "
                 f"{goal:.2g}: the problem is too rough at this state, or its noise too small.",
                 "Loosen tolerance.",
+            )
+        if (run := finer(so_far.fine)) is None:
+            raise EngineLimitError(
+                "The state at rest breaks off: the problem jumps there, or it is not isolated.",
+                "Smooth the jump.",
             )
         return run
 
@@ -103,7 +114,7 @@ def require_steady(problem: Any, user: str) -> Problem:
         cells = problem.cells()
         gamma = torch.from_numpy(cells.unpack(problem.initial.means(*cells.labels)))
         try:  # The object supports nothing, so this fails if σ reads the time.
-            diffusion.sampled(object(), gamma)
+            torch.as_tensor(diffusion.sampled(object(), gamma))
         except Exception:
             changing.append("sigma")
     if changing:
@@ -112,6 +123,27 @@ def require_steady(problem: Any, user: str) -> Problem:
             "Give it the form that it has at late times."
         )
     return problem
+
+
+def checked_tolerance(tolerance: Any, unit: float = 1.0) -> float:
+    """A tolerance that the growth rates can meet, in units of ``unit``."""
+    if (value := checks.positive("tolerance", tolerance)) < _FINEST * unit * (1 - 1e-9):
+        raise ValueError(
+            f"tolerance={value:g} is finer than rounding allows. Use at least {_FINEST * unit:g}."
+        )
+    return value
+
+
+def tells_labels_apart(problem: Problem, observed: Mapping[str, Objective]) -> bool:
+    """Whether a function reads the labels. One that has no limit is refused."""
+    refuse_hidden_entrywise_terms(problem, observed=observed.values(), horizon=1)
+    return reads_labels(problem, Request(np.ones(1), NEAR, 0, {**problem.observed, **observed}))
+
+
+def cells_for_labels(problem: Problem) -> int | None:
+    """The resolution for a function that reads the labels, unless the start has enough blocks."""
+    own = problem.cells().size
+    return own * -(-DEFAULT_RESOLUTION // own) if own < DEFAULT_RESOLUTION else None
 
 
 class Rest(NamedTuple):
@@ -126,60 +158,77 @@ class Rest(NamedTuple):
         return packed[..., self.state.cells.index[np.ix_(self.block, self.block)]]
 
 
-def moments_of(problem: Problem, start: Start) -> Tensor:
-    """Mₖ = E φₖ(X) for the laws of ``start``."""
-    values, weights = (torch.tensor(part) for part in start.atoms(32))
-    return torch.stack([(phi(values) * weights).sum(dim=1) for phi in problem.drift.features])
+class Given(NamedTuple):
+    """The moments of a state that is said to be at rest."""
+
+    problem: Problem
+    cells: Cells
+    moments: Tensor
+    #: Whether a function reads the labels, so that like blocks are not one block.
+    is_labelled: bool
+    #: How far from it the state at rest may be, as a share of the box.
+    reach: float
+
+    @classmethod
+    def of(cls, problem: Problem, resolution: int | None, is_labelled: bool) -> Self:
+        """The start of ``problem``."""
+        start, law = start_on(problem, resolution), problem.initial
+        values, weights = (torch.tensor(part) for part in start.atoms(32))
+        moments = [(phi(values) * weights).sum(dim=1) for phi in problem.drift.features]
+        reach = NEAR + 4 * (law.error + law.label_error * is_labelled) / problem.width
+        return cls(problem, start.cells, torch.stack(moments), is_labelled, reach)
+
+    def polished(self, tolerance: float) -> Rest | None:
+        """The state at rest within reach, if there is one."""
+        given, block = self._merged(_SAME)
+        if given.cells.size > _MANY:
+            given, coarser = given._merged(NEAR / 2)
+            block = coarser[block]
+        kind, unknowns, size = kind_for(self.problem), given.moments.numel(), given.cells.size
+        if unknowns > _MOST_UNKNOWNS:
+            raise EngineLimitError(
+                f"The state has {size} blocks that differ, which is too many for growth rates.",
+                "Lower resolution.",
+            )
+        forces = unknowns if kind is GibbsState else 20 * given.cells.count
+        checks.require_memory(100 * forces * unknowns, f"resolution={size}", "Lower it.")
+        gamma = self.moments[0, self.cells.index].numpy()
+
+        def distance(state: State) -> float:
+            gap = Rest(state, block).unpack(state.moments[0].numpy()) - gamma
+            return float(np.abs(gap).max()) / self.problem.width
+
+        guess = kind.near(classes_on(self.problem, given.cells), given.moments, tolerance)
+        if len(given.moments) > 1 and isinstance(self.problem.initial, Dirac):
+            guess = _with_other_moments(guess)
+        state = newton(guess, lambda state: distance(state) > self.reach + 0.05)
+        return None if state is None or distance(state) > self.reach else Rest(state, block)
+
+    def _merged(self, same: float) -> tuple[Self, Array]:
+        """The same with like blocks joined, and where each old block went."""
+        cells, shares = self.cells, self.moments / spans_of(self.problem)[:, None]
+        if not self.is_labelled:
+            rows = shares[:, cells.index].transpose(0, 1).flatten(1)
+            first_alike = (torch.cdist(rows, rows, math.inf) <= same).numpy().argmax(axis=1)
+            kept, block = np.unique(first_alike, return_inverse=True)
+            joined = Cells(np.bincount(block, cells.widths))
+            moments = self.moments[:, joined.pack(cells.index[np.ix_(kept, kept)])]
+            with suppress(CallError):  # A function may work at one size only.
+                coefficients_at(classes_on(self.problem, joined), moments, moments[0, :1])
+                return self._replace(cells=joined, moments=moments), block
+        return self, np.arange(cells.size)
 
 
-def polish(
-    problem: Problem, cells: Cells, moments: Tensor, tolerance: float, reach: float, merge: bool
-) -> Rest | None:
-    """The state at rest within ``reach`` of ``moments``, a share of the box, if there is one.
-
-    With ``merge``, blocks that are alike become one.
-    """
-    block, given = np.arange(cells.size), moments[0, cells.index]
-    if merge:
-        cells, moments, block = _merged(problem, cells, moments, _SAME)
-    if merge and cells.size > _MANY:
-        cells, moments, coarser = _merged(problem, cells, moments, NEAR / 2)
-        block = coarser[block]
-    if moments.numel() > _MOST_UNKNOWNS:
-        raise EngineLimitError(
-            f"The state has {cells.size} blocks that differ, which is too many for growth rates.",
-            "Find it with a lower resolution.",
-        )
-    kind = kind_for(problem)
-    forces = moments.numel() if kind is not GeneralState else 20 * cells.count
-    checks.require_memory(
-        100 * forces * moments.numel(), f"A state of {cells.size} blocks", "Lower the resolution."
-    )
-
-    def distance(state: State) -> float:
-        gamma = Rest(state, block).unpack(state.moments[0].numpy())
-        return float(np.abs(gamma - given.numpy()).max()) / problem.width
-
-    guess = kind.near(classes_on(problem, cells), moments, tolerance)
-    state = newton(guess, lambda state: distance(state) > reach + 0.05)
-    return None if state is None or distance(state) > reach else Rest(state, block)
-
-
-def _merged(
-    problem: Problem, cells: Cells, moments: Tensor, same: float
-) -> tuple[Cells, Tensor, Array]:
-    """The cells and the moments with like blocks joined, and where each old block went."""
-    rows = (moments / spans_of(problem)[:, None])[:, cells.index].transpose(0, 1).flatten(1)
-    kept, block = np.unique(
-        (torch.cdist(rows, rows, math.inf) <= same).numpy().argmax(1), False, True
-    )
-    joined = Cells(np.bincount(block, cells.widths))
-    on_joined = moments[:, joined.pack(cells.index[np.ix_(kept, kept)])]
-    try:
-        field = classes_on(problem, joined).field
-        field.partials(on_joined), field.sigma(0, on_joined[0])
-        if not problem.drift.is_gradient:
-            field.added_drift(0, on_joined[0, :, None], on_joined[0])
-    except CallError:  # A function that works at one size only.
-        return cells, moments, np.arange(cells.size)
-    return joined, on_joined, block
+def _with_other_moments(state: State) -> State:
+    """A graphon tells only Γ. Gauss and Newton's method finds the other moments, holding Γ."""
+    gamma, firmness = state.moments[0], 1e3
+    for _ in range(30):
+        pins = firmness * torch.block_diag(*state.moves[:, :1])
+        misses = firmness * (state.moments[0] - gamma) / state.spans[0]
+        step = torch.linalg.lstsq(
+            torch.vstack([state.jacobian, pins]), torch.cat([state.residual, misses])
+        ).solution
+        if not (size := float(step.abs().max())) > state.tolerance:
+            break
+        state = state.with_unknowns(state.unknowns.flatten() - step * min(1, state.trust / size))
+    return state

@@ -135,7 +135,7 @@ class Spectrum:
         """The first rates, without those that repeat one of their kind or are its conjugate."""
         values, kinds, systems = self.rates
         kept: list[int] = []
-        for k in np.flatnonzero(values.imag > -NEUTRAL):
+        for k in np.flatnonzero(values.imag >= 0):
             alike = np.abs(values[kept] - values[k]) <= NEUTRAL * max(1, abs(values[k]))
             if len(kept) == count:
                 break
@@ -173,6 +173,7 @@ class Spectrum:
             rates += found
             places += [np.tile((kind, k), (len(each), 1)) for k, each in enumerate(found)]
         values = torch.cat(rates).numpy()
+        values.imag[np.abs(values.imag) < NEUTRAL] = 0
         order = np.argsort(-values.real, kind="stable")
         return Rates(values[order], *np.concatenate(places)[order].T)
 

@@ -6,30 +6,27 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.errors import CallError, RefusalError
 from graphon_mv.graphons.cells import Cells
+from graphon_mv.graphons.starts import as_law
 from graphon_mv.graphons.step import block_widths
 from graphon_mv.limit.calls.arguments import FINE_TOLERANCE
-from graphon_mv.limit.labels.averaging import start_on
-from graphon_mv.limit.labels.grids import reads_labels
-from graphon_mv.limit.probe.refusals import refuse_along_path, refuse_hidden_entrywise_terms
-from graphon_mv.limit.request import Request
-from graphon_mv.problem import DEFAULT_RESOLUTION, Problem
+from graphon_mv.limit.probe.refusals import refuse_along_path
+from graphon_mv.problem import Problem
 from graphon_mv.response.rest import (
-    FINEST,
-    NEAR,
+    Given,
     Rest,
-    moments_of,
+    cells_for_labels,
+    checked_tolerance,
     newton,
-    polish,
     require_steady,
+    tells_labels_apart,
     to_tolerance,
 )
-from graphon_mv.response.spectrum import KINDS, NEUTRAL, Spectrum
+from graphon_mv.response.spectrum import KINDS, Spectrum
 from graphon_mv.results.datasets import grid_coordinates
 from graphon_mv.results.provenance import provenance
 from graphon_mv.tensors import plain_torch
@@ -73,29 +70,12 @@ def stability(
         ``mode_sine``·sin ωt). ``stable`` says that no mode grows.
     """
     require_steady(problem, "stability")
-    count = checks.count("count", count)
-    if checks.positive("tolerance", tolerance) < FINEST:
-        raise ValueError(f"tolerance={tolerance} is finer than rounding allows. Use {FINEST:g}.")
-    refuse_hidden_entrywise_terms(problem, horizon=1)
-    is_labelled = reads_labels(problem, Request(np.ones(1), tolerance, 0, problem.observed))
-    try:
-        at_rest = problem.replace(initial=_without_extras(rest))
-        own = at_rest.cells().size
-        is_result = isinstance(rest, xr.Dataset)
-        if resolution is None and is_labelled and not is_result and own < DEFAULT_RESOLUTION:
-            resolution = own * -(-DEFAULT_RESOLUTION // own)
-        start = start_on(at_rest, resolution)
-        cells, law, moments = start.cells, at_rest.initial, moments_of(problem, start)
-    except (TypeError, ValueError) as error:
-        error.add_note("Here, initial is the argument rest.")
-        raise
-    refuse_along_path(at_rest, cells, np.ones(1), moments[:1].numpy())
-
-    reach = NEAR + 4 * (law.error + law.label_error * is_labelled) / problem.width
-    if (found := polish(problem, cells, moments, tolerance, reach, not is_labelled)) is None:
+    count, tolerance = checks.count("count", count), checked_tolerance(tolerance)
+    given = _read(problem, rest, resolution)
+    if (found := given.polished(tolerance)) is None:
         raise ValueError(
             f"rest is not at rest: {problem} has no state at rest within "
-            f"{reach * problem.width:.2g} of it. Pass stationary(problem), or a later limit."
+            f"{given.reach * problem.width:.2g} of it. Pass stationary(problem), or a later limit."
         )
 
     def finer(coarse: Spectrum) -> Spectrum | None:
@@ -107,33 +87,45 @@ def stability(
 
     coarse, fine, *_ = to_tolerance(Spectrum(found.state, count), finer, gap, tolerance)
     errors = fine.gaps(coarse, count)
-    is_grid = is_labelled or law.label_error or law.widths is None
     attrs = provenance(
         "stability",
         problem,
         count=count,
         tolerance=tolerance,
         estimated_error=errors.max(),
-        label_error=_label_error(fine, cells, moments, not is_labelled, count) if is_grid else 0.0,
+        label_error=_label_error(fine, given, count),
     )
-    return _dataset(fine, Rest(fine.state, found.block), cells, errors, attrs)
+    return _dataset(fine, Rest(fine.state, found.block), given.cells, errors, attrs)
 
 
-def _without_extras(rest: Any) -> Any:
-    """Γ of a Dataset that has no law, such as a point of a branch."""
-    has_only_gamma = isinstance(rest, xr.Dataset) and "gamma" in rest and "law_value" not in rest
-    return rest["gamma"] if has_only_gamma else rest
+def _read(problem: Problem, rest: Any, resolution: int | None) -> Given:
+    is_labelled, is_result = tells_labels_apart(problem, {}), isinstance(rest, xr.Dataset)
+    if is_result and "gamma" in rest and "law_value" not in rest:  # A point of a branch.
+        rest = rest["gamma"]
+    try:
+        problem = problem.replace(initial=as_law(rest))
+        if resolution is None and is_labelled and not is_result:
+            resolution = cells_for_labels(problem)
+        given = Given.of(problem, resolution, is_labelled)
+    except (TypeError, ValueError) as error:
+        error.add_note("Here, initial is the argument rest.")
+        raise
+    refuse_along_path(problem, given.cells, np.ones(1), given.moments[:1].numpy())
+    return given
 
 
-def _label_error(fine: Spectrum, cells: Cells, moments: Tensor, merge: bool, count: int) -> float:
+def _label_error(fine: Spectrum, given: Given, count: int) -> float:
     """How far the rates move on two grids of about half the size, which put the edges elsewhere."""
-    state, gaps = fine.state, []
+    law, cells, gaps = given.problem.initial, given.cells, []
+    if not (given.is_labelled or law.label_error or law.widths is None):
+        return 0.0
     for size in {max(cells.size // 2, 1), cells.size // 2 + 1} - {cells.size}:
         fewer = Cells(block_widths(None, size))
+        moments = given.moments[:, cells.at(*fewer.labels)]
         gaps.append(math.inf)
         with suppress(RefusalError, CallError):
-            sampled = moments[:, cells.at(*fewer.labels)]
-            if other := polish(state.problem, fewer, sampled, state.tolerance, 1, merge):
+            sampled = given._replace(cells=fewer, moments=moments, reach=1)
+            if other := sampled.polished(fine.state.tolerance):
                 gaps[-1] = fine.gaps(Spectrum(other.state, count), count).max()
     return float(max(gaps, default=math.inf))
 
@@ -144,7 +136,7 @@ def _dataset(
     rates = spectrum.leading(len(errors))
     halves, widths = Rest(rest.state, rest.block.repeat(2)), cells.widths.repeat(2) / 2
     modes = np.stack([_mode(spectrum, halves, widths, *each) for each in zip(*rates, strict=True)])
-    frequencies, kernels = rates.values.imag * (rates.values.imag > NEUTRAL), ("rank", "x", "y")
+    frequencies, kernels = rates.values.imag, ("rank", "x", "y")
     variables = {
         "growth_rate": ("rank", rates.values.real),
         "growth_rate_error": ("rank", errors),

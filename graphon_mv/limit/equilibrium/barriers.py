@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 from scipy.integrate import cumulative_trapezoid
-from scipy.signal import find_peaks
 from torch import Tensor
 
 from graphon_mv.limit.equilibrium.gibbs import Gibbs, GibbsFamily
@@ -34,6 +33,8 @@ def barrier_tops(family: GibbsFamily, law: Gibbs) -> list[tuple[int, float]]:
     """The class and the place of every barrier between two wells."""
     if not family.classes.field.entrywise:
         return []
+    from scipy.signal import find_peaks  # It takes a third of the time of the first import.
+
     potentials = -family.log_density(law, family.nodes).numpy()
     return [
         (row, float(family.nodes[top]))
