@@ -129,7 +129,7 @@ def studies(seed, default_sizes):
     kind_of_algorithm = algorithm.UserAlgorithm if kind == "own" else algorithm.Pnsgd
     with (
         remembered(study, "steps_for"),
-        remembered(evidence, "clipping_shift"),
+        remembered(evidence, "clipping_shifts"),
         remembered(evidence, "rounding_shifts"),
         remembered(study, "group_task", lambda _, n, group, seed: (n, group)),
         remembered(kind_of_algorithm, "kernels", lambda _, n, rng: str(rng.bit_generator.seed_seq)),

@@ -102,6 +102,10 @@ class Pnsgd:
         )
         return math.nan if sigma is None else law.overshoot * sigma * math.sqrt(tau)
 
+    def judged(self, matrices: Array) -> Array:
+        """The entries that count towards a floor: all of them."""
+        return matrices
+
     def run(self, n: int, rng: np.random.Generator, **more: Any) -> xr.Dataset:
         """The result at size ``n``."""
         return pnsgd(
@@ -165,6 +169,10 @@ class UserAlgorithm:
     def matrices(self, n: int, runs: int, rng: np.random.Generator) -> Array:
         """Independent runs, of shape (run, time, n, n)."""
         return np.array([as_matrices(self.kernels(n, own)) for own in rng.spawn(runs)])
+
+    def judged(self, matrices: Array) -> Array:
+        """Without the diagonal, whose 0s in a simple graph would be the largest bias by far."""
+        return matrices * (1 - np.eye(matrices.shape[-1]))
 
     def spanning(self, claimed: list[StepGraphon]) -> Self:
         """The same, with the ``width`` that a small run and the claimed limit span together."""

@@ -187,4 +187,5 @@ class MatrixEvidence(Evidence):
         """The reference as a matrix of size ``n`` should see it, on so many blocks a side."""
         seen = self.reference.at_labels(n) if self.algorithm.on_grid else self.reference.beside(n)
         target = block_widths(None, blocks)
-        return np.array([block_averages(kernel.values, kernel.widths, target) for kernel in seen])
+        pairs = ((self.algorithm.judged(kernel.values), kernel.widths) for kernel in seen)
+        return np.array([block_averages(*pair, target) for pair in pairs])

@@ -23,6 +23,9 @@ _BITS = 28
 #: The further runs may cost this share of what the replicas cost. Small studies, which take
 #: seconds, get at least the work of so many runs at n = 128 for each replica.
 _BUDGET_SHARE, _LEAST_RUNS = 0.6, 32
+#: That suffices for entries spread evenly over the box. Noisier ones, such as the 0s and 1s of a
+#: graph, get more in proportion to their variance.
+_USUAL_SPREAD = 12**-0.5
 #: The shares of that budget after which the study looks whether it can stop.
 _ROUNDS = 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1
 #: A small study that ends close to a verdict may go on to these multiples of its budget.
@@ -56,6 +59,7 @@ def group_task(algorithm: Algorithm, n: int, group: int, seed: int) -> xr.Datase
 def _summary(algorithm: Algorithm, weights: Array, detailed: int, seed: int) -> xr.Dataset:
     """The block means of all runs, and finer ones of the first ``detailed``."""
     n, dtype = weights.shape[-1], getattr(algorithm, "options", {}).get("dtype")
+    weights = algorithm.judged(weights)
     widths, fine = block_widths(None, n), block_widths(None, detail_blocks(n))
     return xr.Dataset(
         {
@@ -95,16 +99,18 @@ def _work(n: int, algorithm: Algorithm | None = None) -> float:
 class Budget:
     """Shares out the further runs between the sizes. It counts work, so it is reproducible.
 
-    ``works`` are those of one run at each size, in the unit of `run_work`.
+    ``works`` are those of one run at each size, in the unit of `run_work`. ``spread`` is the
+    standard deviation of an entry, as a share of the box's width.
     """
 
-    def __init__(self, sizes: list[int], replicas: int, works: Array) -> None:
+    def __init__(self, sizes: list[int], replicas: int, works: Array, spread: float = 0) -> None:
         self._sizes, self._replicas = sizes, replicas
         self._runs = np.array([group_size(work) for work in works])
         self._costs = np.maximum(self._runs * works, 1)
         self._groups = np.zeros(len(sizes), int)
-        self._least = replicas * _LEAST_RUNS
-        self._total = max(replicas * _BUDGET_SHARE * works.sum(), self._least)
+        shares = replicas * np.clip((spread / _USUAL_SPREAD) ** 2, 1, 4)
+        self._least = shares * _LEAST_RUNS
+        self._total = max(shares * _BUDGET_SHARE * works.sum(), self._least)
 
     def settle(
         self, look: Callable[[], Judgement], add: Callable[[list[tuple[int, int]]], None]

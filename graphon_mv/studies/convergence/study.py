@@ -196,7 +196,8 @@ def _measured(
         tasks = {f"n{n}-group{k}": partial(group_task, algorithm, n, k, seed) for n, k in groups}
         evidence.add(run("floor", tasks))
 
-    budget = Budget(sizes, replicas, np.array([run_work(algorithm, n) for n in sizes]))
+    works = np.array([run_work(algorithm, n) for n in sizes])
+    budget = Budget(sizes, replicas, works, columns["l2"][-1].mean(axis=0).max() / algorithm.width)
     judgement = budget.settle(partial(judge, evidence), add)
 
     dims = "n", "replica", "time", "block_x", "block_y"
