@@ -220,9 +220,9 @@ class _UniformStart(CellStart):
 class _SigmaOfEachCell(Diffusion):
     """A σ that `NetworkField.sigma` gives. It is no one number, but it never changes."""
 
-    def __init__(self) -> None:
-        super().__init__(0, _BOX)
-        self.constant = None
+    @property
+    def constant(self) -> None:
+        return None
 
     @property
     def depends_on_time(self) -> bool:
@@ -237,4 +237,4 @@ class _UnitProblem(Problem):
 
     def __init__(self, features: list[Feature], is_noisy: bool) -> None:
         drift = Drift(Sum([(1, entrywise(feature)) for feature in features], 0), _BOX)
-        self._set(drift, Dirac(0), _SigmaOfEachCell() if is_noisy else Diffusion(0, _BOX))
+        self._set(drift, Dirac(0), (_SigmaOfEachCell if is_noisy else Diffusion)(0, _BOX))
