@@ -238,7 +238,7 @@ def _located(
     Newton's method and the tangent fail at a branch point itself. So both ends of the bracket stay
     a little off the zero, and the point is interpolated.
     """
-    closest = _closest(left) / 2**tries
+    closest = min(_closest(left), float((right.place - left.place).norm()) / 5) / 2**tries
     a, b = left, right
     while True:
         length = float((b.place - a.place).norm())

@@ -29,7 +29,7 @@ from graphon_mv.limit.equilibrium.relaxation import Laws
 from graphon_mv.response.states import State, classes_on
 
 KINDS = "blocks", "split", "entries"
-#: Rates below this are 0 but for rounding: the mode neither grows nor decays.
+#: Rates below this many `State.unit` are 0 but for rounding: the mode neither grows nor decays.
 NEUTRAL = 1e-7
 #: Larger systems are left to Arnoldi's method, which was measured to be quicker from here on.
 _MOST_DENSE = 300
@@ -118,13 +118,14 @@ class Spectrum:
     @cached_property
     def rates(self) -> Rates:
         """The true growth rates."""
-        return self._rates(self.state.laws)
+        scaled = self._rates(self._laws)
+        return scaled._replace(values=scaled.values * self.state.unit)
 
     @cached_property
     def signs(self) -> Array:
         """Complex numbers whose real parts have the signs of the rates, and are 0 with them."""
         laws = self.state.static_laws
-        return (self.rates if laws is None else self._rates(laws)).values
+        return self.rates.values / self.state.unit if laws is None else self._rates(laws).values
 
     @property
     def unstable(self) -> int:
@@ -136,7 +137,9 @@ class Spectrum:
         values, kinds, systems = self.rates
         kept: list[int] = []
         for k in np.flatnonzero(values.imag >= 0):
-            alike = np.abs(values[kept] - values[k]) <= NEUTRAL * max(1, abs(values[k]))
+            alike = np.abs(values[kept] - values[k]) <= NEUTRAL * max(
+                self.state.unit, abs(values[k])
+            )
             if len(kept) == count:
                 break
             if not (alike & (kinds[kept] == kinds[k])).any():
@@ -154,13 +157,20 @@ class Spectrum:
     def mode(self, rate: complex, kind: int, which: int) -> Array:
         """δΓ on the cells of one system, by inverse iteration. It is 0 if the means do not move."""
         cells, couplings = self._systems[kind]
-        system = _system(self.state.laws, cells[which], couplings[which])
+        system = _system(self._laws, cells[which], couplings[which])
+        rate /= self.state.unit
         solve = system.resolvent(rate + 1e-9 * (1 + abs(rate)))
         read, v = system.laws.read[:, 0], _noise(*system.laws.decay.shape[:2])
         for _ in range(3):
             v = solve(v / v.norm())
         gamma = (read * v).sum(dim=1)
         return (gamma * (gamma.norm() > 1e-8 * read.norm() * v.norm())).numpy()
+
+    @cached_property
+    def _laws(self) -> Laws:
+        """The laws in the state's own unit of time."""
+        (decay, drive, read), unit = self.state.laws, self.state.unit
+        return Laws(decay / unit, drive / unit, read)
 
     def _rates(self, laws: Laws) -> Rates:
         rates, places = list[Tensor](), []

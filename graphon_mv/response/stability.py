@@ -11,7 +11,7 @@ from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.errors import CallError, RefusalError
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.starts import as_law
+from graphon_mv.graphons.laws import Dirac
 from graphon_mv.graphons.step import block_widths
 from graphon_mv.limit.calls.arguments import FINE_TOLERANCE
 from graphon_mv.limit.probe.refusals import refuse_along_path
@@ -103,7 +103,9 @@ def _read(problem: Problem, rest: Any, resolution: int | None) -> Given:
     if is_result and "gamma" in rest and "law_value" not in rest:  # A point of a branch.
         rest = rest["gamma"]
     try:
-        problem = problem.replace(initial=as_law(rest))
+        problem = problem.replace(
+            initial=rest if isinstance(rest, xr.Dataset) else Dirac(rest, "rest")
+        )
         if resolution is None and is_labelled and not is_result:
             resolution = cells_for_labels(problem)
         given = Given.of(problem, resolution, is_labelled)

@@ -53,6 +53,8 @@ class State(ABC):
     residual: Tensor
     #: The largest change of an unknown over which the linearisation is of use.
     trust: float
+    #: The rate at which the drift or the noise crosses the box, beside which others are small.
+    unit: float
 
     def __init__(
         self, classes: CellClasses, unknowns: Tensor, level: int, tolerance: float
@@ -140,7 +142,7 @@ class State(ABC):
             raise TooLittleNoiseError(
                 f"sigma is too small beside the drift: {_MOST_MODES} polynomials do not resolve "
                 "the law at rest.",
-                "Raise sigma, or loosen tolerance.",
+                "Raise sigma.",
             )
         return basis_of(size, element_cuts(self.classes))
 
@@ -162,6 +164,7 @@ class GibbsState(State):
         #: The multipliers' derivatives in the unknowns.
         self._scales = self.unknowns.cosh() * (self.diffusion / self.spans)
         self._family = GibbsFamily(classes, self.diffusion, multipliers.T, level)
+        self.unit = self.diffusion * (1 + 2 * self._family.peclet) / self.problem.width**2
         self.law = self._family.law(multipliers)
         self.moments = self.law.moments.T
         forces = classes.field.unbuffered_partials(self.moments).T
@@ -222,6 +225,9 @@ class GeneralState(State):
         x = nodes_on_box(classes, torch.linspace(-1, 1, 17, dtype=torch.float64))
         drift, diffusion = coefficients_at(classes, moments, x)
         largest = diffusion.amax(dim=1, keepdim=True)
+        self.unit = (
+            float(largest.max() / self.problem.width + drift.abs().max()) / self.problem.width
+        )
         fades = bool((diffusion < _FADED * largest).any())
         speeds = drift.abs() / (largest if fades else diffusion).clamp(min=1e-300)
         basis = self._basis(float(speeds.max()) * self.problem.width / 2)

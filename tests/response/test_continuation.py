@@ -66,7 +66,8 @@ def test_the_same_drift_as_a_function_folds_there_too():
 
         return gmv.Problem(None, TWO, drift=drift, sigma=sigma, box=(0, 1))
 
-    branch = gmv.continuation(at, (0.32, 0.36))
+    branch = gmv.continuation(at, (0.3246, 0.33))
+    assert branch.gamma[branch.fold.values, 0, 0] == pytest.approx(0.23960887, abs=2e-7)
     assert events(branch) == {"fold": pytest.approx([0.32466727], abs=1e-8)}
     assert "free_energy" not in branch
 

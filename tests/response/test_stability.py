@@ -48,6 +48,16 @@ def test_a_constant_push_on_a_wall(sigma, is_gradient):
     assert found.growth_rate.values == pytest.approx(exact.repeat(3), rel=1e-8)
 
 
+@pytest.mark.parametrize("speed", [1e-8, 1e8])
+def test_the_unit_of_time_does_not_matter(speed):
+    def sigma(t, gamma):
+        return speed**0.5
+
+    found = gmv.stability(gmv.Problem(-2 * speed * (STAR - E**2), 0, sigma=sigma, box=(-1, 1)), 0)
+    assert found.growth_rate[0] / speed == pytest.approx(0.4182733, abs=1e-7)
+    assert not found.stable
+
+
 def test_a_well_has_the_rates_of_ornstein_and_uhlenbeck():
     problem = gmv.Problem(gmv.entrywise(lambda x: 5 * x**2) - 2 * E**2, 0, sigma=0.1, box=(-1, 1))
     found = gmv.stability(problem, 0, count=4)
@@ -78,7 +88,7 @@ BRUTE = {
 def test_rates_against_finite_volumes_on_a_split_grid(name):
     problem, drift, sigma = BRUTE[name]
     found = gmv.stability(problem, gmv.solve_fokker_planck(problem, 15, tolerance=1e-4), count=4)
-    gamma, rates = growth_rates(
+    gamma, rates, _ = growth_rates(
         drift, sigma, found.gamma.values, problem.box, 96 // len(found.x) - 8
     )
     ours = found.growth_rate.values + 1j * found.frequency.values

@@ -9,7 +9,8 @@ def growth_rates(drift, sigma, gamma, box, volumes=16):
     """Γ at the rest nearest to the matrix ``gamma``, and the rates there by falling real part.
 
     ``drift(x, mean_of)`` and ``sigma(x, mean_of)`` get x of shape (k, 1, 1), and ``mean_of(f)``
-    gives the matrix of E f(X). Three grids are extrapolated, each rate by the nearest on the next.
+    gives the matrix of E f(X). Three grids are extrapolated. Last comes each rate's gap from the
+    extrapolation of two, which is large where two rates collide.
     """
     levels = [_solve(drift, sigma, gamma, box, volumes * k // 2) for k in (2, 3, 4)]
     weights = np.linalg.inv(np.vander(np.array([2.0, 3, 4]) ** -2))[-1]
@@ -20,7 +21,8 @@ def growth_rates(drift, sigma, gamma, box, volumes=16):
     ]
     rates = weights @ np.array(nearest)
     rest = np.tensordot(weights, [each for each, _ in levels], 1)
-    return rest, rates[np.argsort(-rates.real)]
+    doubts, order = np.abs(rates - (16 * nearest[2] - 9 * nearest[1]) / 7), np.argsort(-rates.real)
+    return rest, rates[order], doubts[order]
 
 
 def _solve(drift, sigma, gamma, box, volumes):
@@ -40,14 +42,15 @@ def _solve(drift, sigma, gamma, box, volumes):
         masses = masses_of(below)
 
         def mean_of(f):
-            return f(gamma) if is_held else (f(centres) * masses).sum(dim=0)
+            is_gamma = torch.equal(f(centres), centres)
+            return gamma if is_held and is_gamma else (f(centres) * masses).sum(dim=0)
 
         spread = (sigma(centres, mean_of) ** 2 / 2 * masses).diff(dim=0) / h
         flux = drift(edges[1:-1], mean_of) * (masses[1:] + masses[:-1]) / 2 - spread
         return (-flux / h)[:, rows, columns].flatten()
 
-    below = torch.zeros((volumes - 1) * len(rows), dtype=torch.float64)
-    for is_held in [True] + [False] * 30:  # With Γ held, one step finds the laws at rest.
+    below = torch.arange(1, volumes).double().repeat_interleave(len(rows)) / volumes
+    for is_held in [True] * 4 + [False] * 30:  # First the laws at rest while Γ is held.
         jacobian = torch.func.jacrev(rate)(below, is_held)
         step = torch.linalg.solve(jacobian, rate(below, is_held))
         below = below - step

@@ -62,9 +62,11 @@ def errors(seed):
         found = gmv.stability(make(level), branch.isel(point=k))
         labels = (np.arange(size := 4 if seed % 2 else 6) + 0.5) / size
         gamma = gmv.as_step_graphon(found.gamma)(labels[:, None], labels)
-        _, theirs = growth_rates(drift, noise(level), gamma, (0, 1), volumes=24)
+        _, theirs, doubts = growth_rates(drift, noise(level), gamma, (0, 1), volumes=24)
         ours = found.growth_rate.values + 1j * found.frequency.values
-        gaps = np.abs(ours[:, None] - theirs).min(axis=1) / np.abs(ours).clip(1)
+        gaps = (np.abs(ours[:, None] - theirs) - doubts * (doubts > ALLOWED)).min(axis=1) / np.abs(
+            ours
+        ).clip(1)
         leading = abs(branch.growth_rate[k].item() - theirs[0].real) / max(1, abs(ours[0]))
         is_right = branch.stable[k].item() == (theirs[0].real < 0) or abs(theirs[0]) < ALLOWED
         yield max(gaps.max(), leading) if is_right else np.inf, len(events)
