@@ -99,7 +99,9 @@ class Point:
         return unknowns / place.norm(), place / place.norm()
 
     def way_to_wall(self) -> float:
-        """The arclength in which the tangent would take some Γ to a wall."""
+        """The arclength in which the tangent would take some Γ to a wall that can hold it."""
+        if not self.state.noise_fades:
+            return math.inf
         (lo, hi), gamma = self.state.problem.box, self.state.moments[0]
         speeds = self.tangents[1][:-1].view(len(gamma), -1)[:, 0] * (hi - lo) / self._weight
         ways = torch.where(speeds > 0, hi - gamma, gamma - lo) / speeds.abs()
@@ -122,7 +124,7 @@ class Stop(NamedTuple):
 
 def plain(point: Point) -> Stop:
     """A point at which nothing happens."""
-    return Stop(point, lambda: (fine := point.finer()) and plain(fine))
+    return Stop(point, lambda: plain(fine) if (fine := point.finer()) else None)
 
 
 def follow(point: Point, settle: Callable[[Stop], Point]) -> None:
@@ -161,7 +163,7 @@ def _on_wall(point: Point) -> Stop:
 
     def finer() -> Stop | None:
         nearer = (fine := point.finer()) and _ahead(fine, way / 2)
-        return nearer and _on_wall(nearer)
+        return _on_wall(nearer) if nearer else None
 
     end = point.moved(point.unknowns + way * point.tangents[0], point.normal)
     return Stop(end, finer, "branch_point")
@@ -253,8 +255,8 @@ def _located(
         a, b = points[k : k + 2]
 
     def finer() -> Stop | None:
-        ends = left.finer(), right.finer()
-        return ends[0] and ends[1] and _located(ends[0], ends[1], test, event, tries + 1)
+        first, last = left.finer(), right.finer()
+        return _located(first, last, test, event, tries + 1) if first and last else None
 
     return Stop(_between(a, b, zero, solve=False), finer, event)
 

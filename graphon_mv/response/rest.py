@@ -17,7 +17,7 @@ from graphon_mv.graphons.laws import Dirac
 from graphon_mv.limit.labels.averaging import start_on
 from graphon_mv.limit.labels.grids import reads_labels
 from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
-from graphon_mv.limit.refinement import Refined, refine
+from graphon_mv.limit.refinement import Refined, Run, refine
 from graphon_mv.limit.request import Request
 from graphon_mv.objectives.objective import Objective
 from graphon_mv.problem import DEFAULT_RESOLUTION, Problem, require_problem
@@ -51,7 +51,7 @@ class Guess(Protocol):
     def with_unknowns(self, unknowns: Tensor) -> Self: ...
 
 
-G, Run = TypeVar("G", bound=Guess), TypeVar("Run")
+G = TypeVar("G", bound=Guess)
 
 
 def newton(

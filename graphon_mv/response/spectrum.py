@@ -137,11 +137,10 @@ class Spectrum:
         values, kinds, systems = self.rates
         kept: list[int] = []
         for k in np.flatnonzero(values.imag >= 0):
-            alike = np.abs(values[kept] - values[k]) <= NEUTRAL * max(
-                self.state.unit, abs(values[k])
-            )
             if len(kept) == count:
                 break
+            rounding = NEUTRAL * max(self.state.unit, abs(values[k]))
+            alike = np.abs(values[kept] - values[k]) <= rounding
             if not (alike & (kinds[kept] == kinds[k])).any():
                 kept.append(k)
         return Rates(values[kept], kinds[kept], systems[kept])

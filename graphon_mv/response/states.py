@@ -55,6 +55,8 @@ class State(ABC):
     trust: float
     #: The rate at which the drift or the noise crosses the box, beside which others are small.
     unit: float
+    #: Whether σ nearly vanishes somewhere in the box.
+    noise_fades = False
 
     def __init__(
         self, classes: CellClasses, unknowns: Tensor, level: int, tolerance: float
@@ -228,7 +230,7 @@ class GeneralState(State):
         self.unit = (
             float(largest.max() / self.problem.width + drift.abs().max()) / self.problem.width
         )
-        fades = bool((diffusion < _FADED * largest).any())
+        self.noise_fades = fades = bool((diffusion < _FADED * largest).any())
         speeds = drift.abs() / (largest if fades else diffusion).clamp(min=1e-300)
         basis = self._basis(float(speeds.max()) * self.problem.width / 2)
         if not largest.all():
