@@ -36,7 +36,7 @@ _SIZES = 8, 12, 18, 26, 38, 58, 86
 #: A variance below this share of the observable's largest is judged beside that share.
 _SMALL = 1e-3
 #: V′ costs two calls of a user's function of the matrix for each block, so it ends at this many.
-_MOST_BLOCKS = 128
+_MOST_BLOCKS, _MOST_VERTICES = 128, 1000
 
 
 class _Estimate(NamedTuple):
@@ -50,7 +50,7 @@ class _Estimate(NamedTuple):
 @plain_torch()
 @torch.inference_mode(False)
 def fluctuations(
-    problem: Problem, times: Any, *, observe: Any = None, tolerance: float | None = None
+    problem: Problem, times: Any, *, observe: Any = None, labels: str = "random", tolerance: float | None = None
 ) -> xr.Dataset:
     """The variance of F(W⁽ⁿ⁾(t)) for large n: V/n² on grid labels, and V/n² + V′/n on random ones.
 
@@ -63,6 +63,8 @@ def fluctuations(
     times : number or increasing sequence
     observe : mapping, optional
         Names for the objectives F. By default the problem's own, as ``"objective"``.
+    labels : {"random", "grid"}
+        ``"grid"`` leaves V′ out, which saves most of the time if a function of yours reads a matrix.
     tolerance : float, optional
         For the relative error of each variance. By default 10⁻³.
 
@@ -87,6 +89,7 @@ def fluctuations(
         raise ValueError(
             f"tolerance is a relative error, from {_FINEST_TOLERANCE:g} to below 1, got {tolerance}."
         )
+    is_random = checks.choice("labels", labels, ("random", "grid")) == "random"
     observed = {name: call.request.observed[name] for name in observe or problem.observed}
     if not observed:
         raise ValueError("problem has no objective. Pass observe={'edges': edge()}, or others.")
@@ -96,7 +99,7 @@ def fluctuations(
         problem, None, "cpu", observed=request.observed.values(), horizon=request.times[-1]
     )
     is_ordered = reads_labels(problem, request)
-    estimate = partial(_on_cells, problem, request, list(observed), goal, is_ordered)
+    estimate = partial(_on_cells, problem, request, list(observed), goal, is_random and not is_ordered)
     if problem.initial.widths is not None and not is_ordered:
         found = estimate(on_own_blocks(problem))
     else:
@@ -122,7 +125,7 @@ def fluctuations(
 
 
 def _on_cells(
-    problem: Problem, request: Request, names: list[str], goal: float, is_ordered: bool, start: Start
+    problem: Problem, request: Request, names: list[str], goal: float, has_labels: bool, start: Start
 ) -> _Estimate:
     """The block model on the cells of ``start``, to half of the ``goal``."""
     cells, times = start.cells, request.times
@@ -135,9 +138,9 @@ def _on_cells(
     solution, observed = tapes.solution, [request.observed[name] for name in names]
     refuse_along_path(problem, cells, times, solution.fields["gamma"], observed, "cpu")
     has_weights = not needs_equal_cells(problem, request)
-    has_labels = has_weights or not (is_ordered or cells.size > _MOST_BLOCKS)
-    # One vertex among N gives a slope to about 1/N². N grows, so that the gap shows that too.
-    vertices = (int(min(1.5**k / goal**0.5, 500)) * has_labels for k in count())
+    has_labels &= has_weights or cells.size <= _MOST_BLOCKS
+    # One vertex among N gives a slope to about 5/N². N grows, so that the gap shows that too.
+    vertices = (int(min(3.2 * 1.5**k / goal**0.5, _MOST_VERTICES)) * has_labels for k in count())
 
     def answer(tape: Any) -> Array:
         return variances(tapes.classes, times, observed, has_weights, next(vertices), tape).numpy()
@@ -152,7 +155,9 @@ def _on_cells(
     assert solution.errors
     means, errors = ([table[name] for name in names] for table in (solution.values, solution.errors))
     values = np.array([means, *runs.fine.clip(min=0)])
-    return _Estimate(values, np.array([errors, *np.abs(runs.fine - runs.coarse)]), cells.size)
+    gaps = np.abs(runs.fine - runs.coarse)
+    gaps[1] += runs.fine[1] * (0 if has_weights else 5 / _MOST_VERTICES**2)
+    return _Estimate(values, np.array([errors, *gaps]), cells.size)
 
 
 def _starts(grids: Grids) -> Iterator[Start]:

@@ -17,9 +17,10 @@ from graphon_mv.coefficient import as_time
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.fokker_planck.equation import Equation, Point
 from graphon_mv.limit.fokker_planck.legendre import Basis
+from graphon_mv.limit.fokker_planck.nodal import nodes_on_box
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.schedule import Schedule
-from graphon_mv.objectives.features import Feature
+from graphon_mv.objectives.features import IDENTITY, Feature
 from graphon_mv.objectives.kinks import just_inside
 from graphon_mv.response.tape import Tape
 
@@ -59,17 +60,25 @@ class Replay:
             self._means[key] = self._equations[key[0]].transport.to_mean_of(feature)
         return state[:, :-2] @ self._means[key]
 
-    def rate(self, t: float, state: Tensor, k: int, field: MeanField) -> Tensor:
-        """The whole rate of a state, if its cells had the widths of another ``field``."""
-        equation, own = self._equations[self._bases[k]], self.classes.field
-        self.classes.field = field
-        rate = equation.full_rate(self._point(equation, t, state))
-        self.classes.field = own
-        return rate
+    def noise(self, t: float, state: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Nodes z in [-1, 1], and the weights with which each cell's sum over them is E σ²·f(Z)."""
+        basis, gamma = self._bases[k], self.mean_of(IDENTITY, state, k)
+        (z, weights), nodes = basis.rule(0), self._equations[basis].nodes
+        if nodes and self.problem.diffusion.depends_on_entry:  # An atom on a wall feels no noise.
+            state = nodes.split(state, nodes.values(t, gamma))[0]
+        sigma = self.classes.sigma_at(t, nodes_on_box(self.classes, z), gamma)
+        return z, state[:, :-2] @ (basis.at(z) * weights) * sigma**2
 
-    def advance(self, state: Tensor, k: int) -> Tensor:
-        """State k + 1, from state k."""
-        (start, end), (basis, following) = self.tape.times[k : k + 2], self._bases[k : k + 2]
+    def advance_with(self, field: MeanField, state: Tensor, k: int, steps: int) -> Tensor:
+        """`advance`, if the cells had the widths of another ``field``."""
+        own, self.classes.field = self.classes.field, field
+        state, self.classes.field = self.advance(state, k, steps), own
+        return state
+
+    def advance(self, state: Tensor, k: int, steps: int = 1) -> Tensor:
+        """From state k to the state some ``steps`` later, in one step."""
+        ends = slice(k, k + steps + 1, steps)
+        (start, end), (basis, following) = self.tape.times[ends], self._bases[ends]
         equation, diffusion = self._equations[basis], self.problem.diffusion
         now = self._point(equation, Schedule.within(start, end, 0), state)
         # The decay is exact for one fixed D. The rest of D, and so its gradient, is in the rate.

@@ -23,7 +23,6 @@ from graphon_mv.graphons.step import are_equal, equal_refinement
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.quadrature import start_atoms
 from graphon_mv.limit.fokker_planck.legendre import gauss_rule
-from graphon_mv.limit.fokker_planck.nodal import nodes_on_box
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import IDENTITY
@@ -66,6 +65,7 @@ def variances(
             rows.join(last, k + 2)
         weights = _quadrature(replay.tape.times[k : k + 3], rows.horizons)
         within = partial(Schedule.within, start, end)
+        rows.reweigh(first, k)
         rows.integrate(weights[2], within(1), last, k + 2)
         rows.pull_back(last, restart)
         rows.integrate(weights[1], within(0.5), middle, k + 1)
@@ -129,31 +129,25 @@ class _Rows:
 
     def pull_back(self, after: Tensor, before: Tensor) -> None:
         """Take u through the step from ``before`` to ``after``."""
-
-        def pulled(u: Tensor) -> tuple[Tensor, ...]:
-            inputs = [before, *self._inputs]
-            found = torch.autograd.grad(after, inputs, u, retain_graph=True, allow_unused=True)
-            return tuple(each for each in found if each is not None)
-
-        if len(self.u) == 1:
-            self.u, *slopes = (each[None] for each in pulled(self.u[0]))
-        else:
-            group = max(_GROUP_NUMBERS // after.numel(), 1)
-            self.u, *slopes = torch.vmap(pulled, chunk_size=group)(self.u)
+        inputs, group = [before, *self._inputs], max(_GROUP_NUMBERS // after.numel(), 1)
+        pull = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
+        found = [pull(after, inputs, u, is_grads_batched=True) for u in self.u.split(group)]
+        self.u, *slopes = (torch.cat(s) for s in zip(*found, strict=True) if s[0] is not None)
         self.slopes = self.slopes + sum(slopes)
 
     @torch.no_grad()
     def integrate(self, weights: Tensor, t: float, state: Tensor, k: int) -> None:
-        """Add one node's share of the integrals over time."""
-        replay, basis = self._replay, self._replay.basis(k)
-        (z, rule), classes = basis.rule(0), replay.classes
-        sigma = classes.sigma_at(t, nodes_on_box(classes, z), replay.mean_of(IDENTITY, state, k))
-        masses = state[:, :-2] @ (basis.at(z) * rule) * (2 * sigma / replay.problem.width) ** 2
-        squares = (self.u[..., :-2] @ basis.slopes_at(z)).square_().flatten(1)
+        """Add one time's share of the integral of E σ²·(∂u/∂x)²."""
+        z, masses = self._replay.noise(t, state, k)
+        slopes = self._replay.basis(k).slopes_at(z) * (2 / self._replay.problem.width)
+        squares = (self.u[..., :-2] @ slopes).square_().flatten(1)
         self.noise += weights * (squares @ (masses * self._per_entry[:, None]).flatten())
+
+    def reweigh(self, state: Tensor, k: int) -> None:
+        """Add what the labels' weights do in the two steps from state k, if autograd cannot."""
         if self._neighbours:
-            rates = self._differences(partial(replay.rate, t, state, k))
-            self.slopes += weights[:, None] * (self.u.flatten(1) @ rates.flatten(1).T)
+            moves = self._differences(lambda field: self._replay.advance_with(field, state, k, 2))
+            self.slopes += self.u.flatten(1) @ moves.flatten(1).T
 
     @torch.no_grad()
     def _differences(self, function: Callable[[MeanField], Tensor]) -> Tensor:
@@ -173,7 +167,8 @@ def _neighbours(field: MeanField, vertices: int) -> list[tuple[MeanField, float]
     for one in np.eye(cells.size) if cells.size > 1 else ():
         for sign in 1, -1:
             moved = Cells((counts + sign * one) / (total + sign), cells.nodes)
-            weight = sign / (1 / (total + 1) + 1 / (total - 1))
+            # A parabola's slope, less a multiple of the value itself, which all labels share.
+            weight = sign * (total + sign) ** 2 / (2 * total)
             found.append((MeanField(field.problem, moved, probe=False), weight))
     return found
 
