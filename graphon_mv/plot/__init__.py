@@ -4,6 +4,7 @@ Each function draws on ``ax``, or on a new pyplot figure, and returns its axes. 
 colours follow your matplotlib settings, which are left as they are.
 """
 
+from graphon_mv.plot.bands import band
 from graphon_mv.plot.branches import branches
 from graphon_mv.plot.entries import histogram, paths
 from graphon_mv.plot.kernels import animation, comparison, kernel, strip
@@ -12,6 +13,7 @@ from graphon_mv.plot.rates import gaps
 
 __all__ = [
     "animation",
+    "band",
     "branches",
     "comparison",
     "edge_triangle",

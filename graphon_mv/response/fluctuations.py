@@ -27,6 +27,7 @@ from graphon_mv.results.provenance import provenance
 from graphon_mv.tensors import plain_torch
 
 _NAMES = "mean", "entry_variance", "label_variance"
+_LABELS = "random", "grid"
 _DEFAULT_TOLERANCE, _FINEST_TOLERANCE = 1e-3, 1e-7
 #: The engine's tolerance over that of the variances. On triangle - edge from `ripple`, its first
 #: two tapes then agree well enough.
@@ -50,7 +51,12 @@ class _Estimate(NamedTuple):
 @plain_torch()
 @torch.inference_mode(False)
 def fluctuations(
-    problem: Problem, times: Any, *, observe: Any = None, labels: str = "random", tolerance: float | None = None
+    problem: Problem,
+    times: Any,
+    *,
+    observe: Any = None,
+    labels: str = "random",
+    tolerance: float | None = None,
 ) -> xr.Dataset:
     """The variance of F(W⁽ⁿ⁾(t)) for large n: V/n² on grid labels, and V/n² + V′/n on random ones.
 
@@ -64,7 +70,7 @@ def fluctuations(
     observe : mapping, optional
         Names for the objectives F. By default the problem's own, as ``"objective"``.
     labels : {"random", "grid"}
-        ``"grid"`` leaves V′ out, which saves most of the time if a function of yours reads a matrix.
+        ``"grid"`` leaves V′ out, which saves much time if a function of yours reads a matrix.
     tolerance : float, optional
         For the relative error of each variance. By default 10⁻³.
 
@@ -87,9 +93,9 @@ def fluctuations(
     goal = _DEFAULT_TOLERANCE if tolerance is None else checks.positive("tolerance", tolerance)
     if not _FINEST_TOLERANCE <= goal < 1:
         raise ValueError(
-            f"tolerance is a relative error, from {_FINEST_TOLERANCE:g} to below 1, got {tolerance}."
+            f"tolerance is relative, and from {_FINEST_TOLERANCE:g} to below 1, got {tolerance}."
         )
-    is_random = checks.choice("labels", labels, ("random", "grid")) == "random"
+    is_random = checks.choice("labels", labels, _LABELS) == "random"
     observed = {name: call.request.observed[name] for name in observe or problem.observed}
     if not observed:
         raise ValueError("problem has no objective. Pass observe={'edges': edge()}, or others.")
@@ -99,7 +105,9 @@ def fluctuations(
         problem, None, "cpu", observed=request.observed.values(), horizon=request.times[-1]
     )
     is_ordered = reads_labels(problem, request)
-    estimate = partial(_on_cells, problem, request, list(observed), goal, is_random and not is_ordered)
+    estimate = partial(
+        _on_cells, problem, request, list(observed), goal, is_random and not is_ordered
+    )
     if problem.initial.widths is not None and not is_ordered:
         found = estimate(on_own_blocks(problem))
     else:
@@ -124,8 +132,25 @@ def fluctuations(
     return xr.Dataset(variables, {"observable": list(observed), "time": request.times}, attrs)
 
 
+def predicted_variance(result: xr.Dataset, n: Any, labels: str) -> xr.DataArray:
+    """The variance at ``n`` vertices, from a result of `fluctuations`."""
+    if checks.choice("labels", labels, _LABELS) == "grid":
+        return result["entry_variance"] / n**2
+    if result["label_variance"].isnull().any():
+        raise ValueError(
+            "labels='random' needs label_variance, which is NaN: it was left out, or a function "
+            f"notices the order of the vertices or has over {_MOST_BLOCKS} blocks. Use 'grid'."
+        )
+    return result["entry_variance"] / n**2 + result["label_variance"] / n
+
+
 def _on_cells(
-    problem: Problem, request: Request, names: list[str], goal: float, has_labels: bool, start: Start
+    problem: Problem,
+    request: Request,
+    names: list[str],
+    goal: float,
+    has_labels: bool,
+    start: Start,
 ) -> _Estimate:
     """The block model on the cells of ``start``, to half of the ``goal``."""
     cells, times = start.cells, request.times
@@ -153,7 +178,9 @@ def _on_cells(
             "Loosen tolerance, or ask for earlier times.",
         )
     assert solution.errors
-    means, errors = ([table[name] for name in names] for table in (solution.values, solution.errors))
+    means, errors = (
+        [table[name] for name in names] for table in (solution.values, solution.errors)
+    )
     values = np.array([means, *runs.fine.clip(min=0)])
     gaps = np.abs(runs.fine - runs.coarse)
     gaps[1] += runs.fine[1] * (0 if has_weights else 5 / _MOST_VERTICES**2)
