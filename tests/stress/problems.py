@@ -1,19 +1,16 @@
 """A drawn case as the package's `Problem`."""
 
 import math
-from dataclasses import replace
 
 import graphon_mv as gmv
 from stress.solver.model import Blocks, Drift, Energy, Profile, horner
 
 
 def problem(case):
-    """Beside a `Drift`, the jump of V′ is a part of ``drift=``, and the objective may be None."""
-    start, energy, options = initial(case.start), case.energy, {}
-    if case.drift != Drift():
-        energy, options = replace(energy, kink=(0, 0)), {"drift": drift(case)}
-    terms = None if case.is_general and energy == Energy() else objective(energy)
-    return gmv.Problem(terms, start, sigma=general_sigma(case), box=case.box, **options)
+    terms = None if case.is_general and case.objective == Energy() else objective(case.objective)
+    added = None if case.drift == Drift() else drift(case)
+    start, box = initial(case.start), case.box
+    return gmv.Problem(terms, start, sigma=general_sigma(case), box=box, drift=added)
 
 
 def objective(energy):

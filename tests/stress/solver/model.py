@@ -5,7 +5,7 @@ two degrees, belong to the graphon U, each moved and scaled so that the box beco
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import zip_longest
 
@@ -207,6 +207,11 @@ class Case:
     def is_general(self):
         """Whether it is more than a gradient drift with the noise σ(t)."""
         return (self.drift, self.profile) != (Drift(), Profile())
+
+    @property
+    def objective(self):
+        """R. Beside a `Drift` the jump of V′ counts as a part of b, so R leaves it out."""
+        return self.energy if self.drift == Drift() else replace(self.energy, kink=(0, 0))
 
     @property
     def corner(self):

@@ -144,7 +144,7 @@ def _worst(references):
 
 
 def _run(case, labels, places, kind, level, goal):
-    volumes, energy = kind(case, kind.sizes[level]), case.energy
+    volumes, energy = kind(case, kind.sizes[level]), case.objective
     # Each level takes shorter steps too, so that the gap between two shows their error as well.
     loosest = {FixedVolumes: 10 * goal, MovingVolumes: max(goal, 2e-5), Points: goal}[kind]
     # With 10·goal, general cases were off by up to four times their estimated error.
