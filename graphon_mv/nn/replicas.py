@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.errors import CallError, UndefinedError
+from graphon_mv.native.thin_products import HAS_WIDE_REGISTERS, LARGE, ThinProducts
 from graphon_mv.nn.kinds import Edges, Parameter
 from graphon_mv.nn.network import Start
 from graphon_mv.optim.parameter_step import NO_WALLS, named_scheme
@@ -55,6 +57,10 @@ class Replicas:
             for (name, each), stream in zip(start.trained.items(), streams, strict=True)
         }
         self._is_batched, self.done = count > 1, 0
+        # Watching for thin products costs a little on every operation.
+        is_large = any(each.start.numel() >= LARGE for each in start.trained.values())
+        is_thin = is_large and HAS_WIDE_REGISTERS and devices.has_loops(method.device)
+        self._products = ThinProducts if is_thin else nullcontext
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         """Each replica's ``p``, whose tensors move on with the run."""
@@ -91,7 +97,8 @@ class Replicas:
 
     def _total_loss(self, leaves: dict[str, Tensor], batches: list[Tensor] | None) -> Tensor:
         if self._count == 1:
-            return self._loss(leaves, batches and [rows[0] for rows in batches])
+            with self._products():
+                return self._loss(leaves, batches and [rows[0] for rows in batches])
         if self._is_batched:
             try:
                 return torch.vmap(self._loss, (0, batches and 0))(leaves, batches).sum()
@@ -142,7 +149,7 @@ class _Moving:
             sigma, spread = parameter.sigma, parameter.spread
             scheme = named_scheme(method.scheme, method.noise, parameter.box, bool(sigma))
             if spread:
-                start = torch.from_numpy(rng.uniform(-spread, spread, start.shape)).add_(start)
+                start = start.add(torch.from_numpy(rng.uniform(-1, 1, start.shape)), alpha=spread)
         x = start.to(method.device, method.dtype, copy=True).contiguous()
         self.entries = Entries(x, scheme, rng)
         self._pieces = scheme.rule.pieces(method.step, sigma, scheme.box[1] - scheme.box[0])

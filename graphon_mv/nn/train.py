@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
+from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.batch.tasks import task_rng
@@ -100,7 +101,11 @@ def train(
 
     start = network.start(widths, labels, seed).cloned(clones)
     kept = [name for name in network.axes if keep_weights and name not in start.frozen]
-    values = run(start, times, method, runs, observers, kept, task_rng(seed, 0, 0))
+
+    def record(p: dict[str, Tensor], data: list[Tensor], _: int) -> dict[str, Array]:
+        return observers(p, data) | {name: p[name].numpy(force=True) for name in kept}
+
+    values = run(start, times, method, runs, record, task_rng(seed, 0, 0))
     attrs = provenance(
         "nn.train",
         seed=seed,
@@ -129,7 +134,7 @@ def read_method(
 ) -> Method:
     """`train`'s arguments of these names, checked."""
     tau = checks.positive("step", step)
-    steps = iterations_at(times, tau)[-1]
+    steps = int(iterations_at(times, tau)[-1])
     if times[-1] and not steps:
         raise ValueError(
             f"step={tau:g} is longer than the last time, {times[-1]:g}, so nothing would move. "
@@ -176,29 +181,23 @@ def run(
     times: Array,
     method: Method,
     replicas: int,
-    observers: Callable[..., Mapping[str, Array]],
-    kept: Sequence[str],
+    record: Callable[[dict[str, Tensor], list[Tensor], int], Mapping[str, Array]],
     rng: np.random.Generator,
 ) -> dict[str, Array]:
-    """What ``observers`` give, and the ``kept`` tensors, each of shape (replica, time, ...)."""
+    """What ``record(p, data, k)`` gives at each time ``times[k]``, over (replica, time, ...)."""
     iterations = iterations_at(times, method.step).tolist()
     group = _group_size(start.network, start.widths, method, replicas)
     data = [method.place(part) for part in start.network.data]
     values: dict[str, Array] = {}
-
-    def seen(p: dict[str, torch.Tensor]) -> dict[str, Array]:
-        observed = observers({name: x.clone() for name, x in p.items()}, data)  # They may write.
-        return {**observed} | {name: p[name].numpy(force=True) for name in kept}
-
     with progress("train", iterations[-1] * -(-replicas // group)) as bar:
         for first in range(0, replicas, group):
             state = Replicas(start, data, method, min(group, replicas - first), *rng.spawn(1))
             if not values:  # A faulty or huge observer fails before the long work.
-                values = _allocated(seen(next(iter(state))), replicas, len(times))
+                values = _allocated(record(next(iter(state)), data, 0), replicas, len(times))
             for k, iteration in enumerate(iterations):
                 state.run_to(iteration, bar)
                 for replica, p in enumerate(state, first):
-                    for name, value in seen(p).items():
+                    for name, value in record(p, data, k).items():
                         values[name][replica, k] = value
     return values
 

@@ -169,3 +169,12 @@ def explosive(p, x, y):
 def test_refusals(change, error, message):
     with pytest.raises(error, match=message):
         train(**{"network": deep(), "times": 1} | SMALL | change)
+
+
+def test_a_wide_float32_run_with_minibatches_is_the_float64_one():
+    """Only the first takes the loop for thin products."""
+    x = torch.linspace(-2, 2, 50)
+    network = Network(deep(sigma=0).init, deep_loss, label_dims=(1, 1, 1), data=(x, x.sin()))
+    options = SMALL | {"widths": (401, 370, 390), "batch": 32}
+    single, double = (train(network, 0.5, **options, dtype=d) for d in (torch.float, torch.double))
+    torch.testing.assert_close(parameters(single), parameters(double), check_dtype=False)
