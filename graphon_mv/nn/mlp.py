@@ -20,7 +20,8 @@ from graphon_mv.tensors import plain_torch
 
 # These were chosen on eight data sets, to learn by t = 10 and to be stable with steps of 0.05.
 #: A label has a coordinate for each of so many principal components, and one for the bias.
-_COMPONENTS = 5
+#: With fewer, the limit needs fewer labels; with more, many classes are told apart sooner.
+_COMPONENTS = {"regression": 3, "classification": 5}
 #: They are taken from at most this many rows, which bounds the cost.
 _MOST_ROWS = 2000
 #: The factor on each mean over a layer, for a box of half-width 1; and on the last one.
@@ -98,8 +99,9 @@ class MLP(Network):
         self._depth, self._box = checks.count("depth", depth), finite_box(box)
         self._kernels = {"sigma": sigma, "decay": decay}
         self._checksum = zlib.crc32(targets.given.tobytes(), zlib.crc32(inputs.given.tobytes()))
-        self._components, self._variance = _principal_components(inputs.values)
-        dims, data = [_COMPONENTS + 1] * self._depth, (inputs.values, targets.values)
+        count = _COMPONENTS[self.task]
+        self._components, self._variance = _principal_components(inputs.values, count)
+        dims, data = [count + 1] * self._depth, (inputs.values, targets.values)
         super().__init__(self._init, self._mean_loss, label_dims=dims, data=data)
 
     def __repr__(self) -> str:
@@ -111,12 +113,12 @@ class MLP(Network):
 
     def forward(self, p: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """f on standardised rows ``x``: the standardised predictions, or the classes' logits."""
-        h, (lo, hi) = self._activation(torch.addmm(p["b1"], x, p["U"].T)), self._box
+        h, (lo, hi) = self._activation(torch.addmm(p["b1"], x.to(p["U"]), p["U"].T)), self._box
         for k in range(1, self._depth):
             gain, bias = _GAIN / ((hi - lo) / 2), p[f"b{k + 1}"]
             if lo + hi:  # The middle of the box stands for no connection.
                 bias = bias - gain * (lo + hi) / 2 * h.mean(1, keepdim=True)
-            h = self._activation(torch.addmm(bias, h, p[f"W{k}"].T, alpha=gain / h.shape[1]))
+            h = self._activation(torch.add(bias, h @ p[f"W{k}"].T, alpha=gain / h.shape[1]))
         return torch.addmm(p["c"], h, p["a"], alpha=_OUTPUT_GAIN[self.task] / h.shape[1])
 
     def predict(self, result: Any, inputs: Any, time: float | None = None) -> Array:
@@ -143,23 +145,22 @@ class MLP(Network):
             raise ValueError(
                 f"result is of the network {result.attrs.get('network')}, not of this {self!r}."
             )
-        x = torch.from_numpy(self._inputs(inputs)).to(p["U"])
-        return self.forward(p, x).detach().cpu().double()
+        return self.forward(p, torch.from_numpy(self._inputs(inputs))).detach().cpu().double()
 
     def _init(self, *labels: Tensor) -> dict[str, Any]:
         """Neurons whose labels point the same way are joined, so a signal passes from the start.
 
         Independent kernels of mean 0 would pass none, and leave the limit on a saddle.
         """
-        normal, (lo, hi) = [torch.special.ndtri(u) for u in labels], self._box
+        z, (lo, hi) = [math.sqrt(12) * (u - 0.5) for u in labels], self._box  # Of variance 1.
         count, outputs, half = len(self._components), self._targets.outputs, (hi - lo) / 2
-        first = 1.5 * normal[0][:, :count] @ self._components / math.sqrt(max(count, 1))
+        first = 1.5 * z[0][:, :count] @ self._components / math.sqrt(count)
         p: dict[str, Any] = {
             "U": Neurons(first, rate=_FIRST_RATE / self._variance),
-            "b1": Neurons(0.7 * normal[0][:, -1]),
+            "b1": Neurons(0.7 * z[0][:, -1]),
         }
         for k in range(1, self._depth):
-            overlap = normal[k] @ normal[k - 1].T / math.sqrt(_COMPONENTS + 1)
+            overlap = z[k] @ z[k - 1].T / math.sqrt(z[k].shape[1])
             p[f"W{k}"] = Edges(
                 (lo + hi) / 2 + half * _SMOOTH * torch.tanh(2 * overlap),
                 spread=half * (1 - _SMOOTH),
@@ -167,7 +168,7 @@ class MLP(Network):
                 box=self._box,
                 **self._kernels,
             )
-            p[f"b{k + 1}"] = Neurons(0.3 * normal[k][:, -1])
+            p[f"b{k + 1}"] = Neurons(0.3 * z[k][:, -1])
         # The cross-entropy's curvature falls with the number of classes, and the mean's likewise.
         rate = outputs * (2 if self.classes is None else 0.1)
         last = Neurons(torch.zeros(len(labels[-1]), outputs), rate=rate)
@@ -179,11 +180,11 @@ class MLP(Network):
         return torch.nn.functional.cross_entropy(self.forward(p, x), y)
 
 
-def _principal_components(x: Array) -> tuple[Tensor, float]:
+def _principal_components(x: Array, count: int) -> tuple[Tensor, float]:
     """The leading directions, scaled to give variance 1 or less, and the largest variance."""
     rows = torch.from_numpy(x[:: -(-len(x) // _MOST_ROWS)])
     _, sizes, directions = torch.linalg.svd(rows / math.sqrt(len(rows)), full_matrices=False)
-    directions, sizes = directions[:_COMPONENTS], sizes[:_COMPONENTS, None].clamp_min(1)
+    directions, sizes = directions[:count], sizes[:count, None].clamp_min(1)
     # Their signs are LAPACK's choice, so they are fixed by a direction in general position.
     signs = (directions @ torch.arange(1.0, x.shape[1] + 1).double().sqrt()).sign()
     return directions * signs[:, None] / sizes, float(sizes[0] ** 2)
