@@ -1,0 +1,340 @@
+"""Do trained networks converge to the limit as they widen, and how fast?"""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from graphon_mv import checks
+from graphon_mv.batch.checkpoint import Checkpoint, Folder
+from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
+from graphon_mv.checks import Array, Seed
+from graphon_mv.errors import EngineLimitError
+from graphon_mv.nn import engines
+from graphon_mv.nn.claim import Claim
+from graphon_mv.nn.default_step import longest_step
+from graphon_mv.nn.limit import limit as solve_limit
+from graphon_mv.nn.mlp import MLP
+from graphon_mv.nn.network import Network, Start, require_network
+from graphon_mv.nn.probe import refuse_sums
+from graphon_mv.nn.replicas import Method
+from graphon_mv.nn.train import entry_counts, read_method, require_memory, run
+from graphon_mv.results.provenance import provenance
+from graphon_mv.stepping.noise.laws import NOISE_LAWS
+from graphon_mv.studies.common.arguments import as_sizes, checked_options, study_times
+from graphon_mv.studies.common.default_step import step_vanishes
+from graphon_mv.studies.common.estimates import CONFIDENCE
+from graphon_mv.studies.convergence.evidence import Evidence
+from graphon_mv.studies.convergence.runs import Budget, group_size
+from graphon_mv.studies.convergence.verdict import Judgement, judge
+from graphon_mv.tensors import plain_torch
+
+_OPTIONS = "batch", "noise", "scheme", "dtype", "device"
+_DEFAULT_LABELS = 16
+#: An `mlp`'s predictions are compared on at most this many of its rows.
+_PREDICTED_ROWS = 256
+#: Clipping's shift is a difference of two limits, which this tolerance gets to a few percent.
+_SHIFT_TOLERANCE, _SHIFT_SECONDS = 1e-4, 20
+#: Fitted to one core: the nanoseconds of a step for each parameter, each product of a parameter
+#: and a row, and each activation, and its share of Python's. The budget's unit is 50 ms.
+_NANOSECONDS, _UNIT = np.array([1, 0.12, 15, 2e4]), 5e7
+
+
+@plain_torch()
+@torch.inference_mode(False)
+def convergence_study(
+    network: Network,
+    times: Any,
+    *,
+    widths: int | Sequence[int] | None = None,
+    clones: Any = (2, 4, 8, 16),
+    labels: str | None = None,
+    step: float | Callable[[int], float] | None = None,
+    replicas: int = 4,
+    limit: xr.Dataset | None = None,
+    observe: Mapping[str, Callable[..., Any]] | None = None,
+    executor: Executor | None = None,
+    checkpoint: Folder = None,
+    rng: Seed = None,
+    **options: Any,
+) -> xr.Dataset:
+    """Train ever wider networks, fit the rate of each gap from the limit, and judge if it vanishes.
+
+    The quantities are the loss, each observed value (in the RMS) and each kernel (in the cut norm).
+    The rule is that of `graphon_mv.convergence_study`, with n the width of the widest layer.
+
+    Parameters
+    ----------
+    network : Network
+    times : number or increasing sequence
+    widths, labels : optional
+        Those of the limit, as in `limit`. By default 16 Sobol labels a layer.
+    clones : sequence of int
+        One network for each, in which every label has that many neurons.
+    step : float or callable, optional
+        τ, or ``step(n)``. By default c/n, where a pilot run sets c.
+    replicas : int
+        Runs at each size whose gaps are measured. Further runs, mostly narrow, sharpen the verdict.
+    limit : xarray.Dataset, optional
+        The claim to test, such as ``limit(..., noise=False)``. It brings its own labels.
+    observe : mapping, optional
+        Names for functions of ``p``, such as predictions. An `mlp` has ``predictions`` already.
+    executor, checkpoint, rng : optional
+        As in `graphon_mv.convergence_study`.
+    **options
+        ``batch``, ``noise``, ``scheme``, ``dtype`` and ``device``, for `train`.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``gap_lower`` and ``gap_upper`` over (quantity, n, replica, time), and ``gap``, the largest
+        ``gap_lower`` over time. Each ``quantity`` has its ``rate``, ``floor``, ``floor_bound``,
+        ``verdict`` and ``reason``. ``attrs["verdict"]`` is ``"converges"`` if all of them do, and
+        ``"does not converge"`` if any does not. ``loss`` and ``limit_loss`` are the curves.
+    """
+    network, times = require_network(network), study_times(times)
+    clones, replicas = as_sizes("clones", clones), checks.count("replicas", replicas)
+    executor = require_executor(executor)
+    options = checked_options(options, _OPTIONS, convergence_study)
+    if limit is not None and (widths is not None or labels is not None):
+        raise ValueError("limit brings its own widths and labels. Leave those two out.")
+    if isinstance(network, MLP) and isinstance(observe, Mapping | None):
+        rows = network.data[0][:: -(-len(network.data[0]) // _PREDICTED_ROWS)]
+        observe = {"predictions": partial(network.forward, x=rows), **(observe or {})}
+    claim = None if limit is None else Claim(network, limit, times, observe)
+    widths = _DEFAULT_LABELS if widths is None else widths
+    widths, labels = claim.start.widths if claim else network.read_widths(widths), labels or "sobol"
+    sizes = [count * max(widths) for count in clones]
+    given = [step(n) if callable(step) else step for n in sizes]
+    for count, tau in zip(clones, given, strict=True):
+        method = read_method(network, times, times[-1] if step is None else tau, **options)
+        require_memory(network, [count * width for width in widths], method, 1, 4)
+    refuse_sums(network)
+    settings = {"times": times, "sizes": sizes, "step": given, "replicas": replicas}
+    store = Checkpoint(checkpoint, "nn.convergence_study", rng, settings)
+
+    if claim is None:
+        asked = {"widths": widths, "labels": labels, "observe": observe, "rng": store.seed}
+        solve = partial(solve_limit, network, times, **asked, label_error=False)
+        [limit] = run_tasks("limit", {"limit": solve}, None, store)
+        claim = Claim(network, limit, times, observe)
+    if step is None:
+        given = (longest_step(claim.start, times) * clones[0] / np.array(clones)).tolist()
+    methods = {
+        n: read_method(network, times, tau, **options) for n, tau in zip(sizes, given, strict=True)
+    }
+    vanishes = step_vanishes(step, {n: method.step for n, method in methods.items()})
+    runs = _Runs(claim, methods, store.seed)
+    result = _measured(runs, replicas, vanishes, partial(run_tasks, executor=executor, store=store))
+    attrs = provenance(
+        "nn.convergence_study",
+        seed=store.seed,
+        network=repr(network),
+        widths=widths,
+        replicas=replicas,
+        confidence=CONFIDENCE,
+        **options,
+    )
+    return result.assign_coords(clones=("n", clones)).assign_attrs(attrs)
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """The networks under study: a method of training at each size n."""
+
+    claim: Claim
+    methods: dict[int, Method]
+    seed: int
+
+    @plain_torch()
+    def task(self, n: int, count: int, key: tuple[int, ...], with_gaps: bool) -> xr.Dataset:
+        """What `Claim.measure` finds in ``count`` runs.
+
+        Each run's differences are averaged with those of its antithetic twin, whose noise has the
+        other sign. That keeps their expectation, and cancels most of their variance.
+        """
+        claim, method, clones = self.claim, self.methods[n], n // max(self.claim.start.widths)
+        start = claim.start.cloned([clones] * len(claim.start.widths))
+
+        def runs(start: Start, with_gaps: bool) -> dict[str, Array]:
+            measure = partial(claim.measure, clones=clones, with_gaps=with_gaps)
+            return run(start, claim.times, method, count, measure, task_rng(self.seed, n, *key))
+
+        found = runs(start, with_gaps)
+        if self.has_noise:
+            other = {k: e.replace(sigma=-e.sigma, spread=-e.spread) for k, e in start.edges.items()}
+            twins = runs(replace(start, trained=start.trained | other), False)
+            found |= {name: (found[name] + twin) / 2 for name, twin in twins.items()}
+        return xr.Dataset(
+            {k: (("run", "time", f"{k}_row", f"{k}_column"), v) for k, v in found.items()},
+            attrs=provenance("nn.convergence_study", seed=self.seed, n=n, dtype=method.dtype),
+        )
+
+    def work(self, n: int) -> float:
+        """Of one run and its twin, in the unit of a `Budget`."""
+        start, method = self.claim.start, self.methods[n]
+        neurons = [width * n // max(start.widths) for width in start.widths]
+        entries, activations = entry_counts(start.network, neurons, method.batch)
+        counts = entries, entries * activations / sum(neurons), activations, 1
+        steps = (1 + self.has_noise) * self.claim.times[-1] / method.step
+        return float(_NANOSECONDS @ counts) * steps / _UNIT
+
+    @property
+    def has_noise(self) -> bool:
+        """Whether a kernel's entries have independent parts."""
+        return any(kernel.sigma or kernel.spread for kernel in self.claim.start.edges.values())
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether all runs of one size are known to be equal."""
+        return not self.has_noise and all(each.batch is None for each in self.methods.values())
+
+    @property
+    def widening(self) -> float:
+        """By how many σ clipping seems to move each wall outward, at the largest size."""
+        *_, method = self.methods.values()
+        is_clipped = method.scheme == "projection"
+        return is_clipped * NOISE_LAWS[method.noise].overshoot * method.step**0.5
+
+    def clipping_shifts(self) -> dict[str, Array] | None:
+        """What that adds to each quantity, as two limits show it. It owes nothing to the claim."""
+        claim, step = self.claim, (self.widening / NOISE_LAWS["gaussian"].overshoot) ** 2
+        if not step or not any(kernel.sigma for kernel in claim.start.edges.values()):
+            return dict.fromkeys(claim.quantities, np.zeros(1))
+        pair = []
+        for solver in (engines.Solver(claim.times, True, tau) for tau in (step, 0)):
+            try:
+                solved = solver(
+                    engines.deterministic_once, claim.start, _SHIFT_TOLERANCE, _SHIFT_SECONDS
+                )
+            except EngineLimitError:
+                return None
+            pair.append([claim.values(p) for p in engines.tensors_of(solved)])
+        return {
+            name: np.array([each.sketch(a[name] - b[name]) for a, b in zip(*pair, strict=True)])
+            for name, each in claim.quantities.items()
+        }
+
+
+@dataclass(eq=False)
+class _Evidence(Evidence):
+    #: What clipping adds at the largest size, if that is known and vanishes with the step.
+    shift: Array | None = None
+
+    @property
+    def excused(self) -> float:
+        """What the two widest networks still differ by, since few numbers cannot show its source.
+
+        The rule learns the noise and the vanishing terms from many blocks, and a loss has one.
+        """
+        before, last = (own.mean(axis=0) for own in self.without_clipping()[0][-2:])
+        return float(np.sqrt(np.square(last - before).mean(axis=(1, 2)).max() / last[0].size))
+
+    def without_clipping(self) -> tuple[list[Array], Any]:
+        if self.shift is None:
+            return super().without_clipping()
+        pairs = zip(self.differences, self.relative_steps, strict=True)
+        return [own - self.shift * step**0.5 for own, step in pairs], "known"
+
+
+def _measured(
+    runs: _Runs, replicas: int, vanishes: bool, run_all: Callable[..., list[xr.Dataset]]
+) -> xr.Dataset:
+    """Run the replicas, and then further runs until the verdict is clear or the budget is spent."""
+    claim, sizes = runs.claim, list(runs.methods)
+    distinct = 1 if runs.is_deterministic else replicas
+    tasks = {
+        f"n{n}-replica{k}": partial(runs.task, n, 1, (k,), True)
+        for n in sizes
+        for k in range(distinct)
+    }
+    summaries = run_all("convergence", tasks)
+    order = np.arange(len(sizes))[:, None] * distinct + np.arange(replicas) % distinct
+    # Over (lower or upper, quantity, n, replica, time).
+    bounds = np.concatenate([s["bounds"] for s in summaries])[order].transpose(4, 3, 0, 1, 2)
+    losses = np.concatenate([s["loss"] for s in summaries])[order][..., 0, 0]
+    steps = np.array([method.step for method in runs.methods.values()])
+    shifts = (runs.clipping_shifts() if vanishes else None) or {}
+    sigmas = {name: kernel.sigma for name, kernel in claim.start.edges.items()}
+    evidence = {
+        name: _Evidence(
+            sizes,
+            gaps.max(axis=-1),
+            [],
+            quantity.scale,
+            quantity.error,
+            steps / steps[-1],
+            runs.is_deterministic,
+            0 if vanishes else runs.widening * sigmas.get(name, 0),
+            shift=shifts.get(name),
+        )
+        for (name, quantity), gaps in zip(claim.quantities.items(), bounds[0], strict=True)
+    }
+    judgements: dict[str, Judgement] = {}
+
+    def look() -> Judgement:
+        for k, (name, each) in enumerate(evidence.items()):
+            each.differences = [
+                np.concatenate([s[f"difference{k}"] for s in summaries if s.attrs["n"] == n])
+                for n in sizes
+            ]
+            judgements[name] = judge(each)
+        return _overall(judgements)
+
+    def add(groups: list[tuple[int, int]]) -> None:
+        tasks = {
+            f"n{n}-group{k}": partial(runs.task, n, group_size(runs.work(n)), (k, 1), False)
+            for n, k in groups
+        }
+        summaries.extend(run_all("floor", tasks))
+
+    overall = Budget(sizes, replicas, np.array([runs.work(n) for n in sizes])).settle(look, add)
+    rows = [
+        each.rate._asdict()
+        | found.statistics
+        | {"reference_error": each.error, "verdict": found.verdict, "reason": found.reason}
+        for each, found in zip(evidence.values(), judgements.values(), strict=True)
+    ]
+    dims = "quantity", "n", "replica", "time"
+    return xr.Dataset(
+        {
+            "gap": (dims[:3], bounds[0].max(axis=-1)),
+            "gap_lower": (dims, bounds[0]),
+            "gap_upper": (dims, bounds[1]),
+            **{name: ("quantity", [row[name] for row in rows]) for name in rows[0]},
+            "loss": (dims[1:], losses),
+            "limit_loss": ("time", claim.quantities["loss"].values),
+            "runs": ("n", [len(own) for own in evidence["loss"].differences]),
+        },
+        {
+            "quantity": list(evidence),
+            "n": sizes,
+            "replica": np.arange(replicas),
+            "time": claim.times,
+            "step": ("n", steps),
+        },
+        {"verdict": overall.verdict, "reason": overall.reason},
+    )
+
+
+def _overall(judgements: Mapping[str, Judgement]) -> Judgement:
+    """That of the quantity which is furthest from converging."""
+
+    def distance(name: str) -> tuple[int, float]:
+        verdict, _, numbers, _ = judgements[name]
+        rank = ("converges", "unresolved", "does not converge").index(verdict)
+        share = numbers["floor_bound"] / (numbers["floor_margin"] or 1)
+        return rank, numbers["floor_z"] if rank == 2 else share
+
+    name = max(judgements, key=distance)
+    worst = judgements[name]._replace(reason=f"{name}: {judgements[name].reason}")
+    errors = [(j.error, j.statistics["floor_margin"]) for j in judgements.values() if j.error]
+    if not errors or (worst.error is None and worst.verdict != "converges"):
+        return worst._replace(error=None)
+    # Further runs serve every quantity that is still open, each in units of its margin.
+    return worst._replace(error=lambda runs: sum(f(runs) / margin**2 for f, margin in errors))
