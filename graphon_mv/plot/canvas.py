@@ -11,13 +11,22 @@ from matplotlib.image import AxesImage, PcolorImage
 from graphon_mv.checks import Array
 from graphon_mv.graphons.step import StepGraphon
 
+#: For ``imshow``. Where a pixel covers many entries it shows their mean, not that of their colours.
+SMOOTH: dict[str, Any] = {
+    "origin": "lower",
+    "interpolation": "antialiased",
+    "interpolation_stage": "data",
+}
 
-def axes(ax: Any, count: int, size: tuple[float, float], *, stacked: bool = False) -> Array:
+
+def axes(
+    ax: Any, count: int, size: tuple[float, float], *, stacked: bool = False, rows: int = 1
+) -> Array:
     """``count`` axes in a flat array: the given ones, or those of a new figure, in inches."""
     if ax is None:
         from matplotlib import pyplot  # Only here, so that drawing on given axes needs no backend.
 
-        shape = (count, 1) if stacked else (1, count)
+        shape = (count, 1) if stacked else (rows, count // rows)
         ax = pyplot.subplots(*shape, figsize=size, layout="compressed")[1]
     given = np.ravel(np.array(ax, dtype=object))
     if len(given) != count or not all(isinstance(each, Axes) for each in given):
@@ -39,9 +48,7 @@ def draw_kernel(ax: Axes, kernel: StepGraphon, norm: Normalize, cmap: Colormap |
     """Fill the unit square with ``kernel``, with the origin at the lower left."""
     style: dict[str, Any] = {"norm": norm, "cmap": cmap, "extent": (0, 1, 0, 1)}
     if kernel.has_equal_blocks:
-        # Where a pixel covers many entries it shows their mean, not the mean of their colours.
-        smoothing: dict[str, Any] = {"interpolation": "antialiased", "interpolation_stage": "data"}
-        image = ax.imshow(kernel.values, origin="lower", **smoothing, **style)
+        image = ax.imshow(kernel.values, **SMOOTH, **style)
     else:
         image = PcolorImage(ax, kernel.edges, kernel.edges, kernel.values, **style)
         ax.add_image(image)

@@ -20,9 +20,12 @@ def gaps(study: xr.Dataset, *, l2: bool = True, ax: Axes | None = None) -> Axes:
     Parameters
     ----------
     study : result of `convergence_study`
+        Or of `nn.convergence_study`, which gives dots and a rate for each quantity.
     l2 : bool
         Also draw the L² gap, and the level that the limit's variance predicts for it.
     """
+    if isinstance(study, xr.Dataset) and "quantity" in study.dims:
+        return _quantities(study, ax)
     for variable in "gap", "cut_upper", "rate":
         require_variable(study, "study", variable, "Pass the result of convergence_study.")
     if study["gap"].dims != ("n", "replica"):
@@ -30,22 +33,18 @@ def gaps(study: xr.Dataset, *, l2: bool = True, ax: Axes | None = None) -> Axes:
             f"study has gaps over {study['gap'].dims}, not (n, replica). Pass one whole result of "
             "convergence_study."
         )
-    zero = ROUNDING * np.ptp(study.attrs["box"])
+    width = np.ptp(study.attrs["box"]) if "box" in study.attrs else float(study["l2"].max()) or 1.0
+    zero = ROUNDING * width
     sizes, lower = study["n"].to_numpy(), study["gap"].where(study["gap"] > zero).to_numpy()
     worst = study[["cut_upper", "l2"]].max("time")
     upper, squares = (_centre(worst[name].where(worst[name] > zero)) for name in worst)
 
-    (panel,) = axes(ax, 1, (4.2, 3.4))
-    panel.set(xscale="log", yscale="log", xlabel="$n$", ylabel="largest gap over time")
-    panel.set_xticks(sizes, [str(n) for n in sizes])
-    panel.set_xticks([], minor=True)
+    panel = _log_axes(ax, sizes)
     if np.isnan(lower).all():
-        panel.set(xlim=sizes[[0, -1]], ylim=(zero, np.ptp(study.attrs["box"])))
+        panel.set(xlim=sizes[[0, -1]], ylim=(zero, width))
         panel.text(0.5, 0.5, "every gap is zero", ha="center", transform=panel.transAxes)
         return panel
-    dots = {"marker": "o", "markersize": 3, "linestyle": "", "label": "cut norm"}
-    (line,) = panel.plot(np.repeat(sizes, lower.shape[1]), lower.ravel(), **dots)
-    colour = line.get_color()
+    colour = _draw_dots(panel, sizes, lower, "cut norm")
     band: dict[str, Any] = {"alpha": 0.2, "linewidth": 0, "label": "its bracket"}
     panel.fill_between(sizes, _centre(lower), upper, color=colour, **band)
     _draw_fit(panel, study, _centre(lower), colour)
@@ -66,19 +65,45 @@ def gaps(study: xr.Dataset, *, l2: bool = True, ax: Axes | None = None) -> Axes:
     return panel
 
 
+def _quantities(study: xr.Dataset, ax: Axes | None) -> Axes:
+    panel = _log_axes(ax, study["n"].to_numpy())
+    for name in study["quantity"].to_numpy():
+        own = study.sel(quantity=name)
+        gap = own["gap"].where(own["gap"] > 0).to_numpy()
+        if not np.isnan(gap).all():
+            colour = _draw_dots(panel, own["n"].to_numpy(), gap, "_dots")
+            _draw_fit(panel, own, _centre(gap), colour, f"{name}: ")
+    panel.legend(frameon=False, fontsize="small", handlelength=1.4)
+    return panel
+
+
+def _log_axes(ax: Axes | None, sizes: Array) -> Axes:
+    (panel,) = axes(ax, 1, (4.2, 3.4))
+    panel.set(xscale="log", yscale="log", xlabel="$n$", ylabel="largest gap over time")
+    panel.set_xticks(sizes, [str(n) for n in sizes])
+    panel.set_xticks([], minor=True)
+    return panel
+
+
+def _draw_dots(ax: Axes, sizes: Array, gaps: Array, label: str) -> Any:
+    """One for each replica. It gives their colour."""
+    (line,) = ax.plot(np.repeat(sizes, gaps.shape[1]), gaps.ravel(), "o", ms=3, label=label)
+    return line.get_color()
+
+
 def _centre(gaps: Array | xr.DataArray) -> Array:
     """The geometric mean over replicas, which is what a fit on log axes sees."""
     return np.exp(np.log(np.asarray(gaps)).mean(axis=1))
 
 
-def _draw_fit(ax: Axes, study: xr.Dataset, centres: Array, colour: Any) -> None:
+def _draw_fit(ax: Axes, study: xr.Dataset, centres: Array, colour: Any, name: str = "") -> None:
     rate, low, high = (float(study[name]) for name in ("rate", "rate_ci_low", "rate_ci_high"))
     if np.isnan(rate):
         return
     sizes = study["n"].to_numpy()[np.isfinite(centres)].astype(float)
     scale = np.exp(np.nanmean(np.log(centres)) - rate * np.log(sizes).mean())
     interval = f" [${low:.2f}$, ${high:.2f}$]" if low < high else ""
-    label = f"$n^{{{rate:.2f}}}${interval}"
+    label = f"{name}$n^{{{rate:.2f}}}${interval}"
     ax.plot(sizes, scale * sizes**rate, color=colour, linewidth=1, label=label)
 
 
