@@ -63,8 +63,10 @@ def step_vanishes(step: Any, steps: dict[int, Any]) -> bool:
     *_, (_, before), (n, last) = steps.items()
     if callable(step):
         with suppress(LookupError, TypeError):  # It may be a table of the given sizes.
-            far = step(n * 2**20)
-            return bool(far(0) < last(0) / 8 if callable(far) else far < last / 8)
+            if not callable(far := step(n * 2**20)):
+                return bool(far < last / 8)
+            if not far(0) < last(0) / 8:  # So long a schedule cannot be read to its end.
+                return False
     return float(last) < float(before)
 
 

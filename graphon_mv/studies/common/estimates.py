@@ -43,6 +43,14 @@ def fitted_rate(x: Array, means: Array, variances: Array, replicas: int) -> Rate
     return Rate(slope, slope - margin, slope + margin)
 
 
+def small_floor(n: int) -> float:
+    """The share of the box that a study up to size ``n`` resolves, for most problems.
+
+    It is 0.01 up to n = 128, and 0.004 at 512.
+    """
+    return 0.01 * min(128 / n, 1) ** (2 / 3)
+
+
 def block_means(values: Array, widths: Array) -> Array:
     """The averages of kernels of shape (..., m, m) over `BLOCKS` equal blocks a side."""
     return block_averages(values, widths, block_widths(None, BLOCKS))

@@ -93,7 +93,8 @@ def _is_block_model(limit: Any, first: StepGraphon) -> bool:
     """With no start to tell, whether a claim means its own blocks, and not a function's samples."""
     if isinstance(limit, xr.Dataset) and "label_error" in limit.attrs:
         return not limit.attrs["label_error"]
-    given = as_trajectory(limit, "limit").kernels[0][0]
+    trajectory = as_trajectory(limit, "limit")
+    given = limit if trajectory.times is None else trajectory.kernels[0][0]
     return isinstance(given, StepGraphon) or first.size < _COARSE
 
 

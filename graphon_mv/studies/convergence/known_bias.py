@@ -22,7 +22,7 @@ from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.problem import Problem
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
 from graphon_mv.studies.common.algorithm import Algorithm, Pnsgd
-from graphon_mv.studies.common.estimates import BLOCKS, block_means
+from graphon_mv.studies.common.estimates import BLOCKS, block_means, small_floor
 from graphon_mv.studies.common.reference import Reference, small_resolution
 
 #: These limits are solved on at most this many cells a side: two for each block of a bias.
@@ -31,7 +31,7 @@ _RESOLUTION = 2 * BLOCKS
 #: changes these biases little.
 _FAINT = 0.05
 #: Clipping's bias is measured on matrices of this size, in batches of so many pairs, until its
-#: error is a sixth of the margin of a verdict. The most batches cost a few seconds.
+#: error is a sixth of `small_floor`. The most batches cost a few seconds.
 _PAIR_SIZE, _PAIRS, _MOST_BATCHES = 32, 16, 12
 
 
@@ -75,15 +75,9 @@ def measured_clipping(algorithm: Pnsgd) -> tuple[Array, float]:
     like any small power of τ. So the shift is measured: clipped less reflected runs on small
     matrices, with each size's steps and the same noise.
     """
-    problem, widths, largest = (
-        algorithm.problem,
-        block_widths(None, _PAIR_SIZE),
-        max(algorithm.steps),
-    )
-    noise, goal = (
-        algorithm.options.get("noise", "gaussian"),
-        problem.width / largest ** (2 / 3) / 25,
-    )
+    problem, widths = algorithm.problem, block_widths(None, _PAIR_SIZE)
+    noise = algorithm.options.get("noise", "gaussian")
+    goal = problem.width * small_floor(max(algorithm.steps)) / 6
     run = partial(pnsgd, problem, algorithm.times, n=_PAIR_SIZE, replicas=_PAIRS, noise=noise)
     shifts, errors = [], []
     for n, step in algorithm.steps.items():

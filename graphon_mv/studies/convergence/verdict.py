@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphon_mv.checks import Array
+from graphon_mv.studies.common.estimates import small_floor
 from graphon_mv.studies.convergence.evidence import Evidence
 from graphon_mv.studies.convergence.extrapolation import Floor
 
@@ -44,7 +45,8 @@ class Judgement(NamedTuple):
     def is_close(self) -> bool:
         """Whether it is unresolved, but so narrowly that halving the noise may settle it."""
         bound, margin = self.statistics["floor_bound"], self.statistics["floor_margin"]
-        return self.verdict == "unresolved" and bound < 1.5 * margin
+        is_doubtful = self.statistics["floor_z"] > _DOUBTFUL
+        return self.verdict == "unresolved" and (bound < 1.5 * margin or is_doubtful)
 
 
 def judge(evidence: Evidence) -> Judgement:
@@ -99,11 +101,10 @@ def _error(best: Floor, cautious: Floor, counts: Array) -> float:
 def _margin(evidence: Evidence) -> float:
     """The size under which a floor counts as small.
 
-    It is 0.01 of the box up to n = 128 and 0.004 at 512, which the budget resolves for most
-    problems. So that distant walls excuse nothing, it is also at most a few times the gap.
+    So that distant walls excuse nothing, it is at most a few times the gap.
     """
     n, gaps = evidence.sizes[-1], evidence.gaps.mean(axis=1)
-    share, gap = 0.01 * min(128 / n, 1) ** (2 / 3), (gaps * evidence.sizes).max() / n
+    share, gap = small_floor(n), (gaps * evidence.sizes).max() / n
     return min(share * evidence.scale, _RMS_PER_CUT * gap)
 
 
