@@ -24,7 +24,7 @@ _SAME_PLACE = 1e-7
 
 
 class Kinks:
-    """The points inside the box at which the coefficients are not smooth in X. Each array is sorted.
+    """The points inside the box at which a coefficient is not smooth in X, in sorted arrays.
 
     Attributes
     ----------
