@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.coefficient import Coefficient
+from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.deterministic.kinks import Kinks
 from graphon_mv.limit.deterministic.quadrature import start_atoms
 from graphon_mv.limit.mean_field import MeanField
@@ -44,8 +45,6 @@ class CellClasses:
         self._scales = torch.zeros(len(field.features), 1, dtype=torch.float64)
         #: The rough seconds of one call of `partials`, as timed on one core for triangles.
         self.cost = 5e-5 + 1e-8 * self.cells.count + 1e-10 * self.cells.size**3
-        for function in self.problem.coefficients:
-            self.cost += 1e-4 + (0 if function.is_local else 5e-7 * self.cells.size**2)
         if merge:
             self._tell_apart()
         self.shake(0)
@@ -128,6 +127,18 @@ class CellClasses:
     def added_drift(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
         """`MeanField.added_drift` in each class."""
         return self._at_entries(self.field.drift.function, self.field.added_drift, t, x, gamma)
+
+    def cost_of(self, function: Coefficient | None, points: int) -> float:
+        """The rough seconds for a user's function at ``points`` entries of each class."""
+        if function is None or function.is_local:
+            return 1e-4 * bool(function)
+        # As timed on one core for a product of matrices and about ten entrywise operations.
+        size = self._equal_size
+        return 3e-4 + 2e-8 * max(points * self.cells.size**2, 2 * size**2) + 1e-10 * size**3
+
+    @cached_property
+    def _equal_size(self) -> int:
+        return len(equal_refinement(self.cells.blocks.widths, "A function of gamma"))
 
     def sigma_at(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
         """`MeanField.sigma_at` in each class."""

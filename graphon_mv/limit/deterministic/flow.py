@@ -130,6 +130,9 @@ class Flow(Stepper):
         # Fitted to timings on one core: the calls' overhead, and the work for each atom.
         features = len(self.classes.field.features)
         explicit = features * (4e-4 + 3e-8 * self.values.numel()) + 3 * self.classes.cost
+        explicit += 3 * self.classes.cost_of(
+            self.classes.field.drift.function, self.values.shape[1]
+        )
         return 7 * explicit if implicit else explicit
 
     def position(self) -> Tensor:

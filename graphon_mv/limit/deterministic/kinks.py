@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.coefficient import Coefficient
 from graphon_mv.limit.pieces import pieces_of
 from graphon_mv.objectives.features import Entropy, Feature
 from graphon_mv.problem import Problem
@@ -34,6 +33,8 @@ class Kinks:
         Those, the points where a slope has a corner, and the two ends of each narrow feature.
     edges
         The ends of the pieces on which polynomials follow the slopes.
+    smooth : set of Coefficient
+        The user's functions that one polynomial of low degree follows across the box.
     """
 
     def __init__(self, problem: Problem, features: tuple[Feature, ...]) -> None:
@@ -42,7 +43,15 @@ class Kinks:
             if not isinstance(feature, Entropy):  # It is steep only towards the walls.
                 slope = partial(_on_box, feature.slope, problem.box)
                 found.append(_points(slope, f"The slope of {feature}"))
-        found += map(_fixed_points, problem.coefficients)
+        self.smooth = set()
+        for coefficient in problem.coefficients:
+            one, other = (
+                _points(partial(_on_box, section, problem.box), coefficient.name)
+                for section in coefficient.sections()
+            )
+            found.append(tuple(map(_shared, one, other)))  # The others move with t or Γ.
+            if not (len(one[2]) or len(other[2])):
+                self.smooth.add(coefficient)
         self.jumps, self.rough, self.edges = (
             problem.box[0] + problem.width * (np.unique(np.concatenate(points).round(12)) - 1)
             for points in zip(*found, strict=True)
@@ -54,16 +63,8 @@ def _on_box(function: Callable[[Tensor], Tensor], box: tuple[float, float], u: A
     return function(x).detach().numpy()
 
 
-def _fixed_points(coefficient: Coefficient) -> tuple[Array, ...]:
-    """`_points` for a user's function, but for those that move with t or Γ."""
-    one, other = (
-        _points(partial(_on_box, section, coefficient.box), coefficient.name)
-        for section in coefficient.sections()
-    )
-    return tuple(
-        mine[(np.abs(mine[:, None] - theirs) < _SAME_PLACE).any(axis=1)]
-        for mine, theirs in zip(one, other, strict=True)
-    )
+def _shared(points: Array, others: Array) -> Array:
+    return points[(np.abs(points[:, None] - others) < _SAME_PLACE).any(axis=1)]
 
 
 def _points(slope: Callable[[Array], Array], name: str) -> tuple[Array, Array, Array]:

@@ -220,17 +220,19 @@ class Galerkin(Stepper):
         # Fitted to timings on one core: overheads, passes over the state, and matrix products.
         rows, size = self._now.state.shape
         features, forces = len(self._equation.transport.rates), self.classes.cost
-        features += 2 * len(self.classes.problem.coefficients)
-        explicit = (
-            5e-4 + 4 * len(self.moments) * forces + rows * size * (3e-8 + 4e-10 * features * size)
-        )
+        coefficients = self.classes.problem.coefficients
+        products = features + 3 * len(coefficients)
+        forces = features * forces + (self._equation.nodes.cost() if self._equation.nodes else 0)
+        explicit = 5e-4 * (1 + len(coefficients)) + 4 * forces
+        explicit += rows * size * (3e-8 + 4e-10 * products * size)
+        explicit *= 1 + any(each.reads_time for each in coefficients)
         if not implicit:
             return explicit
         if rows * size**2 > _MOST_ENTRIES:
             return math.inf
         solves = rows * size**2 * (1.6e-8 + 2e-11 * size)
-        solves *= 1 + 2 * len(self.classes.problem.coefficients)
-        return explicit + 1e-3 + 4 * min(2 * rows * len(self.moments), 20) * forces + solves
+        solves *= 1 + 2 * len(coefficients)
+        return explicit + 1e-3 + 4 * min(2 * rows * features, 20) * forces / features + solves
 
     def _look_ahead(self) -> None:
         """Give up early if half the present push on a wall would be too much for later noise."""

@@ -6,11 +6,15 @@ Where D vanishes at a wall, the law may have an atom there. It feels the drift o
 inward; otherwise the wall holds it, and the local time grows.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.polynomial import chebyshev
 from torch import Tensor
 
+from graphon_mv.coefficient import Coefficient
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.fokker_planck.legendre import Basis
 
@@ -36,9 +40,16 @@ class Nodes:
         self._classes, self._radius = classes, classes.problem.width / 2
         z, weights = basis.rule(0)
         ends, jumps = basis.slope_jumps()
-        self.x = nodes_on_box(classes, torch.cat([z, ends]))
+        points = torch.cat([z, ends])
+        self.x = nodes_on_box(classes, points)
+        # A smooth function is read at fewer points. A finer run has more, which shows their error.
+        few = chebyshev.chebpts2(9 + basis.modes // 6)
+        known, wanted = (chebyshev.chebvander(at, len(few) - 1).T for at in (few, points.numpy()))
+        spread = np.linalg.solve(known, wanted)
+        spread[:, -2:] = np.eye(len(few))[:, [0, -1]]  # A zero on a wall stays one.
+        self._few = nodes_on_box(classes, torch.from_numpy(few)), torch.from_numpy(spread)
         #: From a row of a state to the density at the nodes.
-        self._to_nodes = _padded(basis.at(torch.cat([z, ends])))
+        self._to_nodes = _padded(basis.at(points))
         slopes = torch.column_stack([basis.slopes_at(z).T, torch.ones_like(z), 2 * z])
         self._slopes = _padded(weights[:, None] * slopes, len(ends))
         bends = torch.column_stack([basis.slopes_at(z, 2).T, 0 * z, 2 + 0 * z])
@@ -58,12 +69,21 @@ class Nodes:
     def values(self, t: float, gamma: Tensor) -> NodalValues:
         """The coefficients at one time."""
         classes, drift, diffusion, holds = self._classes, None, None, None
-        if not classes.field.drift.is_gradient:
-            drift = classes.added_drift(t, self.x, gamma) / self._radius
-        if classes.problem.diffusion.depends_on_entry:
-            diffusion = classes.sigma_at(t, self.x, gamma).square() / (2 * self._radius**2)
+        if function := classes.field.drift.function:
+            drift = self._read(function, lambda x: classes.added_drift(t, x, gamma) / self._radius)
+        if function := classes.problem.diffusion.function:
+            scale = 2 * self._radius**2
+            diffusion = self._read(function, lambda x: classes.sigma_at(t, x, gamma) ** 2 / scale)
             holds = vanishes_at_walls(diffusion)
         return NodalValues(drift, diffusion, holds if holds is not None and holds.any() else None)
+
+    def cost(self) -> float:
+        """The rough seconds that `values` takes."""
+        classes = self._classes
+        return sum(
+            classes.cost_of(each, len(self._few[0] if each in classes.kinks.smooth else self.x))
+            for each in classes.problem.coefficients
+        )
 
     def law(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """The nodes, and the signed mass of each."""
@@ -104,6 +124,10 @@ class Nodes:
         return ((drift + push).abs() < _ROUNDING) & (
             False if values.holds is None else values.holds
         )
+
+    def _read(self, function: Coefficient, at: Callable[[Tensor], Tensor]) -> Tensor:
+        few, spread = self._few
+        return at(few) @ spread if function in self._classes.kinks.smooth else at(self.x)
 
     def _at_walls(self, values: NodalValues, partials: Tensor) -> tuple[Tensor, Tensor]:
         """The whole drift at the two walls, and the push that cancels its outward part."""

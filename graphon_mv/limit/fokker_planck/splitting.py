@@ -60,7 +60,7 @@ class Splitting:
 
     def _shape_of(self, diffusion: Tensor) -> Tensor:
         """The mean shape of D over the classes, with a floor that lets it divide."""
-        inner = diffusion.detach()[:, : self._count]
+        inner = diffusion.detach()[:, : self._count].abs()
         return (inner / inner.mean(dim=1, keepdim=True)).nan_to_num(1).mean(dim=0) + 1e-9
 
 
