@@ -8,6 +8,7 @@ from graphon_mv.plot.bands import band
 from graphon_mv.plot.branches import branches
 from graphon_mv.plot.entries import histogram, paths
 from graphon_mv.plot.kernels import animation, comparison, kernel, strip
+from graphon_mv.plot.networks import layers, losses
 from graphon_mv.plot.plane import edge_triangle, triangle_bounds
 from graphon_mv.plot.rates import gaps
 
@@ -20,6 +21,8 @@ __all__ = [
     "gaps",
     "histogram",
     "kernel",
+    "layers",
+    "losses",
     "paths",
     "strip",
     "triangle_bounds",

@@ -35,6 +35,8 @@ class Kinks:
         The ends of the pieces on which polynomials follow the slopes.
     smooth : set of Coefficient
         The user's functions that one polynomial of low degree follows across the box.
+    noise_jumps : bool
+        Whether σ jumps, which makes the density jump too.
     """
 
     def __init__(self, problem: Problem, features: tuple[Feature, ...]) -> None:
@@ -43,7 +45,7 @@ class Kinks:
             if not isinstance(feature, Entropy):  # It is steep only towards the walls.
                 slope = partial(_on_box, feature.slope, problem.box)
                 found.append(_points(slope, f"The slope of {feature}"))
-        self.smooth = set()
+        self.smooth, self.noise_jumps = set(), False
         for coefficient in problem.coefficients:
             one, other = (
                 _points(partial(_on_box, section, problem.box), coefficient.name)
@@ -52,6 +54,7 @@ class Kinks:
             found.append(tuple(map(_shared, one, other)))  # The others move with t or Γ.
             if not (len(one[2]) or len(other[2])):
                 self.smooth.add(coefficient)
+            self.noise_jumps |= coefficient is problem.diffusion.function and len(one[0]) > 0
         self.jumps, self.rough, self.edges = (
             problem.box[0] + problem.width * (np.unique(np.concatenate(points).round(12)) - 1)
             for points in zip(*found, strict=True)

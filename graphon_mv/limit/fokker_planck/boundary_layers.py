@@ -106,12 +106,10 @@ def without_ringing(basis: Basis, z: Tensor, weights: Tensor, fades: Tensor | bo
     spoils a small variance. The filter leaves the low moments as they are. Where
     ``fades``, a column, holds, all atoms off the walls are faded.
     """
-    degrees = torch.cat([torch.arange(n, dtype=z.dtype) / (n - 1) for n in basis.counts])
     ends = z.new_tensor(basis.elements)
     local = (2 * z[..., None] - ends.sum(dim=1)) / (ends[:, 1] - ends[:, 0])
     # The filtered atom covers about 40 wavelengths of the highest mode.
     is_far = (local.abs().clamp(max=1).acos() * z.new_tensor(basis.counts) > 40).any(dim=-1)
     is_far |= (z.abs() < 1) & fades
-    # 1 to rounding at degree 0, and 10⁻⁵ at the last.
-    fading = torch.special.erfc(9 * (degrees - 0.68)) / 2
+    fading = basis.fading(9)  # 1 to rounding at degree 0, and 10⁻⁵ at the last.
     return basis.project(z, weights * is_far) * fading + basis.project(z, weights * ~is_far)

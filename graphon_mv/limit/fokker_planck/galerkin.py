@@ -37,8 +37,8 @@ class Galerkin(Stepper):
         When the density will be read.
     tolerance
         A first reading so early that this cannot be met is refused.
-    sharp
-        Whether the density itself must be resolved, at any cost.
+    bins
+        If there are any, the density itself must be resolved, at any cost.
     start, time
         Values and weights of atoms at that time, in place of the problem's start.
     schedule
@@ -58,7 +58,7 @@ class Galerkin(Stepper):
         times: Array | float,
         *,
         tolerance: float = math.inf,
-        sharp: bool = False,
+        bins: int = 0,
         start: tuple[Tensor, Tensor] | None = None,
         time: float = 0.0,
         schedule: Schedule | None = None,
@@ -86,7 +86,7 @@ class Galerkin(Stepper):
         peclet = (squeeze + speed * (not self._is_additive)) / diffusion if diffusion else 0
         at_start = early[0], moments[0]
         self._modes = Modes(
-            classes, accuracy, level, diffusion * first, peclet, fewest, sharp, at_start
+            classes, accuracy, level, diffusion * first, peclet, fewest, bins, at_start
         )
         self.rate = speed + diffusion
         self.step = min(first, accuracy**0.4 / 2 / self.rate) if self.rate else first
@@ -224,7 +224,7 @@ class Galerkin(Stepper):
         products = features + 3 * len(coefficients)
         forces = features * forces + (self._equation.nodes.cost() if self._equation.nodes else 0)
         explicit = 5e-4 * (1 + len(coefficients)) + 4 * forces
-        explicit += rows * size * (3e-8 + 4e-10 * products * size)
+        explicit += size * (3e-8 * rows + 4e-10 * products * size * (rows + 8 * len(coefficients)))
         explicit *= 1 + any(each.reads_time for each in coefficients)
         if not implicit:
             return explicit
@@ -246,7 +246,8 @@ class Galerkin(Stepper):
     def _load(self, density: Tensor, integrals: Tensor, t: float) -> None:
         """Take up a new basis."""
         # As measured: the matrices of an entrywise term cost more than hundreds of steps.
-        work = 1.5e-9 * len(self.classes.field.entrywise) * density.shape[1] ** 3
+        terms = len(self.classes.field.entrywise) + len(self.classes.problem.coefficients)
+        work = 1.5e-9 * terms * density.shape[1] ** 3
         self.budget.require(work, self.time)
         self.budget.spent += work
         self._equation = self.equation_type(self.classes, self.basis, self.accuracy)

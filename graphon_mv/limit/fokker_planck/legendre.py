@@ -117,8 +117,16 @@ class Basis:
         nodes, weights = self.rule(48)
         return self.at(nodes), weights
 
-    def bin_masses(self, bins: int) -> Tensor:
-        """To the probability of each of equal ``bins``."""
+    def fading(self, steepness: float) -> Tensor:
+        """A filter on Legendre coefficients, which falls smoothly from 1 in each element."""
+        degrees = torch.cat([torch.arange(n, dtype=torch.float64) / (n - 1) for n in self.counts])
+        return torch.special.erfc(steepness * (degrees - 0.68)) / math.erfc(-0.68 * steepness)
+
+    def bin_masses(self, bins: int, singular: bool) -> Tensor:
+        """To the probability of each of equal ``bins``.
+
+        The series of a density that is ``singular`` on a wall rings everywhere, unless it is faded.
+        """
         edges, masses = np.linspace(-1, 1, bins + 1), []
         for (a, b), n in self._each():
             integrals = np.polynomial.legendre.legint(np.diag(np.sqrt(np.arange(n) + 0.5)))
@@ -126,7 +134,8 @@ class Basis:
             masses.append(
                 np.diff(np.polynomial.legendre.legval(local, integrals)) * ((b - a) / 2) ** 0.5
             )
-        return self.to_legendre @ torch.from_numpy(np.concatenate(masses))
+        fading = self.fading(5) if singular else 1
+        return (self.to_legendre * fading) @ torch.from_numpy(np.concatenate(masses))
 
     def _each(self) -> list[tuple[tuple[float, float], int]]:
         return list(zip(self.elements, self.counts, strict=True))

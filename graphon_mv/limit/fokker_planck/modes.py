@@ -25,7 +25,7 @@ _SHORTEST = 2e-4
 class Modes:
     """The basis of a run. It follows the *tail*: each element's last two Legendre coefficients.
 
-    Where D vanishes at a wall the density may be singular there. Its moments still converge, but
+    Where D vanishes at a wall, or jumps, the density is singular. Its moments still converge, but
     not its coefficients, so then only the gap between runs with more and more modes tells.
 
     Parameters
@@ -36,8 +36,8 @@ class Modes:
         |b|/D for the part of the drift that depends on X.
     fewest
         A floor on the first modes.
-    sharp
-        Whether the density itself must be resolved, at any cost.
+    bins
+        If there are any, the density itself must be resolved, at any cost.
     at
         The time and Γ at the start.
     """
@@ -50,25 +50,21 @@ class Modes:
         spread: float,
         peclet: float,
         fewest: float,
-        sharp: bool,
+        bins: int,
         at: tuple[float, Tensor],
     ) -> None:
-        self._classes, self._level, self._sharp, self._cuts = (
-            classes,
-            level,
-            sharp,
-            element_cuts(classes),
-        )
+        self._classes, self._level, self._sharp = classes, level, bins > 0
+        self._cuts = element_cuts(classes)
         # Γ's error is far below the tail, which is that of the density.
         self._limit, self.most = 10 * accuracy, 0
         #: ∫D dt in the quietest class, and the tail that the start's atoms may leave after it.
         self._smoothing, self._roughness, self._ripples = 0.0, math.inf, 0.0
-        #: Whether D has vanished at a wall.
+        #: Whether D has vanished at a wall, or jumps.
         self.is_singular = False
         if classes.problem.diffusion.depends_on_entry:
             x = nodes_on_box(classes, torch.tensor([-0.4, 0.3, -1, 1], dtype=torch.float64))
             levels = classes.sigma_at(at[0], x, at[1]).square()
-            self.is_singular = bool(vanishes_at_walls(levels).any())
+            self.is_singular = bool(vanishes_at_walls(levels).any()) or classes.kinks.noise_jumps
             if not self.is_singular:  # The layers are as thin as D is small at the walls.
                 peclet *= float((levels.mean(dim=1) / levels.amin(dim=1)).max().clamp(max=30))
         # Mode k of an atom falls like exp(-k²·spread). What the first basis misses never shows
@@ -78,8 +74,10 @@ class Modes:
         # A steep well carries the ringing of an atom's series to the local times. On a quartic well
         # that error fell like exp(-3.7·modes/√peclet).
         wanted = max(wanted, digits * max(min(len(classes.field.features), 2), peclet**0.5 / 3.7))
-        wanted = max(wanted, 1.6 * digits * self.is_singular) * (1 + level / 4)
-        affordable = math.inf if sharp else _AMPLE if classes.count < 10_000 else 32
+        if self.is_singular:  # As measured on Beta laws, for moments and for the first bin's edge.
+            wanted = max(wanted, digits * max(1.6, 0.8 * bins**0.5))
+        wanted *= 1 + level / 4
+        affordable = math.inf if bins else _AMPLE if classes.count < 10_000 else 32
         modes = max(min(wanted, affordable * 1.6**level), fewest * 1.6**level)
         index = sum(size < modes for size in _SIZES[:-1])
         # Only the gap between runs tells the error there, so no rounding may narrow it.

@@ -101,7 +101,7 @@ def _run(
                 level,
                 stops,
                 tolerance=request.tolerance,
-                sharp=bins > 0,
+                bins=bins,
                 start=law,
                 time=start,
                 schedule=phases.schedule,
@@ -141,6 +141,8 @@ def _diagnostic_gaps(coarse: Solution, fine: Solution) -> Array:
         norm(mine[name] - coarse.fields[name][later])
         for name in ("log_density", "wall_lo", "wall_hi")
     )
+    if fine.mean_field.problem.diffusion.depends_on_entry:  # There is no free energy to need it.
+        log_density = 0 * log_density
     forces = sum(np.abs(mine[name]) for name in ("drift", "wall_lo", "wall_hi"))
     spread = np.sqrt(mine["variance"]) / fine.request.times[later, None]
     gaps = np.zeros(len(fine.request.times))
