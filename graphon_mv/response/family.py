@@ -62,7 +62,8 @@ class Family:
     def hold(self, widths: Array, block: Array, may_move: bool) -> None:
         """Work on these cells, joined by ``block``. The start's own blocks may change in width."""
         self._held, self._block = widths, block
-        self._follows = may_move and np.shape(self._first.initial.widths) == widths.shape
+        own = self._first.initial.widths
+        self._follows = may_move and own is not None and own.shape == widths.shape
 
     def widths(self, share: float) -> Array:
         """Those of the cells before they are joined."""

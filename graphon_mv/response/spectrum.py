@@ -53,14 +53,14 @@ class System(NamedTuple):
 
     def resolvent(self, shift: complex) -> Callable[[Tensor], Tensor]:
         """v ↦ (shift - J)⁻¹·v on shape (cells, n), by Woodbury's identity."""
-        decay, drive, read = (part.cdouble() for part in self.laws)
-        alone = torch.linalg.inv(shift * torch.eye(decay.shape[-1]).cdouble() - decay)
+        decay, drive, read = (part.to(torch.complex128) for part in self.laws)
+        alone = torch.linalg.inv(shift * torch.eye(decay.shape[-1], dtype=decay.dtype) - decay)
         answers, coupling = alone @ drive, self.coupling.flatten(2).contiguous()
-        gains = (read @ answers @ coupling.cdouble()).flatten(0, 1)
+        gains = (read @ answers @ coupling.to(torch.complex128)).flatten(0, 1)
         factors = torch.linalg.lu_factor(torch.eye(len(gains)) - gains)
 
         def solve(v: Tensor) -> Tensor:
-            v = alone @ v.cdouble()[:, :, None]
+            v = alone @ v.to(torch.complex128)[:, :, None]
             moments = torch.linalg.lu_solve(*factors, (read @ v).view(-1, 1))
             forces = torch.view_as_complex(coupling @ torch.view_as_real(moments[:, 0]))
             return (v + answers @ forces[:, :, None])[:, :, 0]
@@ -136,7 +136,7 @@ class Spectrum:
         """The first rates, without those that repeat one of their kind or are its conjugate."""
         values, kinds, systems = self.rates
         kept: list[int] = []
-        for k in np.flatnonzero(values.imag >= 0):
+        for k in np.flatnonzero(values.imag >= 0).tolist():
             if len(kept) == count:
                 break
             rounding = NEUTRAL * max(self.state.unit, abs(values[k]))

@@ -80,7 +80,7 @@ def stability(
 
     def finer(coarse: Spectrum) -> Spectrum | None:
         state = newton(coarse.state.with_unknowns(coarse.state.unknowns, 1))
-        return state and Spectrum(state, count)
+        return Spectrum(state, count) if state else None
 
     def gap(coarse: Spectrum, fine: Spectrum) -> float:
         return float((fine.gaps(coarse, count) / np.abs(fine.leading(count).values).clip(1)).max())

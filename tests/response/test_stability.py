@@ -88,11 +88,11 @@ BRUTE = {
 def test_rates_against_finite_volumes_on_a_split_grid(name):
     problem, drift, sigma = BRUTE[name]
     found = gmv.stability(problem, gmv.solve_fokker_planck(problem, 15, tolerance=1e-4), count=4)
-    gamma, rates, _ = growth_rates(
+    push, rates, _ = growth_rates(
         drift, sigma, found.gamma.values, problem.box, 96 // len(found.x) - 8
     )
     ours = found.growth_rate.values + 1j * found.frequency.values
-    np.testing.assert_allclose(found.gamma, gamma, atol=1e-6)
+    np.testing.assert_allclose(push, 0, atol=1e-6)
     assert np.abs(ours[:, None] - rates).min(axis=1).max() < 1e-5
     faster = rates[(rates.real > ours[-1].real + 1e-3) & (rates.imag >= 0)]
     assert np.abs(faster[:, None] - ours).min(axis=1).max() < 1e-5

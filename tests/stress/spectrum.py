@@ -6,8 +6,9 @@ from scipy.optimize import linear_sum_assignment
 
 
 def growth_rates(drift, sigma, gamma, box, volumes=16):
-    """Γ at the rest nearest to the matrix ``gamma``, and the rates there by falling real part.
+    """The push that holds each cell at the matrix ``gamma``, and the rates by falling real part.
 
+    The push is 0 at rest. With it a coarse grid has that state too, even at a fold.
     ``drift(x, mean_of)`` and ``sigma(x, mean_of)`` get x of shape (k, 1, 1), and ``mean_of(f)``
     gives the matrix of E f(X). Three grids are extrapolated. Last comes each rate's gap from the
     extrapolation of two, which is large where two rates collide.
@@ -20,9 +21,9 @@ def growth_rates(drift, sigma, gamma, box, volumes=16):
         each[1][linear_sum_assignment(gap)[1]] for each, gap in zip(levels, gaps, strict=True)
     ]
     rates = weights @ np.array(nearest)
-    rest = np.tensordot(weights, [each for each, _ in levels], 1)
+    push = np.tensordot(weights, [each for each, _ in levels], 1)
     doubts, order = np.abs(rates - (16 * nearest[2] - 9 * nearest[1]) / 7), np.argsort(-rates.real)
-    return rest, rates[order], doubts[order]
+    return push, rates[order], doubts[order]
 
 
 def _solve(drift, sigma, gamma, box, volumes):
@@ -38,23 +39,25 @@ def _solve(drift, sigma, gamma, box, volumes):
         below = below.view(volumes - 1, -1)[:, index]
         return below.diff(dim=0, prepend=0 * below[:1], append=0 * below[:1] + 1)
 
-    def rate(below, is_held):
+    def equations(unknowns):
+        below, push = unknowns.split([size, len(rows)])
         masses = masses_of(below)
 
         def mean_of(f):
-            is_gamma = torch.equal(f(centres), centres)
-            return gamma if is_held and is_gamma else (f(centres) * masses).sum(dim=0)
+            return (f(centres) * masses).sum(dim=0)
 
         spread = (sigma(centres, mean_of) ** 2 / 2 * masses).diff(dim=0) / h
-        flux = drift(edges[1:-1], mean_of) * (masses[1:] + masses[:-1]) / 2 - spread
-        return (-flux / h)[:, rows, columns].flatten()
+        flux = (drift(edges[1:-1], mean_of) + push[index]) * (masses[1:] + masses[:-1]) / 2 - spread
+        misses = mean_of(lambda x: x) - gamma
+        return torch.cat([(-flux / h)[:, rows, columns].flatten(), misses[rows, columns]])
 
-    below = torch.arange(1, volumes).double().repeat_interleave(len(rows)) / volumes
-    for is_held in [True] * 4 + [False] * 30:  # First the laws at rest while Γ is held.
-        jacobian = torch.func.jacrev(rate)(below, is_held)
-        step = torch.linalg.solve(jacobian, rate(below, is_held))
-        below = below - step
-        if not is_held and step.abs().max() < 1e-9:
+    size, uniform = (volumes - 1) * len(rows), torch.arange(1, volumes).double() / volumes
+    unknowns = torch.cat([uniform.repeat_interleave(len(rows)), gamma.new_zeros(len(rows))])
+    for _ in range(30):
+        jacobian = torch.func.jacrev(equations)(unknowns)
+        step = torch.linalg.solve(jacobian, equations(unknowns))
+        unknowns = unknowns - step
+        if step.abs().max() < 1e-9:
             break
-    rates = torch.linalg.eigvals(jacobian).numpy()
-    return (centres * masses_of(below)).sum(dim=0).numpy(), rates[np.argsort(-rates.real)]
+    rates = torch.linalg.eigvals(jacobian[:size, :size]).numpy()
+    return unknowns[size:].numpy(), rates[np.argsort(-rates.real)]

@@ -55,21 +55,20 @@ def errors(seed):
     make, drift, noise = draw(seed)
     branch = gmv.continuation(make, (0.25, 0.5))
     events = np.flatnonzero(branch.fold | branch.branch_point | branch.hopf)
-    # Just beside a bifurcation, where the finite volumes have a state at rest too.
     drawn = np.random.default_rng(seed).integers(branch.sizes["point"])
-    for k in {drawn, *(events + 2).clip(max=branch.sizes["point"] - 1)} - {*events}:
+    for k in {drawn, *events}:
         level = branch.parameter[k].item()
         found = gmv.stability(make(level), branch.isel(point=k))
         labels = (np.arange(size := 4 if seed % 2 else 6) + 0.5) / size
         gamma = gmv.as_step_graphon(found.gamma)(labels[:, None], labels)
-        _, theirs, doubts = growth_rates(drift, noise(level), gamma, (0, 1), volumes=24)
+        push, theirs, doubts = growth_rates(drift, noise(level), gamma, (0, 1), volumes=24)
         ours = found.growth_rate.values + 1j * found.frequency.values
         gaps = (np.abs(ours[:, None] - theirs) - doubts * (doubts > ALLOWED)).min(axis=1) / np.abs(
             ours
         ).clip(1)
         leading = abs(branch.growth_rate[k].item() - theirs[0].real) / max(1, abs(ours[0]))
         is_right = branch.stable[k].item() == (theirs[0].real < 0) or abs(theirs[0]) < ALLOWED
-        yield max(gaps.max(), leading) if is_right else np.inf, len(events)
+        yield max(gaps.max(), leading, np.abs(push).max()) if is_right else np.inf, len(events)
 
 
 def main():
