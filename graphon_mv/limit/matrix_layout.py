@@ -99,7 +99,9 @@ class MatrixLayout:
 
 
 def _call(function: Coefficient, t: float, x: Tensor, matrix: Tensor) -> Tensor:
-    return function(t, x, matrix) if matrix.ndim == 2 else function.of_matrices(t, matrix, x)
+    if matrix.ndim == 3 and matrix.shape[0] > 1:
+        return function.of_matrices(t, matrix, x)
+    return function(t, x, matrix) if matrix.ndim == 2 else function(t, x[0], matrix[0])[None]
 
 
 def _take(values: Tensor, index: Tensor) -> Tensor:

@@ -173,6 +173,9 @@ class MeanField:
             first = upper.take(pack).add_(constant)
             return torch.cat([first, *constants]) if constants else first
 
+        if not self._coupled.terms:  # The forces are then the same at every Γ.
+            forces = derivative(like)
+            return lambda _: forces.clone()
         return derivative
 
     def _kernels(self, moments: Tensor) -> dict[Feature, Tensor]:

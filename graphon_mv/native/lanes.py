@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 
 class Lanes(types.Type):
@@ -90,6 +90,12 @@ def zeros(_: Any, count: types.IntegerLiteral, dtype: Any) -> Any:
 
 
 @intrinsic
+def width(_: Any, x: Lanes) -> Any:
+    """The number of lanes, as a constant."""
+    return types.literal(x.count)(x), lambda context, *_: context.get_constant(types.intp, x.count)
+
+
+@intrinsic
 def first(_: Any, x: Lanes, count: types.Integer) -> Any:
     """``x``, with zeros after its first ``count`` lanes."""
 
@@ -121,6 +127,20 @@ def total(_: Any, x: Lanes) -> Any:
         return builder.extract_element(vector, ir.IntType(32)(0))
 
     return x.dtype(x), lower
+
+
+def may_hold(mask: Any) -> bool:
+    """Whether any lane is true. For a tensor it is True unseen, since a look would stall a GPU."""
+    return True
+
+
+type_callable(may_hold)(lambda _: lambda mask: types.boolean)
+
+
+@lower_builtin(may_hold, Lanes)
+def _any(context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
+    bits = builder.bitcast(values[0], ir.IntType(signature.args[0].count))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
 
 
 @intrinsic

@@ -4,7 +4,7 @@
 The free increment is ``noise_scale``·σ·Z - ``drift_scale``·``gradient``, where the scales are √dt
 and dt over the box's width. ``gradient`` has shape (rows, 1) or that of ``x``, and ``sigma``
 (rows,). A ``scheme`` may add what depends on X, from ``tables``: the pieces, b·dt and σ²·dt on
-them, and an array that takes the first particles' `Way`. The two tasks end with their settings,
+them, and an array that takes the first particles' way. The two tasks end with their settings,
 then working space with one entry for each thread.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from graphon_mv.checks import Array
 from graphon_mv.native.compiling import inlined
-from graphon_mv.native.lanes import convert, first, total, zeros
+from graphon_mv.native.lanes import convert, first, total, width, zeros
 from graphon_mv.native.load_store import load, store
 from graphon_mv.native.random_bits import philox
 from graphon_mv.native.tables import evaluate
@@ -25,11 +25,13 @@ from graphon_mv.stepping.noise.lattice import (
     sort_into_buckets,
 )
 from graphon_mv.stepping.noise.laws import fill_exponential, fill_gaussian
-from graphon_mv.stepping.particle_schemes import additive_step, general_step
+from graphon_mv.stepping.particle_schemes import WAY_PARTS, additive_step, general_step
 
 #: Particles that move together: few enough that their noise never leaves the L1 cache.
 BLOCK = 2048
-_LANES = 64
+#: Lanes that move at once. A step is one long chain of operations, and with four vectors in flight
+#: it takes half the time. The end of a block goes by single vectors.
+_WIDE, _NARROW = 128, 16
 
 #: The rows of a summary. Local times are the cell's means so far.
 MEAN, VARIANCE, LOCAL_TIME_LO, LOCAL_TIME_HI = range(4)
@@ -81,10 +83,10 @@ def _variance_at(given: Any, x: Any) -> Any:
 
 @inlined
 def _keep(ways: Array, place: tuple[int, int], way: tuple[Any, ...]) -> None:
-    (parts, rows, kept), (row, start) = ways.shape, place
+    (_, rows, kept), (row, start) = ways.shape, place
     if row < rows and start < kept:
-        for k in range(parts):
-            store(ways, (k * rows + row) * kept + start, way[k], min(kept - start, _LANES))
+        for k in range(WAY_PARTS):
+            store(ways, (k * rows + row) * kept + start, way[k], kept - start)
 
 
 @inlined
@@ -136,6 +138,7 @@ def move_on_lattice(
     tables: Any,
     step: int,
     key: int,
+    _: bool,
     cells: int,
     noise: Array,
     lattices: Array,
@@ -216,16 +219,14 @@ def _move_block(
         noise,
         centre,
     )
-    zero, whole = zeros(_LANES, real), len(block) // _LANES * _LANES
-    sums: tuple[Any, ...] = zero, zero, zero, zero
-    for start in range(0, whole, _LANES):
-        sums = _move_lanes(*given, start, _LANES, sums)
-    if whole < len(block):
-        sums = _move_lanes(*given, whole, len(block) - whole, sums)
+    whole = len(block) // _WIDE * _WIDE
+    wide = _move_span(*given, zeros(_WIDE, real), 0, whole, True)
+    rest = _move_span(*given, zeros(_NARROW, real), whole, len(block), False)
+    sums = wide[0] + rest[0], wide[1] + rest[1], wide[2] + rest[2], wide[3] + rest[3]
     share = 1 / particles
-    summary[LOCAL_TIME_LO, row] += total(sums[2]) * share
-    summary[LOCAL_TIME_HI, row] += total(sums[3]) * share
-    shift, square = moments[0] + total(sums[0]) * share, moments[1] + total(sums[1]) * share
+    summary[LOCAL_TIME_LO, row] += (sums[2]) * share
+    summary[LOCAL_TIME_HI, row] += (sums[3]) * share
+    shift, square = moments[0] + (sums[0]) * share, moments[1] + (sums[1]) * share
     if begin + BLOCK < particles:
         return shift, square
     summary[MEAN, row] = np.minimum(np.maximum(centre + shift, 0.0), 1.0)
@@ -234,7 +235,7 @@ def _move_block(
 
 
 @inlined
-def _move_lanes(
+def _move_span(
     rule: Any,
     scheme: Any,
     tables: Any,
@@ -246,25 +247,24 @@ def _move_lanes(
     level: float,
     noise: tuple[Array, Array],
     centre: float,
-    start: int,
-    count: int,
-    sums: tuple[Any, ...],
-) -> tuple[Any, ...]:
-    """Move ``count`` particles, and add to the sums of X - centre, its square, ΔL⁻ and ΔL⁺."""
-    real = block.dtype.type
-    drift = zeros(_LANES, real) + shared
-    if len(own):
-        drift = convert(load(own, start, _LANES, count), real) * -drift_scale
-    normal = convert(load(noise[0], start, _LANES, _LANES), real)
-    exponential = convert(load(noise[1], start, _LANES, _LANES), real)
-    x, place = load(block, start, _LANES, count), (corner[0], corner[1] + start)
-    levels = zeros(_LANES, real) + level
-    end, up, down = scheme(rule, tables, place, x, drift, levels, (normal, exponential))
-    store(block, start, end, count)
-    shift = first(end - centre, count)  # Centring keeps float32 sums accurate.
-    return (
-        sums[0] + shift,
-        sums[1] + shift * shift,
-        sums[2] + first(up, count),
-        sums[3] + first(down, count),
-    )
+    zero: Any,
+    begin: int,
+    stop: int,
+    is_whole: bool,
+) -> tuple[float, ...]:
+    """Move a span by lanes like ``zero``. It gives the sums of X - centre, its square and ΔL∓."""
+    real, lanes = block.dtype.type, width(zero)
+    shifts = squares = ups = downs = zero
+    for start in range(begin, stop, lanes):
+        count, drift = lanes if is_whole else stop - start, zero + shared
+        if len(own):
+            drift = convert(load(own, start, lanes, count), real) * -drift_scale
+        normal = convert(load(noise[0], start, lanes, lanes), real)
+        exponential = convert(load(noise[1], start, lanes, lanes), real)
+        x, place = load(block, start, lanes, count), (corner[0], corner[1] + start)
+        end, up, down = scheme(rule, tables, place, x, drift, zero + level, (normal, exponential))
+        store(block, start, end, count)
+        shift = first(end - centre, count)  # Centring keeps float32 sums accurate.
+        shifts, squares = shifts + shift, squares + shift * shift
+        ups, downs = ups + first(up, count), downs + first(down, count)
+    return total(shifts), total(squares), total(ups), total(downs)

@@ -2,14 +2,18 @@
 
 ``pull_at(given, x)`` is b(x)·dt, and ``variance_at(given, x)`` is σ²(x)·dt with its first two
 derivatives. Away from reflecting walls both steps have weak order 2.
+
+Each also gives the particles' *way*, for judging the step: the start, the end that Euler's drift
+predicts, the change of b·dt between those two, σ·√dt, and the true end.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphon_mv.native.compiling import inlined
+from graphon_mv.native.lanes import may_hold
 from graphon_mv.stepping.walls import Step, mean_preserving_step
 
 #: Ratios of a step's variance to the square of its room. Up to the first, Milstein's noise passes
@@ -17,17 +21,7 @@ from graphon_mv.stepping.walls import Step, mean_preserving_step
 #: within the room has much of the variance, so the particle may as well land on the wall.
 _NEAR, _VERY_NEAR = 1 / 2, 16
 
-
-class Way(NamedTuple):
-    """What a step did to each particle, for judging it."""
-
-    start: Tensor
-    #: The end that Euler's drift predicts, and the change of b·dt from the start to there.
-    ahead: Tensor
-    change: Tensor
-    #: σ·√dt.
-    level: Tensor
-    end: Tensor
+WAY_PARTS = 5
 
 
 @inlined
@@ -46,7 +40,7 @@ def trapezoid_shift(change: Tensor, move: Tensor) -> Tensor:
 def additive_step(
     rule: Any, pull_at: Any, given: Any, x: Tensor, level: Tensor, normal: Tensor, exponential: Any
 ) -> tuple[Step, tuple[Tensor, ...]]:
-    """The step and its `Way`, if σ·√dt is ``level`` whatever X is."""
+    """The step and its way, if σ·√dt is ``level`` whatever X is."""
     pull, spread = pull_at(given, x), 2 * level * level * exponential
     increment = pull + level * normal
     ahead = rule(x, increment, spread, 0.0, 1.0)[0]
@@ -66,7 +60,7 @@ def general_step(
     normal: Tensor,
     exponential: Tensor,
 ) -> tuple[Step, tuple[Tensor, ...]]:
-    """The step and its `Way`, if σ depends on X. ``on_walls`` is σ·√dt at 0 and at 1.
+    """The step and its way, if σ depends on X. ``on_walls`` is σ·√dt at 0 and at 1.
 
     The noise is c·Z + k·(Z² - 1), whose mean is 0 as Itô's integral has. Its variance is the mean
     of σ²·dt over the step, and Milstein's k = (σ²)′·dt/4 gives it the right skew. Near a zero of σ,
@@ -81,24 +75,29 @@ def general_step(
 
     wall = torch.round(middle)
     inwards, on_wall = 1 - 2 * wall, torch.where(wall > 0, on_walls[1], on_walls[0])
-    # Continued along its chord, σ² vanishes here: on the wall itself, if that has no noise.
-    there = on_wall * on_wall
-    zero = wall - there * (middle - wall) / torch.clamp_min(local - there, 1e-30)
-    room = torch.relu(inwards * (x - zero + pull))
-    square, level = room * room, torch.sqrt(variance)
-    is_near, is_cut = variance > _NEAR * square, (variance > _VERY_NEAR * square) & (room > 0)
-    bound = inwards * (room - torch.sqrt(torch.relu(square - variance * 0.5)))
+    level, room = torch.sqrt(variance), torch.relu(inwards * (x - wall + pull))
     # A slope that would need more than the whole variance comes from a σ that is not smooth.
     skew = torch.where(slope * slope < 8 * variance, slope * 0.25, 0.0)
-    skew = torch.where(is_near, bound, skew)
-    kept = torch.where(is_near, torch.minimum(variance, 2 * square), variance)
+    zero, kept = wall, variance
+    has_near = may_hold(variance > _NEAR * room * room)
+    if has_near:
+        # Continued along its chord, σ² vanishes here: on the wall itself, if that has no noise.
+        there = on_wall * on_wall
+        zero = wall - there * (middle - wall) / torch.clamp_min(local - there, 1e-30)
+        room = torch.relu(inwards * (x - zero + pull))
+        square = room * room
+        bound = inwards * (room - torch.sqrt(torch.relu(square - variance * 0.5)))
+        skew = torch.where(variance > _NEAR * square, bound, skew)
+        kept = torch.minimum(variance, 2 * square)
     noise = torch.sqrt(torch.relu(kept - 2 * skew * skew)) * normal + skew * (normal * normal - 1)
     spread = 2 * level * on_wall * exponential
 
     ahead = rule(x, pull + noise, spread, 0.0, 1.0)[0]
     change = pull_at(given, ahead) - pull
-    increment = pull + noise + trapezoid_shift(change, ahead - x)
-    start, cut = mean_preserving_step(x, pull, level * normal, zero, inwards)
-    start, increment = torch.where(is_cut, start, x), torch.where(is_cut, cut, increment)
+    start, increment = x, pull + noise + trapezoid_shift(change, ahead - x)
+    if has_near:
+        is_cut = (variance > _VERY_NEAR * room * room) & (room > 0)
+        cut = mean_preserving_step(x, pull, level * normal, zero, inwards)
+        start, increment = torch.where(is_cut, cut[0], x), torch.where(is_cut, cut[1], increment)
     step = rule(start, increment, spread, 0.0, 1.0)
     return step, (x, ahead, change, level, step[0])

@@ -33,8 +33,8 @@ from graphon_mv.stepping.particle_loop import (
     move_on_lattice,
     rows_together,
 )
-from graphon_mv.stepping.particle_schemes import Way
-from graphon_mv.stepping.walls import Step, WallRule
+from graphon_mv.stepping.particle_schemes import WAY_PARTS
+from graphon_mv.stepping.walls import WALL_RULES, Step, WallRule, bridge
 
 
 def particle_step(
@@ -156,10 +156,10 @@ class CompiledParticles(Particles):
         task = move_on_lattice if lattice else move_independently
         (_, cells, particles), threads = x.shape, threads_for(x.numel())
         groups = -(-len(self.x) // rows_together(particles))
-        self._loop = cache(lambda scheme: Loop(task, (rule.step, scheme), threads, groups))
-        space = self._loop(constant_scheme).working_space
+        self._loop = cache(lambda *formulas: Loop(task, formulas, threads, groups))
+        space = self._loop(rule.step, constant_scheme).working_space
         noise = space(2, BLOCK, dtype=torch.float32)
-        self._rest: tuple[Any, ...] = rule.uses_spread, noise
+        self._rest: tuple[Any, ...] = (noise,)
         if lattice:
             self._rest = (
                 cells,
@@ -172,26 +172,30 @@ class CompiledParticles(Particles):
             )
 
     def advance(self, gradient: Tensor, sigma: Tensor, dt: float) -> None:
-        self._run(constant_scheme, gradient, sigma, dt, None)
+        self._run(self.rule, constant_scheme, gradient, sigma, dt, None)
 
     def advance_on_tables(
         self, gradient: Tensor, sigma: Tensor, dt: float, tables: Tables, kept: tuple[int, int]
-    ) -> Way:
+    ) -> Tensor:
         """`advance` float32 particles, with more drift and perhaps another σ from ``tables``.
 
         It gives the way of the first ``kept`` (rows, particles).
         """
-        ways = np.empty((len(Way._fields), *kept), dtype=np.float32)
-        pieces, pull, variance = tables
+        ways = np.empty((WAY_PARTS, *kept), dtype=np.float32)
+        (pieces, pull, variance), rule, scheme = tables, self.rule, general_scheme
         if variance is None:
-            self._run(additive_scheme, gradient, sigma, dt, (pieces, pull, pull, ways))
-        else:
-            self._run(general_scheme, gradient, sigma, dt, (pieces, pull, variance, ways))
-        return Way(*torch.from_numpy(ways))
+            variance, scheme = pull, additive_scheme
+        elif rule.step is bridge and not variance[:, -1, [0, -1]].any():
+            rule = WALL_RULES["projection"]  # The bridge is no more than that at noiseless walls.
+        self._run(rule, scheme, gradient, sigma, dt, (pieces, pull, variance, ways))
+        return torch.from_numpy(ways)
 
-    def _run(self, scheme: Any, gradient: Tensor, sigma: Tensor, dt: float, tables: Any) -> None:
+    def _run(
+        self, rule: WallRule, scheme: Any, gradient: Tensor, sigma: Tensor, dt: float, tables: Any
+    ) -> None:
         state = self.x.numpy(), self.summary.numpy()
         given = gradient.numpy().ravel().reshape(len(self.x), -1), sigma.numpy().ravel()
         scales = dt / self._width, math.sqrt(dt) / self._width
-        self._loop(scheme)(*state, *given, *scales, tables, self._steps, self._key, *self._rest)
+        settings = self._steps, self._key, rule.uses_spread, *self._rest
+        self._loop(rule.step, scheme)(*state, *given, *scales, tables, *settings)
         self._steps += 1

@@ -18,6 +18,8 @@ _SCANNED_VALUES, _FEWEST_PARTS = 2**16, 128
 #: The largest λ·dt in a well of stiffness λ. The trapezoidal rule hardly damps a far longer step.
 #: Two halvings bring this to 4, where a displacement falls to a third in each step.
 _STIFFEST = 16
+#: A step with a smaller ratio may grow as fast as any, so no time is spent on finding it.
+_HARMLESS = 1 / 4
 #: Particles cross a barrier of height h·σ² at e^(-2h) times their well's own rate. Below the first
 #: height that is a common event, and above the second it does not happen in 10⁵ relaxation times.
 _LOW_BARRIER, _HIGH_BARRIER = 2, 12
@@ -31,6 +33,8 @@ class SlopeTable:
     scans : dict
         The user's ``"drift"`` and the square of ``"sigma"`` on an even grid, with a row for each
         cell of the first replica, or one for all.
+    largest_sigma : float or None
+        The largest σ in them, if σ reads the entry.
     """
 
     def __init__(self, field: MeanField) -> None:
@@ -38,6 +42,7 @@ class SlopeTable:
         grid = torch.tensor(np.linspace(*field.problem.box, _PARTS + 1), device=field.device)
         self.slopes = torch.stack([f.slope(grid) for f in field.features]).cpu().numpy()
         self._features, self._added = _with_variations(self.slopes), np.zeros((1, 2, 2))
+        self.largest_sigma: float | None = None
 
     def scan(self, frozen: Frozen) -> None:
         """Read the user's functions across the box."""
@@ -52,11 +57,13 @@ class SlopeTable:
             self.scans[function.name] = found = values.contiguous().cpu().numpy()
             if function.name == "drift":
                 self._added = _with_variations(found)
+            else:
+                self.largest_sigma = float(found.max()) ** 0.5
 
     def examine(self, partials: Array, way: Array, dt: float, slip: float) -> tuple[float, Array]:
         """The worst ratio of a particle's error to what is allowed, and the largest |φₖ′| felt.
 
-        ``way`` holds the parts of a `Way`, each of shape (cells, particles). A particle passes if
+        ``way`` holds a step's way, of shape (parts, cells, particles). A particle passes if
         the drift's variation along its way, times ``dt``, is less than its move plus its noise
         and ``slip``, a share of the box. A well that could stop it varies the drift by more. The
         drift's bend, as at a kink, must also carry it less far than the noise and ``slip``.
@@ -143,16 +150,17 @@ def _worst_ratio(
     slip: float,
     sizes: Array,
 ) -> float:
-    worst = 0.0
+    worst = _HARMLESS
     for cell in range(way.shape[1]):
-        table = cell, partials, features, added
+        table, row = (cell, partials, features, added), min(cell, len(added) - 1)
+        wiggles = _turns(added, row, 0, 1) * scale > slip / 100
         for i in range(way.shape[2]):
             start, ahead, change = way[0, cell, i], way[1, cell, i], way[2, cell, i]
             allowed, end = way[3, cell, i] + slip, way[4, cell, i]
             if not abs(start + ahead + change + end) < math.inf:
                 return math.nan
             low, high = min(start, ahead, end), max(start, ahead, end)
-            unseen, move = _turns(added, min(cell, len(added) - 1), low, high), abs(end - start)
+            unseen, move = _turns(added, row, low, high) if wiggles else 0.0, abs(end - start)
             for k in range(1, len(features)):
                 unseen += abs(partials[k, cell]) * _turns(features, k, low, high)
                 sizes[k] = max(sizes[k], abs(features[k, 0, _part(features, low)]))

@@ -24,7 +24,6 @@ from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.limit.particles.start import stratified_start
 from graphon_mv.limit.particles.system import ParticleSystem, Setup, Step
 from graphon_mv.problem import Problem, require_problem
-from graphon_mv.stepping.particle_schemes import Way
 from graphon_mv.stepping.particle_step import summarise
 from graphon_mv.tensors import plain_torch
 
@@ -196,7 +195,7 @@ class FoldedSystem(ParticleSystem):
         if self.setup.table is not None:
             ends = self.particles.x
             level = sde.g(end, sde.y0) * (frozen.dt**0.5 / self.field.problem.width)
-            way = self._witnessed(Way(x, ends, frozen.pull(ends) - frozen.pull(x), level, ends))
+            way = self._witnessed((x, ends, frozen.pull(ends) - frozen.pull(x), level, ends))
         summarise(self.particles.x, self.particles.summary)
         self.last = Step(self.moments, self.partials, frozen, way)
         self.time = end

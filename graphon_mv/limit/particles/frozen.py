@@ -10,7 +10,7 @@ from torch import Tensor
 from graphon_mv.limit.matrix_layout import ranks
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.kinks import Kink
-from graphon_mv.stepping.particle_schemes import Way, general_step, trapezoid_shift
+from graphon_mv.stepping.particle_schemes import general_step, trapezoid_shift
 from graphon_mv.stepping.particle_step import Particles
 
 #: The step of the differences for σ²'s derivatives, as a share of the box's width. It is long
@@ -85,15 +85,17 @@ class Frozen:
         return here.to(x.dtype), slope.to(x.dtype), curvature.to(x.dtype)
 
 
-def step_without_tables(particles: Particles, frozen: Frozen, kinks: Sequence[Kink]) -> Way:
-    """Advance ``particles``, calling the drift and σ at each of them."""
+def step_without_tables(
+    particles: Particles, frozen: Frozen, kinks: Sequence[Kink]
+) -> tuple[Tensor, ...]:
+    """Advance ``particles``, calling the drift and σ at each of them. It gives their way."""
     x, dt, width = particles.x.clone(), frozen.dt, frozen.field.problem.width
     if frozen.field.problem.diffusion.depends_on_entry:
         walls = (frozen.added("sigma", x.new_tensor([0, 1])) * dt).sqrt().div(width).to(x.dtype)
         given = Frozen.pull, Frozen.variance, frozen, x, (walls[:, :1], walls[:, 1:])
         step, way = general_step(particles.rule.step, *given, *particles.noise())
         particles.take(step)
-        return Way(*way)
+        return way
     # This is `additive_step`, with the noise and the wall rule left to the particles' own step.
     pull, trial = frozen.pull(x), particles.twin()
     trial.advance(pull * (-width / dt), frozen.sigma, dt)
@@ -106,4 +108,4 @@ def step_without_tables(particles: Particles, frozen: Frozen, kinks: Sequence[Ki
             shift = torch.where(caught, ends - ahead, shift)
             ahead, change = torch.where(caught, ends, ahead), change.masked_fill_(caught, 0)
     particles.advance(shift.add_(pull).mul_(-width / dt), frozen.sigma, dt)
-    return Way(x, ahead, change, level.expand_as(x), particles.x)
+    return x, ahead, change, level.expand_as(x), particles.x

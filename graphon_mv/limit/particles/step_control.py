@@ -57,7 +57,7 @@ class StepController:
     """Steps ``system`` by at most ``steps``: a length, a `TimeGrid`, or (None) its own choice.
 
     A step is shorter where stability or the wall rule requires it, and crosses no break of the
-    schedule. If it fails where it lands, the run goes back to a saved state and tries shorter steps.
+    schedule. If it fails where it lands, the run goes back to a saved state for shorter steps.
 
     Attributes
     ----------
@@ -77,7 +77,6 @@ class StepController:
         self._width = system.field.problem.width
         problem = system.field.problem
         self._sigma_varies = problem.diffusion.depends_on_time
-        #: Whether a user's function of the entry changes by itself.
         self._reads_time = any(function.reads_time for function in problem.coefficients)
         self._additive_varies = self._sigma_varies and not problem.diffusion.depends_on_entry
         self._break = system.schedule.next_break(system.field, 0.0, system.moments[0])
@@ -94,6 +93,8 @@ class StepController:
         # The numbers of steps and of the grid's stretches at the last save.
         self._saved = 0, 0
         self._undefined_steps = 0
+        #: How far Γ has moved since that last called for a scan.
+        self._unscanned = 0.0
         self._note_sigma(system.field.sigma(0, system.moments[0, 0]))
         self._review(iterations=3)
         self._first = min(self._stable, self._quiet, self._horizon / 4) / 8
@@ -174,14 +175,17 @@ class StepController:
             self.grid.lengths.append(length)
 
     def _note_sigma(self, sigma: Tensor) -> None:
-        squares = None if self._table is None else self._table.scans.get("sigma")
-        self._sigma = float(sigma.max() if squares is None else squares.max() ** 0.5)
+        scanned = self._table and self._table.largest_sigma
+        self._sigma = float(sigma.max()) if scanned is None else scanned
         self._quiet = self._system.rule.longest_step(self._sigma, self._width)
 
     def _watch(self, end: float) -> None:
         """What follows a step that stands."""
         system = self._system
         self._moved += self._landing.move
+        self._unscanned += self._landing.move
+        if self._unscanned > self._width / 8:
+            system.needs_scan, self._unscanned = True, 0.0
         if system.time == end:  # It is about to be recorded, so no later failure may undo it.
             self._careful_until = max(self._careful_until, end)
             refuse_split_replicas(system)
@@ -213,7 +217,8 @@ class StepController:
             ):
                 self.grid.implicit_from, self._stable, self._accurate = now, longest, 2 * stable
         wait = min(8 * self._stable, self._horizon / _SCANS if self._reads_time else math.inf)
-        self._moved, self._review_time, self._system.needs_scan = 0.0, now + wait, True
+        self._system.needs_scan |= self._reads_time
+        self._moved, self._review_time = 0.0, now + wait
 
     def _is_stiff(self) -> bool:
         """Whether stability alone holds the steps far back, for long enough to go implicit."""

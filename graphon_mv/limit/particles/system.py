@@ -20,7 +20,6 @@ from graphon_mv.limit.particles.start import stratified_start
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import Feature
 from graphon_mv.stepping.particle_loop import MEAN, VARIANCE
-from graphon_mv.stepping.particle_schemes import Way
 from graphon_mv.stepping.particle_step import CompiledParticles, Particles, particles_at, summarise
 from graphon_mv.stepping.walls import WallRule
 
@@ -73,7 +72,7 @@ class Step(NamedTuple):
     partials: Tensor
     #: What moved the particles, and the way of a few of them if the entry is read.
     assumed: Frozen
-    way: Way | None
+    way: Tensor | None
     #: For an implicit step, whether its equation was solved.
     is_solved: bool | None = None
 
@@ -204,14 +203,14 @@ class ParticleSystem:
         self._advance(trial, replace(frozen, partials=partials))
         return self._moments(trial)
 
-    def _advance(self, particles: Particles, frozen: Frozen) -> Way | None:
+    def _advance(self, particles: Particles, frozen: Frozen) -> Tensor | None:
         problem, setup = self.field.problem, self.setup
         if not (problem.drift.depends_on_entry or problem.diffusion.depends_on_entry):
             particles.advance(frozen.partials, frozen.sigma, frozen.dt)
             return None
         scans = self._scan(frozen)
-        if setup.has_tables and frozen.homes is None:
-            assert setup.interpolation is not None and isinstance(particles, CompiledParticles)
+        if setup.interpolation and setup.has_tables and frozen.homes is None:
+            assert isinstance(particles, CompiledParticles)
             if tables := setup.interpolation.tables(frozen, scans):
                 given = frozen.partials[0], frozen.sigma, frozen.dt, tables
                 return particles.advance_on_tables(*given, self._witnesses)
@@ -225,8 +224,8 @@ class ParticleSystem:
         self.setup.table.scan(frozen)
         return self.setup.table.scans
 
-    def _witnessed(self, way: Way) -> Way:
-        return Way(*(part[: self._witnesses[0], : self._witnesses[1]] for part in way))
+    def _witnessed(self, way: Sequence[Tensor]) -> Tensor:
+        return torch.stack([part[: self._witnesses[0], : self._witnesses[1]] for part in way])
 
     def _moments(self, particles: Particles) -> Tensor:
         """Γ = E[X | x, y] and Mₖ = E[φₖ(X) | x, y]: means over the particles of each cell.
