@@ -25,6 +25,7 @@ class MatrixLayout:
         self.index = self._tensor(cells.index[np.ix_(rows, rows)])
         self.first = self._tensor(np.unique(rows, True)[1])
         self._upper = self._tensor(cells.flat)
+        self._has_single_entry = np.bincount(rows).min() == 1
         self._stacks: dict[int, tuple[Tensor, Tensor]] = {}
 
     def packed(self, kernels: Tensor) -> Tensor:
@@ -41,9 +42,11 @@ class MatrixLayout:
         """
         cells, runs, size = self._cells, gamma.shape[:-1], len(self.index)
         matrix = gamma.index_select(-1, self.index.view(-1)).view(*runs, size, size)
-        if x.ndim == 1 and size == cells.blocks.size:
-            entries = x[:, None, None].expand(*runs, -1, size, size)
-            return self.packed(_call(function, t, entries, matrix)).mT
+        if x.ndim == 1 and self._has_single_entry:
+            values = _call(function, t, x[:, None, None].expand(*runs, -1, size, size), matrix)
+            if size > cells.blocks.size:
+                values = values.index_select(-2, self.first).index_select(-1, self.first)
+            return self.packed(values).mT
         x = x.expand(*gamma.shape, -1)
         if not cells.tracers:
             return self._on_blocks(function, t, x, matrix)

@@ -112,6 +112,10 @@ class MeanField:
         assert self.drift.function is not None
         return self._at_entries(self.drift.function, t, x, gamma)
 
+    def values_per_entry(self, function: Coefficient) -> int:
+        """About how many values ``function`` computes to give one in each cell."""
+        return 1 if function.is_local else self._on_equal_cells(function.name).index.numel()
+
     def to_box(self, x: Tensor) -> Tensor:
         """From [0, 1] to the box, in the dtype of ``x``. It never rounds past the walls."""
         return torch.lerp(*_walls(self.problem.box, x.dtype, x.device), x)

@@ -71,12 +71,12 @@ def pieces_of(
         for k in np.flatnonzero(~fails):
             terms = seen[k, :1] if constant[k] else series[k]
             pieces.append(Piece(float(left[k]), float(right[k]), terms))
-        cuts = _singular_points(function, low[fails], high[fails])
+        cuts = singular_points(function, low[fails], high[fails])
         left, right = np.sort(np.append(left[fails], cuts)), np.sort(np.append(cuts, right[fails]))
     return _joined(sorted(pieces, key=lambda piece: piece.start))
 
 
-def _singular_points(function: Function, low: Array, high: Array) -> Array:
+def singular_points(function: Function, low: Array, high: Array) -> Array:
     """A jump or a kink in each interval, or its middle if none is found.
 
     Each round zooms in 8 times on the largest second difference. That difference then stays as it

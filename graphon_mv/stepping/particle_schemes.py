@@ -17,9 +17,9 @@ from graphon_mv.native.lanes import may_hold
 from graphon_mv.stepping.walls import Step, mean_preserving_step
 
 #: Ratios of a step's variance to the square of its room. Up to the first, Milstein's noise passes
-#: the room about once in a hundred steps, and then by little. Past the second, no noise that stays
+#: the room about once in 4,000 steps, and then by little. Past the second, no noise that stays
 #: within the room has much of the variance, so the particle may as well land on the wall.
-_NEAR, _VERY_NEAR = 1 / 2, 16
+_NEAR, _VERY_NEAR = 1 / 4, 16
 
 WAY_PARTS = 5
 

@@ -4,27 +4,41 @@ import numpy as np
 import pytest
 import torch
 
-from graphon_mv.stepping.particle_step import particle_step, particles_at, summarise
+import graphon_mv as gmv
+from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.particles.direct_step import direct_step
+from graphon_mv.limit.particles.entrywise import SlopeTable
+from graphon_mv.limit.particles.frozen import Frozen
+from graphon_mv.limit.particles.interpolation import Interpolation
+from graphon_mv.stepping.particle_step import Particles, particle_step, particles_at, summarise
 from graphon_mv.stepping.walls import WALL_RULES
 
-SHAPE, DT, BRIDGE = (1, 3, 101), 0.25, WALL_RULES["bridge"]
+SHAPE, DT, BRIDGE = (1, 3, 301), 0.25, WALL_RULES["bridge"]
+
+
+def particles_from(start, width=1.0):
+    particles = particles_at(start.clone(), BRIDGE, width, False, np.random.default_rng(0))
+    summarise(particles.x, particles.summary)
+    return particles
 
 
 def compiled_step(start, drift, sigma):
-    particles = particles_at(start.clone(), BRIDGE, 1.0, False, np.random.default_rng(0))
-    summarise(particles.x, particles.summary)
+    particles = particles_from(start)
     particles.advance(-drift, sigma, DT)
     return particles
 
 
-def test_the_loop_is_the_twin_of_the_plain_step_and_of_the_conditional_mean():
-    # One seed gives one noise. A step in the open shows Z, and a step from a wall then shows E.
+def loop_noise():
+    """One seed gives one noise. A step in the open shows Z, and one from a wall then shows E."""
     ones, level = torch.ones(3, dtype=torch.float64), 0.01
     middle = torch.full(SHAPE, 0.5, dtype=torch.float64)
     normal = (compiled_step(middle, 0 * ones, level * ones).x - 0.5) / (level * DT**0.5)
     lifted = compiled_step(0 * middle, 0 * ones, level * ones).x / (level * DT**0.5)
-    exponential = ((2 * lifted - normal) ** 2 - normal**2) / 2
+    return normal, ((2 * lifted - normal) ** 2 - normal**2) / 2
 
+
+def test_the_loop_is_the_twin_of_the_plain_step_and_of_the_conditional_mean():
+    ones, (normal, exponential) = torch.ones(3, dtype=torch.float64), loop_noise()
     start = torch.from_numpy(np.random.default_rng(1).random(SHAPE))
     drift, sigma = ones.new_tensor([-1, 0.2, 1]), ones.new_tensor([0.1, 0.5, 0.3])
     loop = compiled_step(start, drift, sigma)
@@ -36,6 +50,33 @@ def test_the_loop_is_the_twin_of_the_plain_step_and_of_the_conditional_mean():
     torch.testing.assert_close(loop.summary, summary)
     with pytest.raises(AssertionError):
         torch.testing.assert_close(loop.x, particle_step(*given, (normal, 0 * normal), BRIDGE)[0])
+
+
+@pytest.mark.parametrize("reads_entry", [False, True])
+def test_the_loop_on_tables_is_the_twin_of_the_step_on_the_functions_themselves(reads_entry):
+    rates, box, dt = torch.tensor([[0.5], [-1.0], [2.0]]), (0.01, 0.99), 0.05
+    problem = gmv.Problem(
+        0.3 * gmv.entropy(),
+        0.5,
+        drift=lambda t, x, gamma: (3 * x).sin() * gamma.mean() - (x - 0.3).abs(),
+        sigma=(lambda t, x, gamma: (x - 0.01).sqrt() * x.cos()) if reads_entry else 0.4,
+        box=box,
+    )
+    field = MeanField(problem, problem.cells(2))
+    ones = torch.ones(1, 3, dtype=torch.float64)
+    frozen = Frozen(field, 0.0, dt, ones / 2, torch.stack([rates.T * ones, 0.3 * ones]), 0.4 * ones)
+    tables = Interpolation(field, SlopeTable(field).slopes, 1e-3).tables(frozen, {})
+    start = torch.from_numpy(np.random.default_rng(1).random(SHAPE) ** 3)
+    loop = particles_from(start.float(), problem.width)
+    way = loop.advance_on_tables(frozen.partials[0], frozen.sigma, dt, tables, (3, 20))
+
+    plain = Particles(start.clone(), BRIDGE, problem.width, False, np.random.default_rng(0))
+    plain._drawn[0] = loop_noise()
+    # The fit is good to 10⁻⁵, and its derivatives to a few times that.
+    expected = torch.stack(direct_step(plain, frozen, ()))
+    torch.testing.assert_close(loop.x.double(), plain.x, rtol=0, atol=2e-5)
+    torch.testing.assert_close(loop.summary, plain.summary, rtol=0, atol=2e-5)
+    torch.testing.assert_close(way.double(), expected[..., :20], rtol=0, atol=2e-5)
 
 
 def test_going_back_restores_the_particles_and_draws_fresh_noise(device):

@@ -12,9 +12,6 @@ from graphon_mv.native.compiling import compiled, inlined
 
 #: Equal parts of the box. A well that is narrower than one of them can go unseen.
 _PARTS = 8192
-#: A user's function differs from cell to cell, so it is scanned on fewer parts: about this many
-#: values in all, which take as long as a few steps, and at least this many parts.
-_SCANNED_VALUES, _FEWEST_PARTS = 2**16, 128
 #: The largest λ·dt in a well of stiffness λ. The trapezoidal rule hardly damps a far longer step.
 #: Two halvings bring this to 4, where a displacement falls to a third in each step.
 _STIFFEST = 16
@@ -46,14 +43,14 @@ class SlopeTable:
 
     def scan(self, frozen: Frozen) -> None:
         """Read the user's functions across the box."""
-        field, gamma = frozen.field, frozen.gamma[0]
+        field = frozen.field
         for function in field.problem.coefficients:
             if function.is_local and function.name in self.scans:
                 continue
-            rows = 1 if function.is_local else len(gamma)
-            parts = int(np.clip(_SCANNED_VALUES // rows, _FEWEST_PARTS, _PARTS))
-            grid = torch.linspace(0, 1, parts + 1, dtype=torch.float64, device=field.device)
-            values = frozen.first_replica().added(function.name, grid)[:rows]
+            grid = torch.tensor(frozen.grid(function.name), device=field.device)
+            values = frozen.first_replica().added(function.name, grid)[
+                : 1 if function.is_local else None
+            ]
             self.scans[function.name] = found = values.contiguous().cpu().numpy()
             if function.name == "drift":
                 self._added = _with_variations(found)

@@ -1,21 +1,22 @@
-"""The drift and σ of one step, as functions of the entry alone, and the step on those functions."""
+"""The drift and σ of one step, as functions of the entry alone."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import Array
 from graphon_mv.limit.matrix_layout import ranks
 from graphon_mv.limit.mean_field import MeanField
-from graphon_mv.limit.particles.kinks import Kink
-from graphon_mv.stepping.particle_schemes import general_step, trapezoid_shift
-from graphon_mv.stepping.particle_step import Particles
 
 #: The step of the differences for σ²'s derivatives, as a share of the box's width. It is long
 #: enough for a σ that is computed in float32.
 _NUDGE = 1e-3
+#: A user's function is scanned at about this many values in all, which take as long as a few steps,
+#: and on a number of equal parts of the box within these bounds.
+_SCANNED_VALUES, _SCANNED_PARTS = 2**16, (128, 8192)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,13 @@ class Frozen:
     sigma: Tensor
     #: The cell of each row, if rows are tagged particles.
     homes: Tensor | None = None
+
+    @classmethod
+    def at_start(cls, field: MeanField) -> Self:
+        """Enough for a look at the user's functions: the start's Γ, and no forces."""
+        values, weights = field.start.atoms(2)
+        gamma = torch.tensor((values * weights).sum(axis=1)[None], device=field.device)
+        return cls(field, 0.0, 0.0, gamma, gamma[:0], gamma[:0])
 
     def for_tags(self, homes: Tensor) -> Self:
         """The replicas' mean, for single particles in the cells ``homes``."""
@@ -63,6 +71,19 @@ class Frozen:
             values = values.reshape(slots.shape)[at]
         return values if name == "drift" else values.square()
 
+    def grid(self, name: str) -> Array:
+        """The entries at which to scan a user's function."""
+        (function,) = (each for each in self.field.problem.coefficients if each.name == name)
+        parts = _SCANNED_VALUES // self.field.values_per_entry(function)
+        return np.linspace(0, 1, 1 + int(np.clip(parts, *_SCANNED_PARTS)))
+
+    def profile(self, name: str, x: Array) -> Array:
+        """One function of the entry with all the jumps and kinks that `added` has in any cell."""
+        points = torch.tensor(x.ravel(), device=self.field.device)
+        values = self.first_replica().added(name, points).cpu().numpy()
+        # Unequal weights keep two cells from cancelling.
+        return ((1.5 + np.sin(np.arange(len(values)) ** 2)) @ values).reshape(x.shape)
+
     def pull(self, x: Tensor) -> Tensor:
         """b(x)·dt, as a share of the box's width."""
         scale = self.dt / self.field.problem.width
@@ -72,6 +93,10 @@ class Frozen:
         if self.field.drift.is_gradient:
             return pull
         return torch.add(pull, self.added("drift", x).to(x.dtype), alpha=scale)
+
+    def level(self) -> Tensor:
+        """σ·√dt in each row, likewise, unless σ reads the entry."""
+        return self.sigma.reshape(-1, 1) * (self.dt**0.5 / self.field.problem.width)
 
     def variance(self, x: Tensor) -> tuple[Tensor, ...]:
         """σ²(x)·dt and two derivatives, likewise. The differences are taken towards the middle."""
@@ -83,29 +108,3 @@ class Frozen:
         curvature = (here - 2 * near + far) / _NUDGE**2
         slope = (near - here) / nudge - curvature * nudge / 2
         return here.to(x.dtype), slope.to(x.dtype), curvature.to(x.dtype)
-
-
-def step_without_tables(
-    particles: Particles, frozen: Frozen, kinks: Sequence[Kink]
-) -> tuple[Tensor, ...]:
-    """Advance ``particles``, calling the drift and σ at each of them. It gives their way."""
-    x, dt, width = particles.x.clone(), frozen.dt, frozen.field.problem.width
-    if frozen.field.problem.diffusion.depends_on_entry:
-        walls = (frozen.added("sigma", x.new_tensor([0, 1])) * dt).sqrt().div(width).to(x.dtype)
-        given = Frozen.pull, Frozen.variance, frozen, x, (walls[:, :1], walls[:, 1:])
-        step, way = general_step(particles.rule.step, *given, *particles.noise())
-        particles.take(step)
-        return way
-    # This is `additive_step`, with the noise and the wall rule left to the particles' own step.
-    pull, trial = frozen.pull(x), particles.twin()
-    trial.advance(pull * (-width / dt), frozen.sigma, dt)
-    ahead, level = trial.x, (frozen.sigma.reshape(-1, 1) * (dt**0.5 / width)).to(x.dtype)
-    change = frozen.pull(ahead) - pull
-    shift = trapezoid_shift(change, ahead - x)
-    for kink in kinks:
-        if found := kink.catch(frozen.pull, level, x, x + pull, ahead):
-            caught, ends = found
-            shift = torch.where(caught, ends - ahead, shift)
-            ahead, change = torch.where(caught, ends, ahead), change.masked_fill_(caught, 0)
-    particles.advance(shift.add_(pull).mul_(-width / dt), frozen.sigma, dt)
-    return x, ahead, change, level.expand_as(x), particles.x

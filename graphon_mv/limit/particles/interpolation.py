@@ -14,6 +14,7 @@ from numpy.polynomial import chebyshev
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.frozen import Frozen
+from graphon_mv.limit.pieces import singular_points
 from graphon_mv.native.tables import MOST_PIECES
 from graphon_mv.stepping.particle_step import Tables
 
@@ -25,6 +26,8 @@ _SHARE = 1 / 100
 _FEW_TERMS, _MANY_TERMS = 4, 8
 #: Where a piece is checked: near its middle, where the error peaks, but off any symmetry.
 _CHECK = 0.47
+#: A function may jump between two pieces, so each reads it this far on its own side.
+_SIDE = 1e-11
 
 
 class Interpolation:
@@ -33,12 +36,14 @@ class Interpolation:
     Attributes
     ----------
     fits : bool
-        False once more pieces are needed than the loop can hold, as for a jump or a kink.
+        False once more pieces are needed than the loop can hold, as for a kink that moves.
+    is_smooth : bool
+        False once a jump or a kink has been found.
     """
 
     def __init__(self, field: MeanField, slopes: Array, tolerance: float) -> None:
         self._field, self._slopes, self._allowed = field, slopes[1:], _SHARE * tolerance
-        self.fits = True
+        self.fits = self.is_smooth = True
         self._use(np.array([0, 0.5, 1]), _FEW_TERMS)
 
     def tables(self, frozen: Frozen, scans: Mapping[str, Array]) -> Tables | None:
@@ -62,7 +67,7 @@ class Interpolation:
                         self._lasting[name] = series[name]
             if self._fails.any():
                 series = {}
-                self._refine()
+                self._refine(frozen)
         return self._scaled(series, frozen) if self.fits else None
 
     def _scaled(self, series: Mapping[str, Array], frozen: Frozen) -> Tables:
@@ -92,6 +97,8 @@ class Interpolation:
         if scan is not None:
             scan = scan[: len(values)]
             grid = np.linspace(0, 1, scan.shape[1])
+            is_clear = np.abs(grid[:, None] - self._edges[1:-1]).min(axis=1) > _SIDE
+            grid, scan = grid[is_clear], scan[:, is_clear]
             owner = np.searchsorted(self._edges[1:-1], grid, "right")
             for k in np.unique(owner):
                 t = (grid[owner == k] - self._origins[k]) / self._spans[k]
@@ -103,27 +110,41 @@ class Interpolation:
         self._fails |= ~(misfit <= self._allowed * (size + 1e-6 * size.max())).all(axis=1)
         return series.transpose(2, 0, 1)
 
-    def _refine(self) -> None:
-        cuts = []
+    def _refine(self, frozen: Frozen) -> None:
+        """Raise the degree, or else split each piece that fails, at a jump or a kink if any."""
+        cuts, field = [], self._field
+
+        def profile(x: Array) -> Array:
+            entries = field.to_box(torch.from_numpy(x))
+            slopes = (f.slope(entries).numpy() * k**0.5 for k, f in enumerate(field.entrywise, 1))
+            added = (frozen.profile(each.name, x) for each in field.problem.coefficients)
+            return sum(slopes, sum(added, 0 * x))
+
         if self._terms == _MANY_TERMS:
+            left, right = self._edges[:-1] + _SIDE, self._edges[1:] - _SIDE
+            found = singular_points(profile, left[self._fails], right[self._fails])
+            is_smooth = found == ((left + right) / 2)[self._fails]
+            self.is_smooth &= bool(is_smooth.all())
             # A pole beyond a wall is the usual trouble, so the pieces shrink towards the walls.
             shares = np.r_[1 / 3, [0.5] * (len(self._spans) - 2), 1 / 3]
-            cuts = (self._origins + shares * self._spans)[self._fails].tolist()
+            usual = (self._origins + shares * self._spans)[self._fails]
+            cuts = np.where(is_smooth, usual, found).tolist()
         self.fits = len(self._spans) + len(cuts) <= MOST_PIECES
         if self.fits:
             self._use(np.sort(np.append(self._edges, cuts)), _MANY_TERMS)
 
     def _use(self, edges: Array, terms: int) -> None:
         """Each piece's t runs from its end nearer a wall, so that the walls get exact values."""
-        self._edges, self._terms = edges.astype(np.float32).astype(np.float64), terms
+        self._edges, self._terms = edges, terms
         left, right = self._edges[:-1], self._edges[1:]
         self._origins = np.where(left < 0.5, left, right)
         self._spans = np.where(left < 0.5, right, left) - self._origins
         self._pieces = np.full((3, MOST_PIECES), np.inf, dtype=np.float32)
         self._pieces[:, : len(left)] = left, self._origins, 1 / self._spans
-        self._nodes = torch.from_numpy(
-            self._origins + _places(terms)[:, None] * self._spans
-        ).ravel()
+        nodes = self._origins + _places(terms)[:, None] * self._spans
+        inner = edges[1:-1]
+        nodes = nodes.clip(np.r_[0, inner + _SIDE], np.r_[inner - _SIDE, 1])
+        self._nodes = torch.from_numpy(nodes.ravel())
         self._fails = np.zeros(len(left), dtype=bool)
         #: The series of the functions that never change.
         self._lasting: dict[str, Array] = {}

@@ -1,4 +1,4 @@
-"""Kinks of the entrywise terms inside the box, and the particles that they catch.
+"""Kinks of the potential inside the box, where the drift jumps, and the particles that they catch.
 
 Where the drift points at a kink from both sides, with speeds u from below and v from above, X
 settles in a time σ²/min(u, v)² into the density ∝ exp(-2u(a - x)/σ²) below the kink a and
@@ -6,8 +6,8 @@ exp(-2v(x - a)/σ²) above it. With little noise that time is far too short to s
 longer step would only throw the particles from side to side. So they are drawn from that law.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.particles.frozen import Frozen
+from graphon_mv.limit.pieces import singular_points
 from graphon_mv.objectives.features import Feature
 
 #: A step catches particles if it is this many settling times long. The law is then within e⁻² of
@@ -30,24 +32,28 @@ _SIDE = 1e-9
 
 @dataclass(frozen=True)
 class Kink:
-    """A ``place`` in [0, 1] where some φₖ′ jumps."""
+    """A ``place`` in [0, 1] where the drift jumps."""
 
     place: float
 
+    def layer(self, frozen: Frozen) -> tuple[Tensor, Tensor, Tensor] | None:
+        """b·dt towards the kink from below and from above, and which rows have a thin layer."""
+        pulls = frozen.pull(frozen.gamma.new_tensor([self.place - _SIDE, self.place + _SIDE]))
+        below, above = pulls[:, :1], -pulls[:, 1:]
+        is_thin = torch.minimum(below, above) > frozen.level() * _SETTLING_TIMES**0.5
+        return (below, above, is_thin) if is_thin.any() else None
+
     def catch(
-        self, pull: Callable[[Tensor], Tensor], level: Tensor, x: Tensor, drifted: Tensor, ahead: Tensor
-    ) -> tuple[Tensor, Tensor] | None:  # fmt: skip
+        self, frozen: Frozen, x: Tensor, drifted: Tensor, ahead: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
         """Which particles end the step in the kink's layer, and where. None if no row has one.
 
-        ``pull`` gives b·dt, and ``level`` is σ·√dt. Euler's step takes ``x`` to ``drifted``
-        without its noise, and to ``ahead`` with it.
+        Euler's step takes ``x`` to ``drifted`` without its noise, and to ``ahead`` with it.
         """
-        place = self.place
-        pulls = pull(x.new_tensor([place - _SIDE, place + _SIDE], dtype=torch.float64)).to(x.dtype)
-        below, above = pulls[:, :1], -pulls[:, 1:]
-        is_thin = torch.minimum(below, above) > level * _SETTLING_TIMES**0.5
-        if not is_thin.any():
+        if (layer := self.layer(frozen)) is None:
             return None
+        below, above, level = (part.to(x.dtype) for part in (*layer[:2], frozen.level()))
+        place, is_thin = self.place, layer[2]
         lowest, highest = torch.minimum(drifted, ahead), torch.maximum(drifted, ahead)
         caught = is_thin & (torch.minimum(lowest, x) <= place + _BLUR)
         caught &= torch.maximum(highest, x) >= place - _BLUR
@@ -62,28 +68,27 @@ class Kink:
         return caught, offset * (level**2 / 2) + place
 
 
-def find_kinks(field: MeanField, slopes: Array) -> list[Kink]:
-    """The largest kinks inside the box, given every φₖ′ on an even grid of it."""
-    box, width = field.problem.box, field.problem.width
-    grid, kinks = np.linspace(*box, slopes.shape[1]), {}
-    for feature, slope in zip(field.features, slopes, strict=True):
+def find_kinks(start: Frozen, slopes: Array) -> list[Kink]:
+    """The largest kinks inside the box at the ``start``, given every φₖ′ on an even grid of it."""
+    field, kinks = start.field, {}
+    functions = [partial(_slope, field, feature) for feature in field.entrywise]
+    values = list(slopes[1:])
+    if not field.drift.is_gradient:
+        functions.append(partial(start.profile, "drift"))
+        values.append(functions[-1](start.grid("drift")))
+    for function, slope in zip(functions, values, strict=True):
         # Changes over two parts of the grid hold a whole jump, even one that lies on a node.
-        changes = np.abs(slope[2:] - slope[:-2])
+        changes, grid = np.abs(slope[2:] - slope[:-2]), np.linspace(0, 1, len(slope))
         own, around = changes[3:-3], changes[:-6] + changes[6:] + 1e-9 * np.abs(slope).max()
         candidates = np.flatnonzero(own > 4 * around)
-        for k in candidates[np.argsort(-own[candidates])][: 3 * _MOST_KINKS]:
-            place = _steepest(feature, grid[k + 3], grid[k + 5], field.device)
-            sides = torch.tensor(place + np.array([-_SIDE, _SIDE]) * width, device=field.device)
-            if float(feature.slope(sides).diff().abs()) > own[k] / 4:  # It is not merely steep.
-                share = (place - box[0]) / width
-                kinks[round(share, 7)] = Kink(share)
+        k = candidates[np.argsort(-own[candidates])][: 3 * _MOST_KINKS]
+        if len(k):
+            places = singular_points(function, grid[k + 2], grid[k + 6])
+            jumps = np.abs(function(places + _SIDE) - function(places - _SIDE))
+            # Other places are merely steep.
+            kinks |= {round(place, 7): Kink(place) for place in places[jumps > own[k] / 4].tolist()}
     return list(kinks.values())[:_MOST_KINKS]
 
 
-def _steepest(feature: Feature, lo: float, hi: float, device: torch.device) -> float:
-    """Where in [lo, hi] φ′ changes most, to 10⁻⁹ of that interval."""
-    for _ in range(3):
-        points = np.linspace(lo, hi, 1001)
-        k = int(feature.slope(torch.tensor(points, device=device)).diff().abs().argmax())
-        lo, hi = points[k], points[k + 1]
-    return float(lo + hi) / 2
+def _slope(field: MeanField, feature: Feature, x: Array) -> Array:
+    return feature.slope(field.to_box(torch.tensor(x, device=field.device))).cpu().numpy()

@@ -12,6 +12,7 @@ from graphon_mv.checks import Array, Seed
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.folded_sde import FoldedSystem
+from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.limit.particles.interpolation import Interpolation
 from graphon_mv.limit.particles.kinks import find_kinks
 from graphon_mv.limit.particles.run import Runner
@@ -63,14 +64,16 @@ class ParticleEngine:
         dt = self.dt or request.times[-1] / 1000
         rule = WALL_RULES["mirror" if folded else self.scheme]
         schedule, lattice = Schedule.of(field, request), self.sampling == "lattice"
-        reads_entry = field.drift.depends_on_entry or field.problem.diffusion.depends_on_entry
-        table = SlopeTable(field) if reads_entry else None
-        kinks = () if table is None else find_kinks(field, table.slopes)
         dtype = torch.float64 if folded else _particle_dtype(field, dt)
-        setup = Setup(field, schedule, rule, lattice, replicas, dtype, tags, table, kinks)
-        if table is not None and not kinks and devices.has_loops(field.device):
+        setup = Setup(field, schedule, rule, lattice, replicas, dtype, tags)
+        if field.entrywise or field.problem.coefficients:
+            table = SlopeTable(field)
+            kinks = find_kinks(Frozen.at_start(field), table.slopes)
             fit = Interpolation(field, table.slopes, request.tolerance)
-            setup = replace(setup, interpolation=fit)
+            has_loops = devices.has_loops(field.device)
+            setup = replace(
+                setup, table=table, kinks=kinks, interpolation=fit if has_loops else None
+            )
         runner = Runner(FoldedSystem if folded else ParticleSystem, setup, request, self._rng)
         estimate = reach_tolerance(runner, self.particles, self.dt)
         run, solution = estimate.run, estimate.run.solution
@@ -132,8 +135,7 @@ def _particle_dtype(field: MeanField, dt: float) -> torch.dtype:
     width, (lo, hi), sigma = problem.width, problem.box, problem.diffusion.constant or 0.0
     if problem.diffusion.depends_on_time and (field.entrywise or problem.coefficients):
         # Only float32 can be read from tables, so here it is worth a look at σ's start.
-        values, weights = field.start.atoms(2)
-        gamma = torch.tensor((values * weights).sum(axis=1), device=field.device)
+        gamma = Frozen.at_start(field).gamma
         sigma = float(field.sigma_at(0, gamma.new_tensor([0.7 * lo + 0.3 * hi]), gamma).max())
     noisy = sigma * math.sqrt(dt) > 1e-4 * width
     ordinary = 0.1 <= width <= 10 and max(-lo, hi) <= 4 * width

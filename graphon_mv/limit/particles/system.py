@@ -11,8 +11,9 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.particles.direct_step import direct_step
 from graphon_mv.limit.particles.entrywise import SlopeTable
-from graphon_mv.limit.particles.frozen import Frozen, step_without_tables
+from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.limit.particles.implicit import solve_forces
 from graphon_mv.limit.particles.interpolation import Interpolation
 from graphon_mv.limit.particles.kinks import Kink
@@ -205,16 +206,18 @@ class ParticleSystem:
 
     def _advance(self, particles: Particles, frozen: Frozen) -> Tensor | None:
         problem, setup = self.field.problem, self.setup
-        if not (problem.drift.depends_on_entry or problem.diffusion.depends_on_entry):
+        if not (self.field.entrywise or problem.coefficients):
             particles.advance(frozen.partials, frozen.sigma, frozen.dt)
             return None
         scans = self._scan(frozen)
-        if setup.interpolation and setup.has_tables and frozen.homes is None:
+        kinks = () if problem.diffusion.depends_on_entry else setup.kinks
+        on_tables = setup.has_tables and frozen.homes is None
+        if setup.interpolation and on_tables and not any(kink.layer(frozen) for kink in kinks):
             assert isinstance(particles, CompiledParticles)
             if tables := setup.interpolation.tables(frozen, scans):
                 given = frozen.partials[0], frozen.sigma, frozen.dt, tables
                 return particles.advance_on_tables(*given, self._witnesses)
-        return self._witnessed(step_without_tables(particles, frozen, setup.kinks))
+        return self._witnessed(direct_step(particles, frozen, kinks))
 
     def _scan(self, frozen: Frozen) -> dict[str, Array]:
         """The user's functions across the box, if a scan is due."""

@@ -86,7 +86,8 @@ class _Search:
     def _estimate(self) -> Estimate:
         run, setup = self._levels[-1], self._runner.setup
         # The error of crossing a kink depends on where in a step that falls, so gaps mislead.
-        order = min(setup.rule.order, 1 if setup.kinks else 2)
+        is_rough = setup.kinks or not (setup.interpolation is None or setup.interpolation.is_smooth)
+        order = min(setup.rule.order, 1 if is_rough else 2)
         return Estimate(run, run.sampling_errors, step_errors(self._levels, order))
 
     def _goal(self) -> float:
