@@ -77,6 +77,12 @@ class BlockModel(NamedTuple):
         """These ``blocks``, which may repeat, in the proportions of ``widths``."""
         return BlockModel(self.values[np.ix_(blocks, blocks)], widths / widths.sum())
 
+    def divided(self, block: int, share: float) -> "BlockModel":
+        """The same graphon, with a ``share`` of ``block`` as a new last block."""
+        widths = np.append(self.widths, self.widths[block])
+        widths[[block, -1]] *= 1 - share, share
+        return self.taken(np.append(np.arange(self.size), block), widths)
+
     def without(self, block: int) -> "BlockModel":
         """One block fewer. The others grow in proportion."""
         kept = np.delete(np.arange(self.size), block)

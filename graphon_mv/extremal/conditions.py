@@ -37,6 +37,7 @@ class Point:
     #: What is left of the gradient of L, weighted so that its norm is the one of L².
     residuals: Array
     gaps: Array
+    is_met: bool
     #: The cost of one evaluation.
     work: float
 
@@ -52,14 +53,14 @@ class Point:
 
     @cached_property
     def merit(self) -> float:
-        """f, plus more than the gaps can have gained. It is infinite if they are not rounding.
+        """f, plus more than the gaps can have gained. It is infinite unless they are met.
 
         If g grows as the power p of a step, a gap gains p·λ times its size. This allows p = 30.
         Where no λ exists, f may gain a root of the gap, as t does if the 4-cycles are near e⁴.
         """
         merit = self.values[0] + 30 * np.abs(self.multipliers) @ np.abs(self.gaps)
         merit += 10 * max(self.violation - _ROUNDING, 0) ** 0.75
-        return merit if self.violation <= _MET and np.isfinite(merit) else np.inf
+        return merit if self.is_met and np.isfinite(merit) else np.inf
 
     @property
     def residual(self) -> float:
@@ -104,7 +105,9 @@ def examine(program: Program, model: BlockModel, vertices: Sequence[Array] = ())
         multipliers = fitted[: len(signs)] @ signs
     residuals = gradients[0] - multipliers @ gradients[1:]
     residuals[residuals * walls > 0] = 0
-    return Point(model, values, multipliers, residuals[: len(x)], program.gaps(values), work)
+    gaps = program.gaps(values)
+    is_met = bool((np.abs(gaps) <= np.where(program.is_exact, 1e-100, _MET)).all())
+    return Point(model, values, multipliers, residuals[: len(x)], gaps, is_met, work)
 
 
 def new_vertices(

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from graphon_mv import checks
-from graphon_mv.objectives.objective import Objective
+from graphon_mv.objectives.motifs.density import HomDensity
+from graphon_mv.objectives.objective import Objective, as_sum
 
 _FORM = "(R, value) or (R, (lo, hi)), as in [(edge(), 0.6), (triangle(), (None, 0.2))]"
 
@@ -16,6 +17,12 @@ class Constraint(NamedTuple):
     objective: Objective
     lo: float
     hi: float
+
+    def forbids(self) -> bool:
+        """Whether it forbids motifs: a sum of their densities must be 0."""
+        total = as_sum(self.objective)
+        is_sum = all(scale > 0 and isinstance(term, HomDensity) for scale, term in total.terms)
+        return is_sum and self.hi == total.constant
 
     def __str__(self) -> str:
         if self.lo == self.hi:

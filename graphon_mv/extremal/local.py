@@ -14,6 +14,9 @@ _EMPTY, _TWINS, _ON_WALL = 1e-10, 1e-5, 1e-13
 _CONVERGED = 3e-7
 #: The price of breaking a constraint by one unit.
 _PENALTY = 1e5
+#: Below the first violation multipliers mean something, and below the second a projection succeeds.
+_ROUGHLY_MET, _NEARLY_MET = 1e-2, 1e-4
+#: Iterations in one round.
 _ITERATIONS = 30
 
 
@@ -31,26 +34,32 @@ def descend(
     multipliers pull it off. So a model of zeros and ones costs no more than its widths. The rounds
     end early once their progress cannot catch a ``rival``, whose multipliers are the first guess.
     """
-    multipliers = np.zeros(len(program.lo)) if rival is None else rival.multipliers
-    pulled, points = np.zeros(len(model.packed()), dtype=bool), []
+    point, pulled, points = rival or examine(program, model), None, []
     for _ in range(rounds):
-        point = examine(program, _tidied(program, _slsqp(program, model, multipliers, pulled)))
+        multipliers = point.multipliers * (point.violation < _ROUGHLY_MET)
+        point = _solve(program, model, np.append(1, -multipliers), pulled)
         points.append(point)
         if point.merit < np.inf and point.residual < residual:
             break
         if len(points) > 1:
             gain = abs(points[-2].lagrangian - point.lagrangian)
-            is_stuck = not point.violation < max(1e-4, 0.7 * points[-2].violation)
+            is_stuck = not point.violation < max(_NEARLY_MET, 0.7 * points[-2].violation)
             is_behind = rival is not None and point.lagrangian - 10 * gain > rival.merit
             if is_stuck or is_behind or gain < 1e-16:
                 break
-        model, multipliers = point.model, point.multipliers * (point.violation < 1e-2)
-        pulled = np.abs(point.residuals) > residual / 10
+        model, pulled = point.model, np.abs(point.residuals) > residual / 10
     if point.merit == np.inf:  # A density that must be 0 gets there slowly, but rounding is exact.
-        rounded = (examine(program, _tidied(program, point.model.rounded(r))) for r in (0.05, 0.5))
+        rounded = (examine(program, _tidied(program, point.model, r)) for r in (1e-3, 0.05, 0.5))
         if met := next((each for each in rounded if each.merit < np.inf), None):
-            points += [met, descend(program, met.model, met, rounds=1)] if rounds > 1 else [met]
+            points += [met, _solve(program, met.model, np.append(1, -met.multipliers))]
+        if point.violation < _NEARLY_MET and (rival is None or point.lagrangian < rival.merit):
+            points.append(project(program, point.model))
     return min(reversed(points), key=lambda each: each.merit)
+
+
+def project(program: Program, model: BlockModel) -> Point:
+    """A model near this one that meets the constraints, if there is one. It ignores f."""
+    return _solve(program, model, np.zeros(1 + len(program.lo)))
 
 
 def polish(program: Program, point: Point) -> Point:
@@ -61,26 +70,36 @@ def polish(program: Program, point: Point) -> Point:
     return examine(program, model.taken(order, model.widths[order]))
 
 
-def _tidied(program: Program, model: BlockModel) -> BlockModel:
+def _solve(
+    program: Program, model: BlockModel, weights: Array, pulled: Array | None = None
+) -> Point:
+    return examine(program, _tidied(program, _slsqp(program, model, weights, pulled)))
+
+
+def _tidied(program: Program, model: BlockModel, reach: float = _ON_WALL) -> BlockModel:
+    """Round the values within ``reach`` of a wall, drop empty blocks and merge equal ones."""
+    model = model.rounded(reach)
     if not program.has_equal_blocks:
-        kept = np.flatnonzero(model.widths > _EMPTY)
+        kept = np.flatnonzero(model.widths > max(_EMPTY, reach / 100))
         model = model.taken(kept, model.widths[kept])
         while model.distances().min() < _TWINS:
             model = model.with_closest_merged()
     return model.rounded(_ON_WALL)
 
 
-def _slsqp(program: Program, model: BlockModel, multipliers: Array, pulled: Array) -> BlockModel:
+def _slsqp(program: Program, model: BlockModel, weights: Array, pulled: Array | None) -> BlockModel:
     """One run, over the widths, the values off the walls, and those that are ``pulled``.
 
-    It solves: minimise f - λ·c + Σ(a + b) subject to c = g - s + (a - b)/penalty = 0, for targets
-    s in [lo, hi] and slacks a, b ≥ 0. The slacks keep the subproblems solvable where gradients are
-    parallel, as those of all densities are at a constant graphon. The term λ·c changes no solution.
-    Without it, the line search crawls along curved constraints: the Maratos effect.
+    With ``weights`` (1, -λ) it minimises f - λ·c + Σ(a + b) subject to c = 0, where
+    c = g - s + (a - b)/penalty for targets s in [lo, hi] and slacks a, b ≥ 0. The slacks keep the
+    subproblems solvable where gradients are parallel, as those of all densities are at a constant
+    graphon. The term λ·c changes no solution. Without it, the line search crawls along curved
+    constraints: the Maratos effect.
     """
     x, size = model.packed(), model.size
     shares, widths = x[:-size], model.widths.clip(1e-6)
-    moving = np.flatnonzero(((shares > 0) & (shares < 1)) | pulled[:-size])
+    is_inside = (shares > 0) & (shares < 1)
+    moving = np.flatnonzero(is_inside if pulled is None else is_inside | pulled[:-size])
     sliding = np.arange(0 if program.has_equal_blocks else size)
     free = np.append(moving, len(shares) + sliding)
     if not (count := len(free)):
@@ -99,10 +118,11 @@ def _slsqp(program: Program, model: BlockModel, multipliers: Array, pulled: Arra
     slacks = np.zeros(2 * len(pick))
     # The rows are the objective, each c, and the sum of the widths.
     linear = np.zeros((len(pick) + 2, count + extra.shape[1]))
-    linear[0, count + ranged.sum() :], linear[1:-1, count:] = 1, extra
+    linear[1:-1, count:] = extra
+    prices = np.append(np.zeros(count + ranged.sum()), slacks + 1)
     linear[-1, len(moving) : count] = 1 / scales[len(moving) :]
     offsets = np.concatenate([[0], np.where(ranged, 0, program.lo), [1]])
-    weights, equalities = np.append(1, -multipliers), slice(1, None if len(sliding) else -1)
+    equalities = slice(1, None if len(sliding) else -1)
     known: dict[bytes, tuple[Array, Array]] = {}
 
     def move_to(y: Array) -> Array:
@@ -121,7 +141,7 @@ def _slsqp(program: Program, model: BlockModel, multipliers: Array, pulled: Arra
             values, rows = linear @ y - offsets, linear.copy()
             values[:-1] += own
             rows[:-1, :count] = gradients[:, free] * slopes
-            values[0], rows[0] = weights @ values[:-1], weights @ rows[:-1]
+            values[0], rows[0] = weights @ values[:-1] + prices @ y, weights @ rows[:-1] + prices
             if not np.isfinite(values[0] + rows[0].sum()):  # The line search backs away.
                 values, rows = np.append(1e10, 0 * offsets[1:]), linear
             known.clear()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphon_mv.checks import Array
-from graphon_mv.extremal.block_model import BlockModel
+from graphon_mv.extremal.block_model import BlockModel, cells_of
 from graphon_mv.extremal.conditions import Point, new_vertices
 from graphon_mv.extremal.program import Program
 
@@ -18,6 +18,8 @@ _CHEAP = 2e4
 def simpler(point: Point) -> Iterator[BlockModel]:
     """Models with fewer blocks, or with more values on the walls."""
     model = point.model
+    if point.residual > 1e-6:  # Its descent was cut short.
+        yield model
     rounded = {each.complexity(): each for each in (model.rounded(0.02), model.rounded(0.5))}
     yield from (each for key, each in rounded.items() if key < model.complexity())
     if model.size > 1:
@@ -28,6 +30,11 @@ def simpler(point: Point) -> Iterator[BlockModel]:
 def richer(program: Program, point: Point, rng: np.random.Generator) -> Iterator[BlockModel]:
     """Models with more blocks, or with other values, the likeliest to improve first."""
     model = point.model
+    # A pull that no multiplier balances is blocked at second order, as on a step of a half graph.
+    pulls = np.abs(point.residuals[: -model.size])
+    for cell in np.argsort(-pulls)[:2]:
+        if pulls[cell] > 1e-4:
+            yield _notched(model, *(side[cell] for side in cells_of(model.size).upper))
     rows = list(model.values)
     for rate, row in new_vertices(program, point, rng, 5):
         if len(rows) < model.size + 2 and np.abs(rows - row).max(1).min() > 0.05:
@@ -63,14 +70,22 @@ def _unlike_blocks(model: BlockModel, rng: np.random.Generator) -> Array:
 
 def _split(model: BlockModel, block: int, sign: int, rng: np.random.Generator) -> BlockModel:
     """Two halves of ``block``: cliques that avoid each other for the sign 1, or the reverse."""
-    share, widths = rng.uniform(0.3, 0.5), np.append(model.widths, model.widths[block])
-    widths[[block, -1]] *= 1 - share, share
-    halves = model.taken(np.append(np.arange(model.size), block), widths)
+    halves = model.divided(block, rng.uniform(0.3, 0.5))
     within = model.values[block, block]
     change = min(within, 1 - within) if 0.1 < within < 0.9 else 1
     pair = np.ix_([block, -1], [block, -1])
     halves.values[pair] = (within + sign * change * np.array([[1, -1], [-1, 1]])).clip(0, 1)
     return halves.shaken(rng, -1)
+
+
+def _notched(model: BlockModel, first: int, second: int) -> BlockModel:
+    """One corner of a cell, moved to the other wall."""
+    finer = model.divided(first, 1 / 3)
+    if first != second:
+        finer = finer.divided(second, 1 / 3)
+    corner = model.size, finer.size - 1
+    finer.values[corner] = finer.values[corner[::-1]] = 1 - finer.values[corner].round()
+    return finer
 
 
 def _nested(model: BlockModel, block: int) -> BlockModel:

@@ -25,6 +25,9 @@ class Program:
     ----------
     units : array
         What f and each g are divided by: their range over random models, or a smaller bound.
+    is_exact : array of bool
+        The constraints that forbid a motif. They get no tolerance: a density of 10⁻¹⁶ of 4-cycles
+        would allow 10⁻⁴ of edges.
     is_steep : bool
         Whether a slope is infinite on a wall, as the entropy's is.
     has_equal_blocks : bool
@@ -51,6 +54,7 @@ class Program:
         self.is_steep = any(bool(slope.isinf().any()) for slope in slopes)
         self._bounds = np.array([[c.lo for c in constraints], [c.hi for c in constraints]])
         self.units, (self.lo, self.hi) = np.ones(len(self.terms)), self._bounds
+        self.is_exact = np.array([c.forbids() for c in constraints], bool) & (box[0] >= 0)
         self._is_relaxed = False
 
     def choose_units(self, models: list[BlockModel]) -> None:
@@ -72,6 +76,7 @@ class Program:
         """The program that has no constraints, and minimises the distance from meeting these."""
         twin = copy.copy(self)
         twin._is_relaxed, twin.lo, twin.hi = True, np.empty(0), np.empty(0)
+        twin.is_exact = np.empty(0, bool)
         return twin
 
     def __call__(self, x: Array, size: int) -> tuple[Array, Array]:

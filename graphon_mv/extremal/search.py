@@ -20,7 +20,7 @@ from graphon_mv.extremal.conditions import Point, certify, margin
 from graphon_mv.extremal.constraints import Constraint, read_constraints
 from graphon_mv.extremal.local import polish
 from graphon_mv.extremal.program import Program
-from graphon_mv.extremal.starts import best_graphs, random_models
+from graphon_mv.extremal.starts import choose_starts, random_models
 from graphon_mv.objectives.objective import Objective
 from graphon_mv.results.datasets import grid_coordinates
 from graphon_mv.results.provenance import provenance
@@ -101,8 +101,7 @@ def minimize(
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Values in x were outside bounds")
         program.choose_units(random_models(program, 32, most, np.random.default_rng(0)))
-        models = best_graphs(program, count // 4, most, generator)
-        models += random_models(program, count - len(models), most, generator)
+        models = choose_starts(program, count, most, generator)
         search = Search(program, most, work, generator)
         if not (outcomes := search.run(models)):
             # The constraints alone may need more blocks than any start has.

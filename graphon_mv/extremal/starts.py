@@ -1,4 +1,4 @@
-"""Where the search starts: random block models, and the best of many blown-up graphs."""
+"""Where the search starts: blown-up graphs, constants with thin blocks, and random models."""
 
 from collections.abc import Iterator
 from itertools import cycle, islice, product
@@ -8,6 +8,7 @@ import numpy as np
 from graphon_mv.checks import Array
 from graphon_mv.extremal.block_model import BlockModel, symmetric
 from graphon_mv.extremal.conditions import margin
+from graphon_mv.extremal.local import descend, project
 from graphon_mv.extremal.program import Program
 from graphon_mv.objectives.motifs.density import HomDensity
 
@@ -20,6 +21,17 @@ _LARGEST, _CHEAP = 17, 8
 _RANKING = 4e5
 
 
+def choose_starts(
+    program: Program, count: int, most: int, rng: np.random.Generator
+) -> list[BlockModel]:
+    """``count`` models of up to ``most`` blocks: a quarter each of graphs and of near constants."""
+    models = []
+    if not program.has_equal_blocks:
+        models += _best_graphs(program, count // 4, most, rng)
+        models += _near_constants(program, count // 4, most, rng)
+    return models + random_models(program, count - len(models), most, rng)
+
+
 def random_models(
     program: Program, count: int, most: int, rng: np.random.Generator
 ) -> list[BlockModel]:
@@ -29,7 +41,21 @@ def random_models(
     return [_random_model(min(size, most), rng) for size in islice(cycle(_SIZES), count)]
 
 
-def best_graphs(
+def _near_constants(
+    program: Program, count: int, most: int, rng: np.random.Generator
+) -> Iterator[BlockModel]:
+    """The best constant with thin blocks, as in a large deviation from a random graph.
+
+    They meet the constraints first. Otherwise f would flatten them, and the constant is a trap.
+    """
+    level = descend(program, BlockModel.equal(np.full((1, 1), 0.5))).model.values.item()
+    for size in islice(cycle([3, 2, 3, 4]), count):
+        model = _random_model(min(size, most), rng, thin=True)
+        model.values[0] = model.values[:, 0] = level
+        yield project(program, model.shaken(rng)).model if len(program.lo) else model.shaken(rng)
+
+
+def _best_graphs(
     program: Program, count: int, most: int, rng: np.random.Generator
 ) -> list[BlockModel]:
     """Up to ``count`` graphs, as models with equal blocks, that nearly solve the program.
@@ -38,7 +64,7 @@ def best_graphs(
     """
     found: dict[bytes, tuple[BlockModel, float, float]] = {}
     limit, record = program.evaluator.work + _RANKING, np.inf
-    for values in [] if program.has_equal_blocks else _graphs(program, rng):
+    for values in _graphs(program, rng):
         model = BlockModel.equal(values)
         if model.size > most or model.distances().min() == 0:
             continue
@@ -59,14 +85,14 @@ def best_graphs(
     return [model.shaken(rng) if gap else model for model, _, gap in graphs]
 
 
-def _random_model(size: int, rng: np.random.Generator) -> BlockModel:
+def _random_model(size: int, rng: np.random.Generator, thin: bool = False) -> BlockModel:
     """Known optima are often symmetric, or have thin blocks, so some of these are and do too."""
     values, widths = symmetric(rng.beta(0.5, 0.5, (size, size))), rng.dirichlet([3] * size)
-    kind = rng.integers(3)
+    kind = 1 if thin else rng.integers(3)
     if kind == 0:
         values = np.where(np.eye(size), *rng.permutation([rng.beta(0.5, 2), rng.beta(2, 0.5)]))
     elif kind == 1:
-        widths = np.append(1, 10 ** rng.uniform(-2.5, 0, size - 1))
+        widths = np.append(1, 10 ** rng.uniform(-2.5, -0.3, size - 1))
     return BlockModel(values, widths / widths.sum()).shaken(rng)
 
 

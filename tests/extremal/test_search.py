@@ -105,6 +105,15 @@ def test_an_iterated_blow_up_is_still_improving():
     assert 24 / 625 + 1e-5 < -found.objective < 1 / 26
 
 
+def test_the_half_graph_needs_ever_more_blocks():
+    # Threshold graphs have none of these three, and the half graph attains the bound -1/6.
+    graphs = nx.path_graph(4), nx.cycle_graph(4), [(0, 1), (2, 3)]
+    found = quickly(gmv.star(2) - E, [(sum(map(gmv.induced_density, graphs)), 0)], blocks=8)
+    assert found.still_improving
+    assert found.violation == 0
+    assert -1 / 6 < found.objective < -0.165
+
+
 def test_constraints_that_cannot_be_met():
     with pytest.raises(InfeasibleError, match=r"edge\(\) = 0.6 and .* least violation") as refusal:
         quickly(E, [(E, 0.6), (T, 0.1)], starts=4)
