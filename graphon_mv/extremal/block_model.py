@@ -43,7 +43,7 @@ class BlockModel(NamedTuple):
 
     def complexity(self) -> tuple[int, int]:
         """The number of blocks, and of values off the walls. Of equal optima, the least is kept."""
-        return self.size, np.count_nonzero(self.values != self.values.round())
+        return self.size, int((self.values != self.values.round()).sum())
 
     def packed(self) -> Array:
         """The value of each cell, and then the widths."""

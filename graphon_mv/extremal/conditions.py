@@ -22,6 +22,8 @@ _MET, _ACTIVE = 1e-10, 1e-7
 _ROUNDING = 2e-14
 #: Where many multipliers fit, this weight on their size picks the smallest.
 _RIDGE = 1e-9
+#: Above this residual no multipliers fit, as where the gradient of a constraint vanishes.
+_NO_FIT = 1e-3
 #: The width of a new vertex: it changes no density, and its gradient is still exact.
 _VERTEX = 1e-30
 
@@ -36,6 +38,7 @@ class Point:
     multipliers: Array
     #: What is left of the gradient of L, weighted so that its norm is the one of L².
     residuals: Array
+    #: How far each g is above its bounds, or below if negative.
     gaps: Array
     is_met: bool
     #: The cost of one evaluation.
@@ -106,7 +109,7 @@ def examine(program: Program, model: BlockModel, vertices: Sequence[Array] = ())
     residuals = gradients[0] - multipliers @ gradients[1:]
     residuals[residuals * walls > 0] = 0
     gaps = program.gaps(values)
-    is_met = bool((np.abs(gaps) <= np.where(program.is_exact, 1e-100, _MET)).all())
+    is_met = bool((np.abs(gaps) <= np.where(program.is_exact, 0, _MET)).all())
     return Point(model, values, multipliers, residuals[: len(x)], gaps, is_met, work)
 
 
@@ -132,9 +135,8 @@ def new_vertices(
         )
         for row in starts
     ]
-    return sorted(
-        ((each.fun, each.x) for each in found if np.isfinite(each.fun)), key=lambda pair: pair[0]
-    )
+    minima = [(each.fun, each.x) for each in found if np.isfinite(each.fun)]
+    return sorted([*minima, (0.0, model.values[0])], key=lambda pair: pair[0])
 
 
 def certify(program: Program, point: Point, rng: np.random.Generator) -> tuple[Point, float]:
@@ -143,9 +145,10 @@ def certify(program: Program, point: Point, rng: np.random.Generator) -> tuple[P
     On a model of zeros and ones many multipliers fit its own blocks. Each row that lowers L rules
     some out, as a cutting plane.
     """
-    rate, rows = np.nan, []
+    rate = np.nan
+    rows: list[Array] = []
     for _ in range(0 if program.has_equal_blocks else 8):
-        rate, row = min([(0.0, None), *new_vertices(program, point, rng, 12)], key=lambda p: p[0])
+        rate, row = new_vertices(program, point, rng, 12)[0]
         if rate > -1e-7:
             break
         refitted = examine(program, point.model, [*rows, row])
@@ -153,7 +156,9 @@ def certify(program: Program, point: Point, rng: np.random.Generator) -> tuple[P
         if is_same or refitted.residual > point.residual + 1e-7:
             break
         point, rows = refitted, [*rows, row]
-    if program.is_steep:
+    if point.residual > _NO_FIT:
+        point = replace(point, multipliers=point.multipliers * np.nan)
+    elif program.is_steep:
         # A multiplier that holds a value on a wall against an infinite slope is itself infinite.
         # It shows by depending on how near to the wall the slope is read.
         program.evaluator.keep_off_walls(1e-13)

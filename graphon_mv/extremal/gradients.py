@@ -108,7 +108,8 @@ class Evaluator:
         monomials = factors.take(polynomial.factors).prod(0) * polynomial.counts
         result = polynomial.exponents @ monomials / factors
         result[: len(x) - size] -= result[len(x) :]
-        result[len(x)] = monomials.sum()
+        value = monomials.sum()
+        result[len(x)] = value if abs(value) > _ZERO**0.9 else 0  # So that 0/0 is no number.
         self.work += 25 + 1.5e-3 * polynomial.factors.size
         return result[: len(x) + 1]
 
@@ -150,7 +151,8 @@ def _polynomial(edges: Edges, size: int) -> _Polynomial | None:
     ways = [math.comb(size + len(twins) - 1, len(twins)) for twins in classes]
     if not edges or math.prod(ways) * len(edges) > _MOST_FACTORS:
         return None
-    cells, blocks, orders = cells_of(size), {}, np.ones(math.prod(ways))
+    cells, orders = cells_of(size), np.ones(math.prod(ways))
+    blocks: dict[int, Array] = {}
     for twins, picks in zip(classes, np.indices(ways).reshape(len(ways), -1), strict=True):
         rising = np.array(list(combinations_with_replacement(range(size), len(twins))))
         repeats = (rising[..., None] == np.arange(size)).sum(1)

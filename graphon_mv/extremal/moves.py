@@ -1,4 +1,4 @@
-"""The neighbours of a local optimum: merge, drop, add, split, nest and flip blocks."""
+"""The neighbours of a local optimum: merge, drop, add, split, notch, nest and flip blocks."""
 
 from collections.abc import Iterator
 
@@ -16,9 +16,9 @@ _CHEAP = 2e4
 
 
 def simpler(point: Point) -> Iterator[BlockModel]:
-    """Models with fewer blocks, or with more values on the walls."""
+    """Models with fewer blocks or with more values on the walls, after any unfinished descent."""
     model = point.model
-    if point.residual > 1e-6:  # Its descent was cut short.
+    if point.residual > 1e-6:
         yield model
     rounded = {each.complexity(): each for each in (model.rounded(0.02), model.rounded(0.5))}
     yield from (each for key, each in rounded.items() if key < model.complexity())
@@ -42,7 +42,7 @@ def richer(program: Program, point: Point, rng: np.random.Generator) -> Iterator
             width = 0.3 / (model.size + 1)
             yield model.with_row(row, rng.random(), width).shaken(rng, -1)
             if rate < -1e-6:
-                yield model.with_row(row, row @ model.widths, width / 100)
+                yield model.with_row(row, float(row @ model.widths), width / 100)
     blocks = _unlike_blocks(model, rng)
     for block in blocks:
         within = model.values[block, block]

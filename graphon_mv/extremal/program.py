@@ -11,6 +11,9 @@ from graphon_mv.extremal.block_model import BlockModel
 from graphon_mv.extremal.constraints import Constraint
 from graphon_mv.extremal.gradients import Evaluator
 from graphon_mv.graphons.step import StepGraphon
+from graphon_mv.objectives.arguments import as_tensors
+from graphon_mv.objectives.evaluation import Entries
+from graphon_mv.objectives.features import IDENTITY
 from graphon_mv.objectives.functional import Functional
 from graphon_mv.objectives.objective import Objective
 
@@ -92,14 +95,18 @@ class Program:
         if not self._is_relaxed:
             return values, gradients
         gaps = values[1:] - values[1:].clip(*self._bounds / self.units[1:])
-        weights = (self.units[1:] / self.units[1:].max()) ** 2  # Back to the caller's units.
+        weights = (
+            self.units[1:] / self.units[1:].max(initial=0)
+        ) ** 2  # Back to the caller's units.
         distance = np.sqrt(weights @ gaps**2 + 1e-16)  # Its square would be too flat to steer by.
         return distance[None], (weights * gaps @ gradients[1:] / distance)[None]
 
     def exact_values(self, model: BlockModel) -> Array:
         """f and each g in their own units, by the objectives themselves."""
         graphon = StepGraphon(self.in_box(model.values), model.widths)
-        return np.array([term(graphon).item() for term in self.terms])
+        matrix, widths = as_tensors(graphon)
+        entries = Entries({IDENTITY: matrix})
+        return np.array([term.value_at(entries, widths).item() for term in self.terms])
 
     def in_box(self, shares: Array) -> Array:
         """A model's values in the objective's own units. 0 and 1 give the walls exactly."""

@@ -124,7 +124,12 @@ def minimize(
             "optimum may need ever more of them. Raise starts= and blocks= to go further."
         )
     record = outcomes[0].point.merit
-    settings = {"objective": objective, "box": program.box, "blocks": blocks, "starts": count}
+    settings: dict[str, Any] = {
+        "objective": objective,
+        "box": program.box,
+        "blocks": blocks,
+        "starts": count,
+    }
     listed = "; ".join(map(str, constraints)) or None
     return (
         _dataset(program, constraints, point)
@@ -146,9 +151,14 @@ def _measured(program: Program, constraints: list[Constraint], point: Point) -> 
 
 def _infeasible(
     program: Program, constraints: list[Constraint], closest: Point, still_improving: bool
-) -> InfeasibleError:
+) -> ValueError:
     values, gaps = _measured(program, constraints, closest)
     least = float(np.linalg.norm(gaps))
+    if not least:
+        return UndefinedError(
+            f"{program.terms[0]} is not finite at any graphon found that meets the constraints.",
+            "Choose a box and constraints on which it is defined.",
+        )
     reached = " and ".join(
         f"{c.objective} = {g:.10g}" for c, g in zip(constraints, values[1:], strict=True)
     )

@@ -70,6 +70,7 @@ def test_units_change_nothing(scallop):
     ("objective", "subject_to", "least"),
     [
         (-E, [(gmv.clique(4), 0)], -2 / 3),
+        (T / E, [], 0),
         (-gmv.cycle(5), [(T, 0)], -10 / 5**5),
         # A violation of 10⁻¹² would gain 10⁻³ in the first of these, and 10⁻⁹ in the second.
         (-E, [(gmv.cycle(4), 0)], 0),
@@ -111,6 +112,7 @@ def test_the_half_graph_needs_ever_more_blocks():
     found = quickly(gmv.star(2) - E, [(sum(map(gmv.induced_density, graphs)), 0)], blocks=8)
     assert found.still_improving
     assert found.violation == 0
+    assert np.isnan(found.multiplier).all()
     assert -1 / 6 < found.objective < -0.165
 
 
@@ -156,6 +158,7 @@ def test_a_users_own_objectives():
         (T, {"starts": 0.5}, "starts must"),
         (H, {"box": (-1, 1)}, "holds -1"),
         ((E - 2) ** 0.5, {}, "not finite"),
+        (T / E, {"subject_to": [(E, 0)], "starts": 2}, "not finite at any"),
         (-1 / E, {"starts": 4}, "no minimum"),
     ],
 )
