@@ -24,7 +24,7 @@ def test_the_general_families_pair_every_drift_with_every_noise():
     assert {(some[0], some[2]) for some in kinds} == pairs
 
 
-@pytest.mark.parametrize("seed", [1, 2, 6, 7, 11, 14, 21, 22, 23, 38, GENERAL + 35])
+@pytest.mark.parametrize("seed", [1, 2, 6, 7, 11, 14, 21, 22, 23, 38, GENERAL + 23])
 def test_a_drawn_problem(seed):
     for record in judge(seed, limit=600):
         assert record["outcome"] != "not judged", record

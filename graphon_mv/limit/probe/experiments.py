@@ -72,7 +72,9 @@ class Experiment:
         One that reads the labels, as a regression on data does, only has to settle as n grows.
         """
         split = self.field(blow_up(self._base, SIZES[1]))
-        if not _differ(split, blow_up(self._kernels, SIZES[1])):
+        change = np.abs(split - blow_up(self._kernels, SIZES[1])).max()
+        # A field that is nearly 0 at the base, as past a hinge, magnifies float32's rounding.
+        if change <= _SAME or change < min(30 * np.abs(self._bend).max(), 1e-3):
             return False
         order = np.random.default_rng(0).permutation(SIZES[0])
         shuffled = self.field(self._matrix[order][:, order])
@@ -96,11 +98,15 @@ class Experiment:
         return _persists(self._curvature, 2e-3 + 5 * self._rounding / _WIDE**2)
 
     @cached_property
-    def _rounding(self) -> float:
+    def _bend(self) -> Array:
         """The field's own noise, which is large if it computes in float32."""
         jitter = 1e-6 * np.random.default_rng(0).random(self._matrix.shape)
         bend = sum(self.field(self._matrix + sign * (jitter + jitter.T)) for sign in (1, -1))
-        return min(_rms(bend - 2 * self._kernels), 1e-6)
+        return bend - 2 * self._kernels
+
+    @property
+    def _rounding(self) -> float:
+        return min(_rms(self._bend), 1e-6)
 
     def _slope(self, amplitude: float, size: int) -> Array:
         matrix, signs = blow_up(self._base, size), cancelling_signs(size)

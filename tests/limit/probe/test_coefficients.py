@@ -41,6 +41,7 @@ HONEST = {
     "logistic": lambda t, x, g: torch.sigmoid(2 - 12 * square(g)) * x.exp(),
     "threshold": lambda t, x, g: (square(g) > 0.25) * (1 + x**2),
     "float32": lambda t, x, g: (x.float() - g.float().mean()).abs() + square(g.float()),
+    "float32 past a hinge": lambda t, x, g: x.exp() * (square(g.float()) - 0.17).relu() ** 2,
     "numpy": lambda t, x, g: np.cos(x.numpy()) ** 2 * square(g.numpy()) ** 2,
     "labels": lambda t, x, g: x**2 * torch.exp(-3 * distance(g)),
     "a season": lambda t, x, g: (1 + math.sin(3 * t)) * square(g) ** 2 * x**2,
