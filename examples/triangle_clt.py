@@ -39,7 +39,7 @@ def main(n: int = 64, replicas: int = 2000) -> xr.Dataset:
     right.plot(x, norm.pdf(x, scale=last.entry_variance.item() ** 0.5), "k", label="predicted")
     right.plot(x, norm.pdf(x, scale=naive.item() ** 0.5), "k--", label="independent entries")
     right.set(xlabel="$n$·(triangles - their mean), at $t$ = 2", ylabel="density")
-    right.legend(frameon=False, fontsize="small")
+    right.legend(frameon=False, fontsize="x-small", loc="upper left")
     Path("out").mkdir(exist_ok=True)
     figure.savefig("out/triangle_clt.png", dpi=300)
     return study

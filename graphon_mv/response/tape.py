@@ -25,6 +25,8 @@ from graphon_mv.limit.request import Request
 
 #: Refinement gives up after this many further tapes, or at one that would take minutes to replay.
 _MOST_ROUNDS, _MOST_STEPS = 9, 100_000
+#: The number of steps is forecast from the last this many.
+_LOOK_EVERY = 500
 #: A flat density needs 8 modes, but its perturbations do not get by with so few. The first run
 #: keeps twice this many, the next three times, and so on.
 _KEPT_MODES = 8
@@ -150,6 +152,7 @@ class _Recorder(Galerkin):
         if is_kept := super().accept(step):
             self._starts.append(self.time)
             self._bases.append(basis)
+            self._refuse_stiffness()
             if self._watches:
                 self._changes.append(list(map(_change, *map(_coefficients, (before, after)))))
         return is_kept
@@ -161,6 +164,18 @@ class _Recorder(Galerkin):
         shortest = self.accuracy**0.4 / 4 / self.rate if self.rate else math.inf
         times = [*self._starts, self.time]
         return Tape(start, times, self._bases, self.accuracy, self.level, shortest)
+
+    def _refuse_stiffness(self) -> None:
+        if len(self._starts) % _LOOK_EVERY:
+            return
+        covered = self.time - self._starts[-_LOOK_EVERY]
+        # While steps still grow with t, they say nothing of what is left.
+        if 2 * covered < self.time and _LOOK_EVERY * self.horizon > covered * _MOST_STEPS / 2:
+            raise EngineLimitError(
+                f"The linearised equation takes explicit steps, and at t = {self.time:.3g} they are "
+                f"{covered / _LOOK_EVERY:.1g} long: too many to reach t = {self.horizon:g}.",
+                "Weaken a stiff penalty, or ask for earlier times.",
+            )
 
     def refuse_jumps(self) -> None:
         """A perturbation moves the time of a jump that Γ sets off, and autograd would miss that."""

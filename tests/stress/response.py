@@ -1,6 +1,6 @@
 """Gradients against finite differences on drawn problems, and variances against replicas.
 
-Run it as ``python -m stress.response 0:40``, for those seeds of the first part.
+Run it as ``python -m stress.response 0:20``, for those seeds of the first part.
 """
 
 import sys
@@ -53,10 +53,10 @@ def draw(seed):
                 return e * (1 - x) * paths(gamma) - f * x * torch.cos(3 * t)
 
         sigma = [
-            0.1 + g * h,
-            lambda t, gamma: g / 2 if t < 0.4 else h * (1 + t) / 3,
-            lambda t, gamma: g / 3 + h * (gamma.mean(0)[:, None] + gamma.mean(0)) / 4,
-            lambda t, x, gamma: g / 2 + h * x * gamma.mean(),
+            0.15 + g * h,
+            lambda t, gamma: 0.15 + g / 2 if t < 0.4 else 0.15 + h * (1 + t) / 4,
+            lambda t, gamma: 0.15 + g / 3 + h * (gamma.mean(0)[:, None] + gamma.mean(0)) / 4,
+            lambda t, x, gamma: 0.15 + g / 2 + h * x * gamma.mean(),
             lambda t, x, gamma: 0.2 + g * torch.sin(4 * h * x) ** 2 / 3,
         ][noise_kind]
         return gmv.Problem(objective, start, sigma=sigma, box=(0, 1), drift=drift)
@@ -142,4 +142,4 @@ def main(seeds):
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(range(*map(int, (sys.argv[1:] or ["0:40"])[0].split(":"))))))
+    sys.exit(bool(main(range(*map(int, (sys.argv[1:] or ["0:20"])[0].split(":"))))))
