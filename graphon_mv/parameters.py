@@ -52,7 +52,7 @@ def read_by(new: Reader, *, unless_set: bool = False) -> Iterator[None]:
 def held_by(value: Any) -> bool:
     """Whether ``value`` is a parameter, or a nested list with one in it."""
     if isinstance(value, list | tuple):
-        return any(map(held_by, value))
+        return not set(map(type, value)) <= {int, float} and any(map(held_by, value))
     return bool(getattr(value, "requires_grad", False))
 
 

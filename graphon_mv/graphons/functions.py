@@ -1,5 +1,6 @@
 """Graphons and laws that users give as functions of the labels."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -71,8 +72,11 @@ def _result(name: str, function: Callable[..., Any], *arguments: Array) -> tuple
     """What ``function`` gives, and that as an array. It gets arrays, else tensors, else numbers."""
     call, shape = partial(parameters.reader().call, name, function), arguments[0].shape
     # A function of scalars either fails on arrays or, like np.max([x, y]), collapses them.
-    quiet = warnings.catch_warnings(action="ignore")  # NumPy warns of how torch wraps its results.
-    for convert, context in (np.copy, nullcontext()), (parameters.as_tensor, quiet):
+    # One that holds a parameter fails on arrays while autograd is on. Otherwise NumPy would take
+    # it, and warn of how torch wraps the result, as it does for its own functions of tensors.
+    strict = getattr(sys.modules.get("torch"), "enable_grad", nullcontext)()
+    quiet = warnings.catch_warnings(action="ignore")
+    for convert, context in (np.copy, strict), (parameters.as_tensor, quiet):
         with suppress(*CALL_FAILURES), context:
             result = call(*map(convert, arguments))
             if (values := real_array(name, result)).shape == shape:

@@ -208,13 +208,14 @@ class _Limit:
                 return means @ weights[saved[k]]
 
             def add(terms: list[Tensor], *states: Tensor) -> tuple[Tensor, ...]:
-                inputs = [*twins.leaves, *states]
+                # A custom autograd function gets the parameter itself, unseen, and not its twin.
+                inputs = [*twins.leaves, *self.parameters, *states]
                 found = torch.autograd.grad(
                     terms, inputs, retain_graph=True, materialize_grads=True
                 )
-                for total, part in zip(totals, found, strict=False):
+                for total, part in zip(totals * 2, found, strict=False):
                     total += part
-                return found[len(totals) :]
+                return found[2 * len(totals) :]
 
             def stretch(first: int, start: Tensor) -> Tensor:
                 state, terms = start, [read(start, 0)] if first == 0 and 0 in saved else []

@@ -3,7 +3,9 @@
 A closure can hold any tensor, so each torch operation that the function makes is watched.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from graphon_mv.objectives.user_derivative import DifferentiableFunction
 from graphon_mv.parameters import Reader, held_by
 
 #: Operations that are constant in their argument but for jumps, which autograd does not see.
@@ -64,7 +67,7 @@ class Twins(Reader):
     def __init__(self, parameters: Iterable[Tensor] = ()) -> None:
         super().__init__(follows=True)
         self._twins = {id(each): each.detach().requires_grad_() for each in parameters}
-        self.leaves = list(self._twins.values())
+        self.leaves, self._suspicions = list(self._twins.values()), Counter[str]()
 
     def read(self, parameter: Tensor) -> Tensor:
         return self._twins.get(id(parameter), parameter)
@@ -72,13 +75,19 @@ class Twins(Reader):
     def call(self, name: str, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         with _Watch(self.read) as watch:
             result = function(*arguments, **named)
-        # An objective's own derivative is checked against finite differences.
-        if name in ("drift", "sigma") and (way := watch.converts or watch.detaches):
-            raise ValueError(
-                f"it applies {way} to gamma, which hides that from autograd. Leave out .item(), "
-                "float(), .detach() and NumPy"
-            )
+        # An objective's derivative has its own check. This one is made ever more rarely.
+        if name in ("drift", "sigma") and (watch.converts or watch.detaches) and held_by(arguments):
+            self._suspicions[name] += 1
+            if self._suspicions[name].bit_count() == 1:
+                _refuse_hidden_gamma(partial(function, *arguments[:-1]), arguments[-1].detach())
         return self.read(result) if isinstance(result, Tensor) else result
+
+
+def _refuse_hidden_gamma(function: Callable[[Tensor], Any], gamma: Tensor) -> None:
+    def squares(kernel: Tensor) -> Tensor:
+        return torch.as_tensor(function(kernel), dtype=torch.float64).square()
+
+    DifferentiableFunction(function, "it").gradients(squares, [gamma])
 
 
 class _Watch(TorchFunctionMode):

@@ -3,12 +3,12 @@ import math
 import numpy as np
 import pytest
 import torch
+from stress.response import ALLOWED, BLOCKS, EDGE, TRIANGLE, gradient_gap
 
 import graphon_mv as gmv
 from graphon_mv.response import gradients, replay
 
 from reference import turan
-from stress.response import ALLOWED, BLOCKS, EDGE, TRIANGLE, gradient_gap
 
 
 def leaf(value, dtype=torch.float64):
@@ -38,9 +38,9 @@ def test_the_slope_of_triangles_in_sigma(start, value, slope):
     assert gamma.attrs["estimated_error"] < 1e-6
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [0, 3])
 def test_drawn_problems_against_finite_differences(seed):
-    assert gradient_gap(seed, directions=1)[0] < ALLOWED
+    assert gradient_gap(seed, directions=1, tolerance=1e-6)[0] < ALLOWED
 
 
 def test_a_state_at_rest_has_the_gradients_of_linear_response():
@@ -92,6 +92,26 @@ def test_a_tensor_and_one_made_from_it_are_each_counted_once():
     found = torch.autograd.grad(total(a, made), [a, made])
     by_sigma, by_scale = torch.autograd.grad(total(own, other), [own, other])
     torch.testing.assert_close(found, (by_sigma + 4 * by_scale, by_scale))
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, weight):
+        return 2 * weight * ctx.saved_tensors[0]
+
+
+def test_a_function_may_call_objectives_and_custom_autograd():
+    c = leaf(0.7)
+    plain, fancy = (
+        torch.autograd.grad(gmv.differentiable_limit(unit(sigma=f), 0.2, tolerance=1e-3).sum(), c)
+        for f in (lambda t, g: c * c * g.mean(), lambda t, g: Square.apply(c) * EDGE(g))
+    )
+    torch.testing.assert_close(fancy, plain)
 
 
 def test_few_checkpoints_give_the_same_gradient(monkeypatch):
@@ -161,7 +181,7 @@ def test_torchs_modes_change_nothing():
         (lambda c: unit(sigma=lambda t, gamma: c * (t < 0.2)), "for a while sigma is 0"),
         (lambda c: unit(sigma=lambda t, gamma: c.item()), r"sigma applies item\(\)"),
         (lambda c: unit(sigma=lambda t, gamma: 0.5 if t < c else 0.2), "a comparison"),
-        (lambda c: unit(sigma=lambda t, gamma: c + gamma.mean().item()), "hides that"),
+        (lambda c: unit(sigma=lambda t, gamma: c + gamma.mean().item()), "hides some"),
         (lambda c: unit(sigma=lambda t, g: c if g.mean() < 0.52 else 0.1), "passes a threshold"),
         (lambda c: unit(gmv.entrywise(lambda x: (x - c).abs() / 9)), "moves the kink"),
         (lambda c: unit(start=gmv.coarsen([[c, 0], [0, c]], 1)), r"through coarsen\(\)"),

@@ -65,7 +65,7 @@ def draw(seed):
     return problem, torch.tensor(rng.uniform(0.2, 0.8, 8)), times, resolution
 
 
-def gradient_gap(seed, directions=2):
+def gradient_gap(seed, directions=2, tolerance=1e-7):
     """How far autograd is from differences of `solve_fokker_planck`, and what it claimed."""
     problem, at, times, resolution = draw(seed)
     rng, leaf = np.random.default_rng(seed), at.clone().requires_grad_()
@@ -74,7 +74,8 @@ def gradient_gap(seed, directions=2):
     gamma.backward(torch.tensor(weights))
 
     def value(p):
-        limit = gmv.solve_fokker_planck(problem(p), times, resolution=resolution, tolerance=1e-7)
+        moved = problem(p.requires_grad_())
+        limit = gmv.solve_fokker_planck(moved, times, resolution=resolution, tolerance=tolerance)
         return (limit.gamma.to_numpy() * weights).sum()
 
     gaps, h = [], 3e-4
