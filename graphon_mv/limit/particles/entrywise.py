@@ -15,8 +15,8 @@ _PARTS = 8192
 #: The largest λ·dt in a well of stiffness λ. The trapezoidal rule hardly damps a far longer step.
 #: Two halvings bring this to 4, where a displacement falls to a third in each step.
 _STIFFEST = 16
-#: A step with a smaller ratio may grow as fast as any, so no time is spent on finding it.
-_HARMLESS = 1 / 4
+#: A step with this ratio may double, so no time is spent on finding a smaller one.
+_HARMLESS = 0.15
 #: Particles cross a barrier of height h·σ² at e^(-2h) times their well's own rate. Below the first
 #: height that is a common event, and above the second it does not happen in 10⁵ relaxation times.
 _LOW_BARRIER, _HIGH_BARRIER = 2, 12
@@ -89,26 +89,21 @@ class SlopeTable:
         return float(2 * np.minimum(memory[matters], 1 / rate[matters]).min(initial=math.inf))
 
     def has_rare_crossings(self, partials: Array, sigma: float) -> bool:
-        """Whether, at ``partials`` of shape (features, cells), some cell has a slow barrier."""
-        parts = _PARTS if len(self.slopes) > 1 else self._added.shape[2]
-        middles = (np.arange(parts) + 0.5) / parts
-        squares = self.scans.get("sigma", np.full((1, 2), sigma**2))
+        """Whether, at ``partials`` of shape (features, cells), some cell has a slow barrier.
+
+        The density at rest is exp(-2U), for U = log σ - ∫b/σ². So a wall that absorbs is a well.
+        """
+        parts = _PARTS if len(self.slopes) > 1 else max(s.shape[1] for s in self.scans.values())
+        x, squares = (np.arange(parts) + 0.5) / parts, self.scans.get("sigma", [[sigma**2] * 2])
         unlike = np.unique(partials, return_index=True, axis=1)[1]
         for cell in range(partials.shape[1]) if self.scans else unlike:
             added, square = (rows[min(cell, len(rows) - 1)] for rows in (self._added, squares))
-            slope = -_drifts(
-                middles[:, None].copy(), partials[:, [cell]], self._features, added[None]
-            )
-            square = np.interp(middles, np.linspace(0, 1, len(square)), square)
+            square = np.interp(x, np.linspace(0, 1, len(square)), square)
             if not square.all():  # Nothing crosses a barrier without noise.
                 continue
-            potential, rises = (
-                np.cumsum(slope[:, 0] / square) * self._width / parts,
-                slope[:, 0] > 0,
-            )
-            # A wall on which the noise vanishes may keep what reaches it, so it is a well too.
-            if "sigma" in self.scans:
-                rises[[0, -1]] = True, False
+            drift = _drifts(x[:, None].copy(), partials[:, [cell]], self._features, added[None])
+            potential = np.log(square) / 2 - np.cumsum(drift[:, 0] / square) * self._width / parts
+            rises = np.diff(potential, prepend=2 * potential[0] - potential[1]) > 0
             tops = potential[:-1][rises[:-1] & ~rises[1:]]
             if len(tops):
                 is_bottom = ~np.append(False, rises[:-1]) & np.append(rises[:-1], True)

@@ -156,7 +156,8 @@ class StepController:
         ratio = self._landing.error_ratio(step, self._sigma)
         # Errors grow with dt to a power between 1, at a kink, and 3.
         factor = _SAFETY / math.sqrt(ratio + 1e-12) if ratio < math.inf else 0
-        proposal = dt * min(max(factor, _MOST_SHRINKING), _MOST_GROWTH)
+        # A step that was cut short to meet a stop must not hold the later ones back.
+        proposal = min(dt * max(factor, _MOST_SHRINKING), self._accurate * _MOST_GROWTH)
         self._accurate = proposal if factor < 1 else max(self._accurate, proposal)
         if ratio <= 1 and _SAFETY * dt <= self._quiet:
             return True

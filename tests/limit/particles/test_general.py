@@ -102,7 +102,7 @@ def test_square_root_noise_comes_to_its_gamma_law_and_then_rests():
     assert_near(limit, [limit.gamma.item(), limit.variance.item() ** 0.5], [law.mean(), law.std()])
     bins = np.diff(law.cdf(np.linspace(0, 1, 41)))
     assert_near(limit, worst_rms(limit.density.values[0] / 40 - bins), 0)
-    assert limit.attrs["steps"] < 5000  # All the way would take over 15,000.
+    assert limit.attrs["steps"] < 1000  # All the way would take over 3,000.
 
 
 def test_a_drift_out_of_a_noiseless_wall_is_taken_up_by_its_local_time():
