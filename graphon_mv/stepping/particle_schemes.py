@@ -50,6 +50,20 @@ def additive_step(
 
 
 @inlined
+def _nearest_zero(
+    x: Tensor, here: Tensor, slope: Tensor, wall: Tensor, there: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Where σ² would vanish, from its values ``here`` and on the ``wall``, and the way back, ±1.
+
+    Its chord gives the wall itself if that has no noise. Its tangent finds a zero inside the box.
+    """
+    beyond = wall - there * (x - wall) / torch.clamp_min(here - there, 1e-30)
+    is_inside = torch.relu(here) < 0.75 * abs(slope * (x - beyond))
+    zero = torch.where(is_inside, x - here / slope, beyond)
+    return zero, torch.where(is_inside, torch.sign(slope), 1 - 2 * wall)
+
+
+@inlined
 def general_step(
     rule: Any,
     pull_at: Any,
@@ -79,11 +93,9 @@ def general_step(
     # A slope that would need more than the whole variance comes from a σ that is not smooth.
     skew = torch.where(slope * slope < 8 * variance, slope * 0.25, 0.0)
     zero, kept = wall, variance
-    has_near = may_hold(variance > _NEAR * room * room)
+    has_near = may_hold((variance > _NEAR * room * room) | (slope * slope > _NEAR * local))
     if has_near:
-        # Continued along its chord, σ² vanishes here: on the wall itself, if that has no noise.
-        there = on_wall * on_wall
-        zero = wall - there * (middle - wall) / torch.clamp_min(local - there, 1e-30)
+        zero, inwards = _nearest_zero(middle, local, slope, wall, on_wall * on_wall)
         room = torch.relu(inwards * (x - zero + pull))
         square = room * room
         bound = inwards * (room - torch.sqrt(torch.relu(square - variance * 0.5)))

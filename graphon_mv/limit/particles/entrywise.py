@@ -30,8 +30,8 @@ class SlopeTable:
     scans : dict
         The user's ``"drift"`` and the square of ``"sigma"`` on an even grid, with a row for each
         cell of the first replica, or one for all.
-    largest_sigma : float or None
-        The largest σ in them, if σ reads the entry.
+    largest_sigma, least_sigma : float or None
+        If σ reads the entry: its largest value in them, and its least off the walls in any so far.
     """
 
     def __init__(self, field: MeanField) -> None:
@@ -40,6 +40,7 @@ class SlopeTable:
         self.slopes = torch.stack([f.slope(grid) for f in field.features]).cpu().numpy()
         self._features, self._added = _with_variations(self.slopes), np.zeros((1, 2, 2))
         self.largest_sigma: float | None = None
+        self.least_sigma: float | None = None
 
     def scan(self, frozen: Frozen) -> None:
         """Read the user's functions across the box."""
@@ -55,7 +56,10 @@ class SlopeTable:
             if function.name == "drift":
                 self._added = _with_variations(found)
             else:
+                margin, so_far = found.shape[1] // 50, self.least_sigma
+                least = float(found[:, margin:-margin].min()) ** 0.5
                 self.largest_sigma = float(found.max()) ** 0.5
+                self.least_sigma = least if so_far is None else min(least, so_far)
 
     def examine(self, partials: Array, way: Array, dt: float, slip: float) -> tuple[float, Array]:
         """The worst ratio of a particle's error to what is allowed, and the largest |φₖ′| felt.

@@ -1,5 +1,6 @@
 """One run of the particle system."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Errors, Solution
 from graphon_mv.progress import progress
 from graphon_mv.stepping import devices
+from graphon_mv.stepping.rounding import is_dithered
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,15 +80,15 @@ class Runner:
             raise OverBudgetError(f"A run of particles would take over {most:g} seconds of work.")
 
     def _setup_for(self, steps: float | TimeGrid | None) -> Setup:
-        """float64 in place of float32 if noise that may fade could leave its rounding to add up."""
-        count = (
-            steps.count
-            if isinstance(steps, TimeGrid)
-            else self.request.times[-1] / (steps or 1e300)
-        )
-        is_safe = count * 2.0**-25 < self.request.tolerance / 10
-        is_steady = not self.setup.field.problem.diffusion.depends_on_time
-        return self.setup if is_safe or is_steady else replace(self.setup, dtype=torch.float64)
+        """float64 in place of float32 if noise may fade, and leave its rounding to add up."""
+        setup, horizon = self.setup, self.request.times[-1]
+        count = steps.count if isinstance(steps, TimeGrid) else horizon / (steps or math.inf)
+        is_short = count * 2.0**-25 < self.request.tolerance / 4
+        if is_short or not setup.field.problem.diffusion.depends_on_time:
+            return setup
+        noise = ((setup.table and setup.table.least_sigma) or 0) * math.sqrt(horizon / count)
+        is_noisy = is_dithered(noise, setup.field.problem.width, torch.float32)
+        return setup if is_noisy else replace(setup, dtype=torch.float64)
 
     def _require_memory(self, particles: int) -> None:
         setup, field, bins = self.setup, self.setup.field, self.request.bins

@@ -253,5 +253,5 @@ class StepController:
                 f"By t = {now:g} the drift's stiffness, or sigma against the box's width, has "
                 f"allowed steps of only {dt:.2g}, so times up to {self._horizon:g} take more than "
                 f"{MOST_CHOSEN_STEPS:,} steps.",
-                "Ask for earlier times, or soften the objective's penalties.",
+                "Ask for earlier times, or soften the penalties. Stiff ones go in the objective.",
             )

@@ -105,6 +105,12 @@ def test_square_root_noise_comes_to_its_gamma_law_and_then_rests():
     assert limit.attrs["steps"] < 1000  # All the way would take over 3,000.
 
 
+def test_a_zero_of_sigma_inside_the_box_absorbs_too():
+    """X stays positive, so E|X| is constant. Euler's steps would cross, and widen the spread."""
+    limit = simulate(None, lambda t, x, gamma: 0.3 * x.abs().sqrt(), 0.02, 1, box=(-1, 2))
+    assert_near(limit, limit.variance**0.5, 0.3 * 0.02**0.5)
+
+
 def test_a_drift_out_of_a_noiseless_wall_is_taken_up_by_its_local_time():
     limit = simulate(lambda t, x, gamma: -0.5, WRIGHT_FISHER, 0.1, 3)
     assert_near(limit, [limit.gamma.item(), limit.local_time_lo.item()], [0, 1.4])
