@@ -21,9 +21,9 @@ from graphon_mv.problem import Problem
 from graphon_mv.tensors import plain_torch
 
 #: The seconds of work in each turn, on up to a thousand cells at the default tolerance. Most
-#: problems need a tenth of the first. Particles, which go second, know their cost beforehand and
+#: problems need under half of the first. Particles, which go second, know their cost beforehand and
 #: so waste little of a larger budget.
-_TURNS = 1.5, 12, 12, 100, 100, math.inf, math.inf
+_TURNS = 0.35, 0.6, 1.5, 12, 12, 100, 100, math.inf, math.inf
 
 
 @plain_torch()

@@ -43,9 +43,9 @@ def first_accuracy(request: Request) -> float:
     """The error allowed to a step. A step's estimate is that of a method of lower order.
 
     The constants were fitted on triangle - edge from `ripple`, so that the first run is just
-    within tolerances from 10⁻⁴ to 10⁻⁹.
+    within tolerances from 10⁻³ to 10⁻⁹.
     """
-    return float(min(40 * request.tolerance**1.15, 1e-3))
+    return float(min(40 * request.tolerance**1.15, 1e-2))
 
 
 def prepared(
