@@ -14,9 +14,10 @@ from graphon_mv.errors import CallError, UndefinedError
 from graphon_mv.native.thin_products import HAS_WIDE_REGISTERS, LARGE, ThinProducts
 from graphon_mv.nn.kinds import Edges, Parameter
 from graphon_mv.nn.network import Start
-from graphon_mv.optim.parameter_step import NO_WALLS, named_scheme
+from graphon_mv.optim.parameter_step import NO_WALLS
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.entry_step import Entries
+from graphon_mv.stepping.matrix_step import named_scheme
 
 
 @dataclass(frozen=True)

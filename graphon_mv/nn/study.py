@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,20 +12,17 @@ import xarray as xr
 
 from graphon_mv import checks
 from graphon_mv.batch.checkpoint import Checkpoint, Folder
-from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
+from graphon_mv.batch.tasks import require_executor, run_tasks
 from graphon_mv.checks import Array, Seed
-from graphon_mv.errors import EngineLimitError
-from graphon_mv.nn import engines
 from graphon_mv.nn.claim import Claim
 from graphon_mv.nn.default_step import longest_step
 from graphon_mv.nn.limit import limit as solve_limit
 from graphon_mv.nn.mlp import MLP
-from graphon_mv.nn.network import Network, Start, require_network
+from graphon_mv.nn.network import Network, require_network
 from graphon_mv.nn.probe import refuse_sums
-from graphon_mv.nn.replicas import Method
-from graphon_mv.nn.train import entry_counts, read_method, require_memory, run
+from graphon_mv.nn.study_runs import Runs
+from graphon_mv.nn.train import read_method, require_memory
 from graphon_mv.results.provenance import provenance
-from graphon_mv.stepping.noise.laws import NOISE_LAWS
 from graphon_mv.studies.common.arguments import as_sizes, checked_options, study_times
 from graphon_mv.studies.common.default_step import step_vanishes
 from graphon_mv.studies.common.estimates import CONFIDENCE
@@ -38,11 +35,6 @@ _OPTIONS = "batch", "noise", "scheme", "dtype", "device"
 _DEFAULT_LABELS = 16
 #: An `mlp`'s predictions are compared on at most this many of its rows.
 _PREDICTED_ROWS = 256
-#: Clipping's shift is a difference of two limits, which this tolerance gets to a few percent.
-_SHIFT_TOLERANCE, _SHIFT_SECONDS = 1e-4, 20
-#: Fitted to one core: the nanoseconds of a step for each parameter, each product of a parameter
-#: and a row, and each activation, and its share of Python's. The budget's unit is 50 ms.
-_NANOSECONDS, _UNIT = np.array([1, 0.12, 15, 2e4]), 5e7
 
 
 @plain_torch()
@@ -108,7 +100,7 @@ def convergence_study(
         observe = {"predictions": partial(network.forward, x=rows), **(observe or {})}
     claim = None if limit is None else Claim(network, limit, times, observe)
     widths = _DEFAULT_LABELS if widths is None else widths
-    widths, labels = claim.start.widths if claim else network.read_widths(widths), labels or "sobol"
+    widths = claim.start.widths if claim else network.read_widths(widths)
     sizes = [count * max(widths) for count in clones]
     given = [step(n) if callable(step) else step for n in sizes]
     for count, tau in zip(clones, given, strict=True):
@@ -119,8 +111,8 @@ def convergence_study(
     store = Checkpoint(checkpoint, "nn.convergence_study", rng, settings)
 
     if claim is None:
-        asked = {"widths": widths, "labels": labels, "observe": observe, "rng": store.seed}
-        solve = partial(solve_limit, network, times, **asked, label_error=False)
+        asked: dict[str, Any] = {"widths": widths, "labels": labels or "sobol", "observe": observe}
+        solve = partial(solve_limit, network, times, **asked, label_error=False, rng=store.seed)
         [limit] = run_tasks("limit", {"limit": solve}, None, store)
         claim = Claim(network, limit, times, observe)
     if step is None:
@@ -129,7 +121,7 @@ def convergence_study(
         n: read_method(network, times, tau, **options) for n, tau in zip(sizes, given, strict=True)
     }
     vanishes = step_vanishes(step, {n: method.step for n, method in methods.items()})
-    runs = _Runs(claim, methods, store.seed)
+    runs = Runs(claim, methods, store.seed)
     result = _measured(runs, replicas, vanishes, partial(run_tasks, executor=executor, store=store))
     attrs = provenance(
         "nn.convergence_study",
@@ -143,84 +135,6 @@ def convergence_study(
     return result.assign_coords(clones=("n", clones)).assign_attrs(attrs)
 
 
-@dataclass(frozen=True)
-class _Runs:
-    """The networks under study: a method of training at each size n."""
-
-    claim: Claim
-    methods: dict[int, Method]
-    seed: int
-
-    @plain_torch()
-    def task(self, n: int, count: int, key: tuple[int, ...], with_gaps: bool) -> xr.Dataset:
-        """What `Claim.measure` finds in ``count`` runs.
-
-        Each run's differences are averaged with those of its antithetic twin, whose noise has the
-        other sign. That keeps their expectation, and cancels most of their variance.
-        """
-        claim, method, clones = self.claim, self.methods[n], n // max(self.claim.start.widths)
-        start = claim.start.cloned([clones] * len(claim.start.widths))
-
-        def runs(start: Start, with_gaps: bool) -> dict[str, Array]:
-            measure = partial(claim.measure, clones=clones, with_gaps=with_gaps)
-            return run(start, claim.times, method, count, measure, task_rng(self.seed, n, *key))
-
-        found = runs(start, with_gaps)
-        if self.has_noise:
-            other = {k: e.replace(sigma=-e.sigma, spread=-e.spread) for k, e in start.edges.items()}
-            twins = runs(replace(start, trained=start.trained | other), False)
-            found |= {name: (found[name] + twin) / 2 for name, twin in twins.items()}
-        return xr.Dataset(
-            {k: (("run", "time", f"{k}_row", f"{k}_column"), v) for k, v in found.items()},
-            attrs=provenance("nn.convergence_study", seed=self.seed, n=n, dtype=method.dtype),
-        )
-
-    def work(self, n: int) -> float:
-        """Of one run and its twin, in the unit of a `Budget`."""
-        start, method = self.claim.start, self.methods[n]
-        neurons = [width * n // max(start.widths) for width in start.widths]
-        entries, activations = entry_counts(start.network, neurons, method.batch)
-        counts = entries, entries * activations / sum(neurons), activations, 1
-        steps = (1 + self.has_noise) * self.claim.times[-1] / method.step
-        return float(_NANOSECONDS @ counts) * steps / _UNIT
-
-    @property
-    def has_noise(self) -> bool:
-        """Whether a kernel's entries have independent parts."""
-        return any(kernel.sigma or kernel.spread for kernel in self.claim.start.edges.values())
-
-    @property
-    def is_deterministic(self) -> bool:
-        """Whether all runs of one size are known to be equal."""
-        return not self.has_noise and all(each.batch is None for each in self.methods.values())
-
-    @property
-    def widening(self) -> float:
-        """By how many σ clipping seems to move each wall outward, at the largest size."""
-        *_, method = self.methods.values()
-        is_clipped = method.scheme == "projection"
-        return is_clipped * NOISE_LAWS[method.noise].overshoot * method.step**0.5
-
-    def clipping_shifts(self) -> dict[str, Array] | None:
-        """What that adds to each quantity, as two limits show it. It owes nothing to the claim."""
-        claim, step = self.claim, (self.widening / NOISE_LAWS["gaussian"].overshoot) ** 2
-        if not step or not any(kernel.sigma for kernel in claim.start.edges.values()):
-            return dict.fromkeys(claim.quantities, np.zeros(1))
-        pair = []
-        for solver in (engines.Solver(claim.times, True, tau) for tau in (step, 0)):
-            try:
-                solved = solver(
-                    engines.deterministic_once, claim.start, _SHIFT_TOLERANCE, _SHIFT_SECONDS
-                )
-            except EngineLimitError:
-                return None
-            pair.append([claim.values(p) for p in engines.tensors_of(solved)])
-        return {
-            name: np.array([each.sketch(a[name] - b[name]) for a, b in zip(*pair, strict=True)])
-            for name, each in claim.quantities.items()
-        }
-
-
 @dataclass(eq=False)
 class _Evidence(Evidence):
     #: What clipping adds at the largest size, if that is known and vanishes with the step.
@@ -228,9 +142,10 @@ class _Evidence(Evidence):
 
     @property
     def excused(self) -> float:
-        """What the two widest networks still differ by, since few numbers cannot show its source.
+        """What the two widest networks still differ by, over the root of the count of numbers.
 
-        The rule learns the noise and the vanishing terms from many blocks, and a loss has one.
+        The rule learns the noise and the vanishing terms from many blocks. From the one number
+        of a loss it learns them badly, and would take their remains for a floor.
         """
         before, last = (own.mean(axis=0) for own in self.without_clipping()[0][-2:])
         return float(np.sqrt(np.square(last - before).mean(axis=(1, 2)).max() / last[0].size))
@@ -243,7 +158,7 @@ class _Evidence(Evidence):
 
 
 def _measured(
-    runs: _Runs, replicas: int, vanishes: bool, run_all: Callable[..., list[xr.Dataset]]
+    runs: Runs, replicas: int, vanishes: bool, run_all: Callable[..., list[xr.Dataset]]
 ) -> xr.Dataset:
     """Run the replicas, and then further runs until the verdict is clear or the budget is spent."""
     claim, sizes = runs.claim, list(runs.methods)

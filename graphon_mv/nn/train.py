@@ -15,11 +15,12 @@ from graphon_mv.nn.network import Network, Start, require_network
 from graphon_mv.nn.probe import refuse_sums
 from graphon_mv.nn.replicas import Method, Replicas
 from graphon_mv.nn.results import Observers, network_dataset
-from graphon_mv.optim.parameter_step import NO_WALLS, named_scheme
+from graphon_mv.optim.parameter_step import NO_WALLS
 from graphon_mv.progress import progress
 from graphon_mv.results.provenance import provenance
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.clock import as_times, iterations_at
+from graphon_mv.stepping.matrix_step import named_scheme
 from graphon_mv.stepping.rounding import refuse_coarse_dtype
 from graphon_mv.tensors import plain_torch
 

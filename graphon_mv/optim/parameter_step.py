@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv import checks
 from graphon_mv.box import require_inside
 from graphon_mv.checks import Array
 from graphon_mv.graphons.symmetry import worst_asymmetry
@@ -17,8 +16,7 @@ from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.entry_step import Entries
 from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
-from graphon_mv.stepping.noise.laws import NOISE_LAWS
-from graphon_mv.stepping.walls import WALL_RULES, inner_walls
+from graphon_mv.stepping.walls import inner_walls
 from graphon_mv.tensors import in_float64
 
 #: The side of the tiles of a transposition. Two of them, in float64, are 4 kB of the L1 cache.
@@ -61,17 +59,6 @@ def require_parameter(
             f"{values[there]:g} at {there}. Start from (W + W.mT) / 2, or pass wide_axes=(0, 1) "
             "for a directed matrix."
         )
-
-
-def named_scheme(scheme: Any, noise: Any, box: tuple[float, float], noisy: bool) -> MatrixScheme:
-    """The wall rule and the law of the noise that have these names."""
-    rule = WALL_RULES[checks.choice("scheme", scheme, WALL_RULES)]
-    law = NOISE_LAWS[checks.choice("noise", noise, NOISE_LAWS)]
-    if rule.uses_spread and noise != "gaussian":
-        raise ValueError(
-            f"scheme={scheme!r} is Brownian, so noise={noise!r} cannot apply. Drop one of them."
-        )
-    return MatrixScheme(rule, law, box, noisy)
 
 
 @compiled

@@ -18,10 +18,9 @@ from graphon_mv.optim.parameter_step import (
     NO_WALLS,
     ParameterStep,
     WideAxes,
-    named_scheme,
     require_parameter,
 )
-from graphon_mv.stepping.matrix_step import MatrixScheme
+from graphon_mv.stepping.matrix_step import MatrixScheme, named_scheme
 from graphon_mv.stepping.rounding import loses_steps
 
 _OPTIONS = "lr", "sigma", "box", "noise", "scheme", "wide_axes"

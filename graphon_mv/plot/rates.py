@@ -50,18 +50,7 @@ def gaps(study: xr.Dataset, *, l2: bool = True, ax: Axes | None = None) -> Axes:
     _draw_fit(panel, study, _centre(lower), colour)
     if l2:
         _draw_l2(panel, sizes, squares, study["l2_predicted"].to_numpy().max(), zero)
-    # Room for the legend below the lines, and for the name of the L² gap above them.
-    lowest, highest = panel.dataLim.intervaly
-    span = max(highest / lowest, 2)
-    panel.set_ylim(lowest / span**0.45, highest * span**0.2)
-    panel.legend(
-        loc="lower left",
-        frameon=False,
-        borderpad=0.1,
-        fontsize="small",
-        handlelength=1.4,
-        labelspacing=0.3,
-    )
+    _add_legend(panel, room=0.45)
     return panel
 
 
@@ -73,8 +62,24 @@ def _quantities(study: xr.Dataset, ax: Axes | None) -> Axes:
         if not np.isnan(gap).all():
             colour = _draw_dots(panel, own["n"].to_numpy(), gap, "_dots")
             _draw_fit(panel, own, _centre(gap), colour, f"{name}: ")
-    panel.legend(frameon=False, fontsize="small", handlelength=1.4)
+    if panel.lines:
+        _add_legend(panel, room=0.12 * study.sizes["quantity"])
     return panel
+
+
+def _add_legend(panel: Axes, room: float) -> None:
+    # Room for the legend below the lines, and for the name of the L² gap above them.
+    lowest, highest = panel.dataLim.intervaly
+    span = max(highest / lowest, 2)
+    panel.set_ylim(lowest / span**room, highest * span**0.2)
+    panel.legend(
+        loc="lower left",
+        frameon=False,
+        borderpad=0.1,
+        fontsize="small",
+        handlelength=1.4,
+        labelspacing=0.3,
+    )
 
 
 def _log_axes(ax: Axes | None, sizes: Array) -> Axes:

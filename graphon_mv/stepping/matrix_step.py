@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv import checks
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.random_bits import new_key
 from graphon_mv.native.threads import threads_for
@@ -15,7 +16,13 @@ from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.matrix_loop import TILE, beside_nearest_wall, move_tile, tile_count
 from graphon_mv.stepping.noise.brownian import Increments
-from graphon_mv.stepping.noise.laws import NoiseLaw, draw_uniforms, exponential, torch_generator
+from graphon_mv.stepping.noise.laws import (
+    NOISE_LAWS,
+    NoiseLaw,
+    draw_uniforms,
+    exponential,
+    torch_generator,
+)
 from graphon_mv.stepping.walls import WALL_RULES, WallRule, inner_walls
 from graphon_mv.tensors import widest_dtype
 
@@ -68,6 +75,17 @@ class MatrixScheme:
     box: tuple[float, float]
     noisy: bool = True
     increments: Increments | None = None
+
+
+def named_scheme(scheme: str, noise: str, box: tuple[float, float], noisy: bool) -> MatrixScheme:
+    """The wall rule and the law of the noise that have these names."""
+    rule = WALL_RULES[checks.choice("scheme", scheme, WALL_RULES)]
+    law = NOISE_LAWS[checks.choice("noise", noise, NOISE_LAWS)]
+    if rule.uses_spread and noise != "gaussian":
+        raise ValueError(
+            f"scheme={scheme!r} is Brownian, so noise={noise!r} cannot apply. Drop one of them."
+        )
+    return MatrixScheme(rule, law, box, noisy)
 
 
 class Matrices(ABC):

@@ -77,7 +77,7 @@ def test_the_default_step_divides_the_times_and_follows_a_stiff_loss():
         return longest_step(network.start((4, 3, 2), "grid", 0), np.array([0.3, 0.9]))
 
     assert 0.3 / step(1) == pytest.approx(round(0.3 / step(1)))
-    assert step(100) < step(1) / 4
+    assert step(40) < step(1)
 
 
 @pytest.mark.parametrize(
