@@ -1,4 +1,4 @@
-"""How long `solve_limit` takes on the stress runs' block models, which have up to 8 cells a side."""
+"""How long `solve_limit` takes on the stress runs' block models, of up to 8 cells a side."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,7 @@ def block_models(quick: bool) -> Iterator[list[str]]:
     for name, first, count in ("gradient", 20_000, 300), ("general", families.GENERAL + 1000, 100):
         taken = np.array(list(seconds(range(first, first + count // (1 + 4 * quick)))))
         yield [
-            f"`solve_limit` on {len(taken)} drawn {name} problems, {(taken < 1).mean():.0%} within 1 s",
+            f"`solve_limit` on {len(taken)} {name} problems, {(taken < 1).mean():.0%} within 1 s",
             "median / 95% / slowest",
             " / ".join(f"{each:.2g}" for each in np.quantile(taken, [0.5, 0.95, 1])),
         ]

@@ -120,7 +120,9 @@ def in_turns(engines: list[Engine], field: MeanField, request: Request) -> Solut
     # Particles cost 1/tolerance in number, and about its root in steps.
     scale = max(1, field.cells.count / 1000) * max(ROUGH_TOLERANCE / request.tolerance, 1) ** 1.5
     faults: dict[str, str] = {}
-    for seconds, engine in zip(_TURNS, cycle(engines)):
+    # A user's coefficients make both engines too dear for the two short turns.
+    turns = _TURNS[2:] if field.problem.coefficients else _TURNS
+    for seconds, engine in zip(turns, cycle(engines)):
         if engine.name in faults:
             continue
         has_rival = len(faults) < len(engines) - 1
