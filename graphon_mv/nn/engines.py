@@ -32,6 +32,9 @@ from graphon_mv.nn.network import Start
 ENGINES = "auto", "deterministic", "particles"
 #: A free parameter's radius starts at this many of its units, and grows by the same factor.
 _ROOM, _MOST_ROOM = 16, 16**5
+#: The engines cap the error of a step. Past this tolerance they must not: where the gradient jumps,
+#: the steps are as many as the accuracy is fine.
+_LOOSE = 2e-3
 #: -ζ(½)/√(2π): a clipped Gaussian walk is as if reflected this many σ√τ beyond each wall.
 _OVERSHOOT = 0.5825971579390107
 
@@ -133,6 +136,8 @@ def _prepared(
     classes = _Classes(cast(NetworkField, field), request.tolerance / 10)
     is_flow = field.problem.diffusion.is_zero
     accuracy = min(request.tolerance / 4, 1e-4) if is_flow else first_accuracy(request)
+    if request.tolerance > _LOOSE:
+        accuracy = request.tolerance
     return classes, partial(_run, classes, request, Budget(request.most_work)), accuracy
 
 

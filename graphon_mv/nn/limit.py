@@ -23,9 +23,11 @@ from graphon_mv.stepping.clock import as_times
 from graphon_mv.tensors import plain_torch
 
 _FINEST_TOLERANCE = 1e-10
-#: Without a tolerance, the first of these is taken whose work is within a budget. Beside each is
-#: its usual work over that of the survey's rough run, on the networks of the tests.
-_DEFAULTS, _DEFAULT_WORK, _LAST_DEFAULT = ((1e-6, 12), (1e-4, 4)), 4.0, 1e-3
+#: The default tolerance: the first if the survey's rough run took at most the second, in seconds of
+#: work, and else the third. On `mlp` the first took 6 times that run's work, and 40 with kinks.
+_SMOOTH, _WITH_KINKS = (1e-6, 0.25, 1e-3), (2e-3, 0.04, 2e-2)
+#: Seconds of work after which the first is given up.
+_PATIENCE = 4.0
 #: A limit is on a saddle if twins get this far apart and move the loss by this share of its whole
 #: change. Both were chosen on the seeds 0 to 69 of ``tests/stress/networks.py``.
 _APART, _SHARE = 0.1, 0.25
@@ -65,8 +67,9 @@ def limit(
         With the same ``widths`` and ``rng``, `train` has the same labels.
     tolerance : float, optional
         For the RMS error of each parameter and for the loss, given these labels. It is relative
-        for values larger than 1, and to half the box for a narrower box. By default it is the
-        finest of 10⁻⁶, 10⁻⁴ and 10⁻³ that takes a few seconds.
+        for values larger than 1, and to half the box for a narrower box. By default it is 10⁻⁶
+        if that takes a second or two, and else 10⁻³. If the gradient jumps, as with ReLU, these
+        are 2·10⁻³ and 2·10⁻².
     step : float, optional
         Predict SGD with this step τ: each wall moves out by 0.5826·σ√τ, which removes the leading
         bias of clipping.
@@ -160,12 +163,12 @@ def _solve(
     engine: str,
     seed: int,
 ) -> Solution:
-    if tolerance is None and engine != "particles" and not survey.is_quiet:
-        for goal, effort in _DEFAULTS:
-            if effort * survey.base.attrs["work"] < _DEFAULT_WORK:
-                with suppress(EngineLimitError):
-                    return solver(engines.deterministic, start, goal, 2 * _DEFAULT_WORK)
-    return solver(partial(engines.by_engine, engine, seed), start, tolerance or _LAST_DEFAULT)
+    fine, most_work, rough = _WITH_KINKS if survey.has_kinks else _SMOOTH
+    is_cheap = not survey.is_quiet and survey.base.attrs["work"] <= most_work
+    if tolerance is None and engine != "particles" and is_cheap:
+        with suppress(EngineLimitError):
+            return solver(engines.deterministic, start, fine, _PATIENCE)
+    return solver(partial(engines.by_engine, engine, seed), start, tolerance or rough)
 
 
 def _errors(

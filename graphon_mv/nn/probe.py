@@ -44,7 +44,7 @@ def refuse_hidden_entrywise_terms(network: Network) -> None:
     """
     start = network.start([2] * len(network.label_dims), "random", 0)
     values = {name: value for name, value in _generic(start).items() if name in start.trained}
-    data = [part[:: -(-len(part) // _ROWS)] for part in network.data]
+    data = _some_rows(network)
 
     def responses(clones: int) -> dict[str, tuple[float, float]]:
         """The RMS change of each kernel's drift, and its part along the noise."""
@@ -86,9 +86,37 @@ def refuse_hidden_entrywise_terms(network: Network) -> None:
             )
 
 
-def _generic(start: Start) -> dict[str, Tensor]:
+def has_kinks(network: Network) -> bool:
+    """Whether the loss's gradient jumps, as with ReLU.
+
+    A short segment is halved towards its largest second difference, which only a jump keeps up.
+    """
+    start = network.start([16] * len(network.label_dims), "random", 0)
+    near, far, data = _generic(start), _generic(start, 1), _some_rows(network)
+
+    def gradient(share: float) -> Tensor:
+        p = near | {name: near[name].lerp(far[name], share) for name in start.trained}
+        found = network.gradients(p, start.trained, data)
+        return torch.cat([start.trained[name].scale * g.ravel() for name, g in found.items()])
+
+    left, length = 0.0, 1.0
+    three = [gradient(share) for share in (0, 0.5, 1)]
+    for _ in range(14):
+        length /= 2
+        five = [three[0], gradient(left + length / 2), three[1]]
+        five += gradient(left + 1.5 * length), three[2]
+        bends = [float((five[k] - 2 * five[k + 1] + five[k + 2]).norm()) for k in (0, 2)]
+        left, three = (left, five[:3]) if bends[0] > bends[1] else (left + length, five[2:])
+    return max(bends) > _ROUNDING * float(three[0].norm())
+
+
+def _some_rows(network: Network) -> list[Tensor]:
+    return [part[:: -(-len(part) // _ROWS)] for part in network.data]
+
+
+def _generic(start: Start, seed: int = 0) -> dict[str, Tensor]:
     """Parameters near the start, but in general position: a start at 0 would hide every fault."""
-    generator, values = torch.Generator().manual_seed(0), {}
+    generator, values = torch.Generator().manual_seed(seed), {}
     for name, each in start.trained.items():
         noise = torch.rand(each.start.shape, generator=generator, dtype=torch.float64)
         if isinstance(each, Edges):

@@ -14,10 +14,11 @@ from graphon_mv.limit.solution import Solution
 from graphon_mv.nn.engines import Solver, deterministic_once, tensors_of
 from graphon_mv.nn.mean_field import NetworkField
 from graphon_mv.nn.network import Axes, Start
+from graphon_mv.nn.probe import has_kinks
 from graphon_mv.nn.results import Observers
 
 #: The tolerance of these runs. Their errors mostly cancel, since each is compared with another.
-_ROUGH = 4e-4
+_ROUGH, _WITH_KINKS = 4e-4, 1e-2
 #: Seconds of work for Fokker-Planck, on 2,000 entries, before the noise-free flow stands in.
 _MOST_WORK = 2.0
 #: Twins differ as much as the neurons of a real network of this width do.
@@ -38,7 +39,8 @@ class Survey:
     """A rough run of the limit, and the others that are compared with it."""
 
     def __init__(self, solver: Solver, start: Start) -> None:
-        self._solver, self._start = solver, start
+        self._solver, self._start, self.has_kinks = solver, start, has_kinks(start.network)
+        self._tolerance = _WITH_KINKS if self.has_kinks else _ROUGH
         #: Whether the runs leave out the noise, which is too small for Fokker-Planck to be quick.
         self.is_quiet = False
         entries = sum(each.start.numel() for each in start.trained.values())
@@ -102,7 +104,7 @@ class Survey:
     def _run(self, start: Start, quiet: bool = False, **options: Any) -> Solution:
         try:
             return self._solver(
-                deterministic_once, start, _ROUGH, quiet=quiet or self.is_quiet, **options
+                deterministic_once, start, self._tolerance, quiet=quiet or self.is_quiet, **options
             )
         except EngineLimitError:
             if quiet or self.is_quiet:
