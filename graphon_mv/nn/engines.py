@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.errors import UndefinedError, UnstableStateError
+from graphon_mv.errors import EngineLimitError, UndefinedError, UnstableStateError
 from graphon_mv.limit.calls.driver import Engine
 from graphon_mv.limit.calls.engines import particle_engine
 from graphon_mv.limit.calls.solve import in_turns
@@ -83,6 +83,10 @@ class Solver:
                     f"sampling errors grow past tolerance={tolerance:g}.",
                     "Start from other means, or ask for earlier times.",
                 ) from error
+            except EngineLimitError as error:
+                raise type(error)(
+                    error.fault, "Loosen tolerance, or ask for earlier times."
+                ) from None
             except UndefinedError as error:
                 raise UndefinedError(
                     error.fault, "Keep the loss and its gradient finite along the way."
@@ -124,6 +128,16 @@ def by_engine(engine: str, seed: int, field: MeanField, request: Request) -> Sol
         "particles": particle_engine(ParticleEngine(request.times, rng=seed)),
     }
     return in_turns([both[name] for name in both if engine in (name, "auto")], field, request)
+
+
+def rougher(run: Solution, field: MeanField, request: Request) -> Solution:
+    """Particles again, with a quarter of those of ``run`` and of its steps."""
+    particles, steps, seed = (run.attrs[name] for name in ("particles", "steps", "seed"))
+    dt = 4 * request.times[-1] / max(steps, 1) or 1
+    engine = ParticleEngine(
+        request.times, particles=particles // 4, replicas=2, dt=dt, rng=seed + 1
+    )
+    return engine(field, request)
 
 
 def _name(field: MeanField) -> str:

@@ -11,7 +11,12 @@ import xarray as xr
 
 from graphon_mv import checks
 from graphon_mv.checks import Array, Seed
-from graphon_mv.errors import EngineLimitError, UnstableStateError, warn_of_accuracy
+from graphon_mv.errors import (
+    EngineLimitError,
+    TooLittleNoiseError,
+    UnstableStateError,
+    warn_of_accuracy,
+)
 from graphon_mv.limit.solution import Solution
 from graphon_mv.nn import engines
 from graphon_mv.nn.network import Network, Start, require_network
@@ -164,10 +169,15 @@ def _solve(
     seed: int,
 ) -> Solution:
     fine, most_work, rough = _WITH_KINKS if survey.has_kinks else _SMOOTH
-    is_cheap = not survey.is_quiet and survey.base.attrs["work"] <= most_work
-    if tolerance is None and engine != "particles" and is_cheap:
-        with suppress(EngineLimitError):
-            return solver(engines.deterministic, start, fine, _PATIENCE)
+    if engine == "auto" and survey.is_quiet and tolerance is None:
+        engine = "particles"
+    if engine != "particles" and not survey.is_quiet:
+        if tolerance is None and survey.base.attrs["work"] <= most_work:
+            with suppress(EngineLimitError):
+                return solver(engines.deterministic, start, fine, _PATIENCE)
+        if engine == "auto":
+            with suppress(TooLittleNoiseError):
+                return solver(engines.deterministic, start, tolerance or rough)
     return solver(partial(engines.by_engine, engine, seed), start, tolerance or rough)
 
 
@@ -178,20 +188,18 @@ def _errors(
     observers: Observers,
     values: dict[str, Array],
 ) -> dict[str, Array]:
-    """The solver's error in the loss, and in other values by their gap from a rougher run."""
+    """The solver's error in the loss, and in each observed value.
+
+    A rougher run shows how much such a value moves for a given error in the parameters.
+    """
     assert solution.errors
     errors = {"loss": solution.errors["loss"]}
     if len(values) > 1:
-        by_particles = partial(engines.by_engine, "particles", solution.attrs.get("seed", 0) + 1)
-        rough = solution.attrs.get("coarse") or solver(
-            by_particles, start, 6 * solution.request.tolerance
-        )
+        rough = solution.attrs.get("coarse") or solver(partial(engines.rougher, solution), start, 1)
         moved = solution.size((solution.fields["gamma"] - rough.fields["gamma"]) ** 2).max()
         for name, other in observed(observers, rough).items():
-            # At one time a gap can be small by luck, so the parameters' error sets a floor.
-            gap = rms(values[name] - other)
-            floor = solution.errors["gamma"] * gap.max() / (moved or 1)
-            errors.setdefault(name, np.maximum(gap, floor))
+            gap = rms(values[name] - other).max()
+            errors.setdefault(name, solution.errors["gamma"] * (gap / moved if moved else 1))
     return errors
 
 

@@ -1,4 +1,6 @@
-"""Refusing a loss that has no limit as the widths grow, or not the one that would be computed."""
+"""Experiments on a loss: whether it has a limit, the one that we compute, and a smooth one."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -87,27 +89,34 @@ def refuse_hidden_entrywise_terms(network: Network) -> None:
 
 
 def has_kinks(network: Network) -> bool:
-    """Whether the loss's gradient jumps, as with ReLU.
+    """Whether the loss's gradient jumps, as with ReLU or an absolute error.
 
-    A short segment is halved towards its largest second difference, which only a jump keeps up.
+    It is read along a line on which the kernels move a little and all else changes its sign.
     """
-    start = network.start([16] * len(network.label_dims), "random", 0)
+    start = network.start([8] * len(network.label_dims), "random", 0)
     near, far, data = _generic(start), _generic(start, 1), _some_rows(network)
+    far |= {name: -2 * far[name] for name in start.trained.keys() - start.edges.keys()}
 
     def gradient(share: float) -> Tensor:
         p = near | {name: near[name].lerp(far[name], share) for name in start.trained}
         found = network.gradients(p, start.trained, data)
         return torch.cat([start.trained[name].scale * g.ravel() for name, g in found.items()])
 
-    left, length = 0.0, 1.0
-    three = [gradient(share) for share in (0, 0.5, 1)]
-    for _ in range(14):
+    return any(_jumps(gradient, left, 0.25) for left in (0, 0.25, 0.5, 0.75))
+
+
+def _jumps(function: Callable[[float], Tensor], left: float, length: float) -> bool:
+    """Halve an interval towards the largest second difference, which only a jump keeps up."""
+    three = [function(left + share * length) for share in (0, 0.5, 1)]
+    for _ in range(17):
         length /= 2
-        five = [three[0], gradient(left + length / 2), three[1]]
-        five += gradient(left + 1.5 * length), three[2]
+        five = [three[0], function(left + length / 2), three[1]]
+        five += function(left + 1.5 * length), three[2]
         bends = [float((five[k] - 2 * five[k + 1] + five[k + 2]).norm()) for k in (0, 2)]
+        if not max(bends) > 10 * _ROUNDING * float(three[0].norm()):
+            return False
         left, three = (left, five[:3]) if bends[0] > bends[1] else (left + length, five[2:])
-    return max(bends) > _ROUNDING * float(three[0].norm())
+    return True
 
 
 def _some_rows(network: Network) -> list[Tensor]:

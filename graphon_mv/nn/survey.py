@@ -19,8 +19,11 @@ from graphon_mv.nn.results import Observers
 
 #: The tolerance of these runs. Their errors mostly cancel, since each is compared with another.
 _ROUGH, _WITH_KINKS = 4e-4, 1e-2
-#: Seconds of work for Fokker-Planck, on 2,000 entries, before the noise-free flow stands in.
-_MOST_WORK = 2.0
+#: Seconds of work for Fokker-Planck before the noise-free flow stands in, on 2,000 entries and
+#: 1,000 rows: if some noise is faint, and otherwise.
+_IF_FAINT, _IF_STRONG = 1.0, 30.0
+#: Noise is faint if over the whole run it spreads an entry by less than this share of its box.
+_FAINT = 0.1
 #: Twins differ as much as the neurons of a real network of this width do.
 TWIN_WIDTH = 256
 
@@ -44,8 +47,15 @@ class Survey:
         #: Whether the runs leave out the noise, which is too small for Fokker-Planck to be quick.
         self.is_quiet = False
         entries = sum(each.start.numel() for each in start.trained.values())
-        seconds = _MOST_WORK * max(1, entries / 2000) + 0.01 * len(solver.times)
-        self.base = self._run(start, most_work=seconds)
+        rows = len(start.network.data[0]) if start.network.data else 0
+        is_faint = any(
+            0 < kernel.sigma * math.sqrt(solver.times[-1]) < _FAINT * np.ptp(kernel.box)
+            for kernel in start.edges.values()
+        )
+        seconds = (_IF_FAINT if is_faint else _IF_STRONG) + 0.01 * len(solver.times)
+        self.base = self._run(
+            start, most_work=seconds * max(1, entries / 2000) * max(1, rows / 1000)
+        )
 
     def loss_without_noise(self) -> Array:
         """The loss along the noise-free flow."""

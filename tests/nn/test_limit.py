@@ -16,6 +16,7 @@ from scipy.integrate import solve_ivp
 import graphon_mv as gmv
 from graphon_mv.errors import AccuracyWarning, UnstableStateError
 from graphon_mv.nn import Edges, Network, Neurons, Shared, limit, parameters
+from graphon_mv.nn.probe import has_kinks
 
 NEW = torch.linspace(-1, 1, 7, dtype=torch.float64)
 PREDICTIONS = {"f": lambda p: deep_forward(p, NEW)}
@@ -216,6 +217,15 @@ def test_a_hidden_entrywise_term_is_refused(term):
 def test_a_function_of_averages_is_not(term):
     network = deep(lambda p, x, y: deep_loss(p, x, y) + term(p))
     assert on_grid(network, 0)["loss"].item() > DEEP_LOSS[0]
+
+
+def test_a_gradient_that_jumps_loosens_the_default_tolerance():
+    def error(size):
+        return deep(lambda p, x, y: size(deep_forward(p, x) - y).mean())
+
+    assert not has_kinks(error(torch.square))
+    assert not has_kinks(error(lambda r: torch.nn.functional.huber_loss(r, 0 * r, delta=0.3)))
+    assert 1e-3 < on_grid(error(torch.abs), 0.2).attrs["tolerance"] <= 2e-2
 
 
 def test_a_loss_that_sums_or_is_random_is_refused():
