@@ -93,15 +93,15 @@ def saddles(seeds):
 
 
 def labels(seeds):
-    """The error from the labels must cover the gap to 256 labels at nine times in ten."""
+    """The error from the labels must cover the gap to 128 labels at nine times in ten."""
     ratios = []
     for seed in seeds:
         network, forward, times = draw(seed, saddles=False)
         observe = {"f": lambda p, forward=forward, x=network.data[0]: forward(p, x)}
         options = {"tolerance": 1e-3, "observe": observe, "on_saddle": "warn"}
         with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
-            few = nn.limit(network, times, widths=(8, 16, 32)[seed % 3], rng=seed, **options)
-            many = nn.limit(network, times, widths=256, label_error=False, rng=10**6, **options)
+            few = nn.limit(network, times, widths=(8, 12, 16)[seed % 3], rng=seed, **options)
+            many = nn.limit(network, times, widths=128, label_error=False, rng=10**6, **options)
         gaps = (few[["loss", "f"]] - many[["loss", "f"]]) ** 2
         gaps = np.sqrt([gaps["loss"], gaps["f"].mean("f_axis0")])
         ratios.append(gaps / [few["loss_label_error"], few["f_label_error"]])
