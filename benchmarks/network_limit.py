@@ -46,7 +46,7 @@ def finite_volumes(network: gmv.nn.Network, volumes: int = 64) -> np.ndarray:
 
 
 def rows(quick: bool = False) -> list[Row]:
-    """Our default call, which also finds its errors and tests for a saddle. The peer does neither."""
+    """Our default call also finds its errors and tests for a saddle. The peer does neither."""
     network = gmv.nn.mlp(*load_diabetes(return_X_y=True), task="regression", depth=3, sigma=0.5)
     found = {}
     runs = {

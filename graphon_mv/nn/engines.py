@@ -25,7 +25,7 @@ from graphon_mv.limit.fokker_planck.solve import first_accuracy
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.simulate import ParticleEngine
 from graphon_mv.limit.request import Request
-from graphon_mv.limit.solution import Solution
+from graphon_mv.limit.solution import LOCAL_TIMES, Solution
 from graphon_mv.nn.mean_field import NetworkField, WallFelt
 from graphon_mv.nn.network import Start
 
@@ -37,6 +37,10 @@ _ROOM, _MOST_ROOM = 16, 16**5
 _LOOSE = 2e-3
 #: -ζ(½)/√(2π): a clipped Gaussian walk is as if reflected this many σ√τ beyond each wall.
 _OVERSHOOT = 0.5825971579390107
+
+
+class _OutOfRoom(Exception):
+    """A free parameter has come near the walls, which it must never feel."""
 
 
 class Solver:
@@ -74,31 +78,30 @@ class Solver:
             field = NetworkField(start, self.times[-1], self._bounded, self._room, offsets or {})
             try:
                 solution = solve(field, request)
+                for name in solution.fields.keys() & LOCAL_TIMES:  # Only particles keep them.
+                    if solution.fields[name][:, field.free].any():
+                        raise _OutOfRoom
+                return solution
             except WallFelt as felt:
                 self._bounded.add(felt.args[0])
-                continue
+            except _OutOfRoom:
+                if self._room == _MOST_ROOM:
+                    raise UndefinedError(
+                        f"A parameter grows {_MOST_ROOM:.0e} times as large as it starts.",
+                        "Bound the loss from below, scale the data, or ask for earlier times.",
+                    ) from None
+                self._room *= _ROOM
             except UnstableStateError as error:
                 raise UnstableStateError(
                     "The limit follows an unstable path, such as a saddle, on which rounding or "
                     f"sampling errors grow past tolerance={tolerance:g}.",
                     "Start from other means, or ask for earlier times.",
                 ) from error
-            except EngineLimitError as error:
-                raise type(error)(
-                    error.fault, "Loosen tolerance, or ask for earlier times."
-                ) from None
-            except UndefinedError as error:
-                raise UndefinedError(
-                    error.fault, "Keep the loss and its gradient finite along the way."
-                ) from None
-            if np.abs(solution.fields["gamma"][:, field.free]).max(initial=0) < 0.5:
-                return solution
-            if self._room == _MOST_ROOM:
-                raise UndefinedError(
-                    f"A parameter grows {_MOST_ROOM / 2:.0e} times as large as it starts.",
-                    "Bound the loss from below, or ask for earlier times.",
-                )
-            self._room *= _ROOM
+            except (EngineLimitError, UndefinedError) as error:  # Their ways out are a Problem's.
+                remedy = "Loosen tolerance, or ask for earlier times."
+                if isinstance(error, UndefinedError):
+                    remedy = "Keep the loss and its gradient finite along the way."
+                raise type(error)(error.fault, remedy) from None
 
 
 def tensors_of(solution: Solution) -> list[dict[str, Tensor]]:
@@ -161,7 +164,7 @@ def _run(
     field, times = classes.field, request.times
     solver: Flow | Galerkin
     if field.problem.diffusion.is_zero or not times[-1]:
-        solver = Flow(classes, accuracy, level, budget=budget)
+        solver = _Flow(classes, accuracy, level, budget=budget)
     else:
         solver = _Galerkin(
             classes, accuracy, level, times, tolerance=request.tolerance, budget=budget
@@ -206,6 +209,20 @@ class _Classes(CellClasses):
         sigmas[self.field.free] = sigmas[0]
         return sigmas
 
+    def require_room(self, moments: Tensor) -> None:
+        """For the states that a run accepts. One that it only tries may be anywhere."""
+        if (moments[0, self.field.free].abs() > 0.9).any():
+            raise _OutOfRoom
+
+
+class _Flow(Flow):
+    classes: _Classes
+
+    def accept(self, step: float) -> bool:
+        is_kept = super().accept(step)
+        self.classes.require_room(self.forces.moments)
+        return is_kept
+
 
 class _WithFreeCells(Equation):
     """A free cell's z is its integral ∫E b dt, and its density is held uniform."""
@@ -225,7 +242,13 @@ class _WithFreeCells(Equation):
 
 
 class _Galerkin(Galerkin):
+    classes: _Classes
     equation_type = _WithFreeCells
+
+    def accept(self, step: float) -> bool:
+        is_kept = super().accept(step)
+        self.classes.require_room(self.moments)
+        return is_kept
 
     def cost(self, implicit: bool) -> float:
         # No implicit steps: a loss too stiff for explicit ones is too stiff for SGD itself.

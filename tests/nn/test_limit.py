@@ -145,6 +145,19 @@ def test_a_free_parameter_may_go_far_beside_a_kernel_at_its_walls(engine):
     assert result["W"].item() == pytest.approx(1 / 4 - 1 / np.expm1(4), abs=3e-3)
 
 
+@pytest.mark.parametrize("sigma", [0, 1])
+def test_a_free_parameter_may_go_far_and_come_back_between_saved_times(sigma):
+    def init(u):
+        return {"W": Edges(0 * (u + u.T), sigma=sigma, box=(0, 1)), "c": Shared([0, 0])}
+
+    def loss(p):  # c₁ = 1 - exp(-t), and c₀ = 200·t·exp(-t).
+        c = p["c"]
+        return (c[0] - 200 * (1 - c[1].detach())) ** 2 / 2 + (c[1] - 1) ** 2 / 2
+
+    result = on_grid(Network(init, loss, label_dims=1), 6, 1, tolerance=1e-4)
+    assert result["c"][0, 0] == pytest.approx(1200 * np.exp(-6), abs=2e-4)
+
+
 def test_little_noise_is_left_to_particles():
     result, flow = on_grid(deep(sigma=0.003), rng=0), on_grid(deep(), noise=False, tolerance=1e-5)
     assert result.attrs["solver"] == "simulate_limit"
