@@ -34,8 +34,8 @@ _SMOOTH, _WITH_KINKS = (1e-6, 0.25, 1e-3), (2e-3, 0.04, 2e-2)
 #: Seconds of work after which the first is given up.
 _PATIENCE = 4.0
 #: A limit is on a saddle if twins get this far apart and move the loss by this share of its whole
-#: change. Both were chosen on the seeds 0 to 69 of ``tests/stress/networks.py``.
-_APART, _SHARE = 0.1, 0.25
+#: change. Both were chosen on the seeds below 150 of ``tests/stress/networks.py``.
+_APART, _SHARE = 0.1, 0.1
 _NO_WALLS = "No entry comes near a wall, so the noise averages out: this is the noise-free flow."
 
 

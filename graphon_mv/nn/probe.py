@@ -1,6 +1,7 @@
 """Experiments on a loss: whether it has a limit, the one that we compute, and a smooth one."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -91,18 +92,22 @@ def refuse_hidden_entrywise_terms(network: Network) -> None:
 def has_kinks(network: Network) -> bool:
     """Whether the loss's gradient jumps, as with ReLU or an absolute error.
 
-    It is read along a line on which the kernels move a little and all else changes its sign.
+    It is read on two lines: one on which the neurons change their signs, and one that goes downhill
+    far enough to pass a fit of the data.
     """
     start = network.start([8] * len(network.label_dims), "random", 0)
-    near, far, data = _generic(start), _generic(start, 1), _some_rows(network)
-    far |= {name: -2 * far[name] for name in start.trained.keys() - start.edges.keys()}
+    near, data = _generic(start), _some_rows(network)
+    slopes = network.gradients(near, start.trained, data)
+    sign_changes = {name: -3 * near[name] for name in slopes.keys() - start.edges.keys()}
+    downhill = {name: -3 * g / (g.square().mean().sqrt() + 1e-300) for name, g in slopes.items()}
 
-    def gradient(share: float) -> Tensor:
-        p = near | {name: near[name].lerp(far[name], share) for name in start.trained}
+    def gradient(moves: dict[str, Tensor], share: float) -> Tensor:
+        p = near | {name: near[name] + share * move for name, move in moves.items()}
         found = network.gradients(p, start.trained, data)
         return torch.cat([start.trained[name].scale * g.ravel() for name, g in found.items()])
 
-    return any(_jumps(gradient, left, 0.25) for left in (0, 0.25, 0.5, 0.75))
+    lines = [partial(gradient, moves) for moves in (sign_changes, downhill)]
+    return any(_jumps(line, left, 0.25) for line in lines for left in (0, 0.25, 0.5, 0.75))
 
 
 def _jumps(function: Callable[[float], Tensor], left: float, length: float) -> bool:
@@ -123,9 +128,9 @@ def _some_rows(network: Network) -> list[Tensor]:
     return [part[:: -(-len(part) // _ROWS)] for part in network.data]
 
 
-def _generic(start: Start, seed: int = 0) -> dict[str, Tensor]:
+def _generic(start: Start) -> dict[str, Tensor]:
     """Parameters near the start, but in general position: a start at 0 would hide every fault."""
-    generator, values = torch.Generator().manual_seed(seed), {}
+    generator, values = torch.Generator().manual_seed(0), {}
     for name, each in start.trained.items():
         noise = torch.rand(each.start.shape, generator=generator, dtype=torch.float64)
         if isinstance(each, Edges):

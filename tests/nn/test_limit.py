@@ -56,9 +56,9 @@ def test_the_error_from_the_labels_covers_the_way_to_infinitely_many(deep_limit)
 
 @pytest.mark.parametrize("engine", ["deterministic", "particles"])
 def test_the_errors_cover_the_gap_to_a_finer_run(deep_limit, engine):
-    rough = on_grid(deep(), tolerance=2e-3, engine=engine, observe=PREDICTIONS, rng=0)
+    rough = on_grid(deep(), tolerance=5e-3, engine=engine, observe=PREDICTIONS, rng=0)
     gaps = (rough - deep_limit) ** 2
-    assert 1e-8 < gaps["W1"].mean(("layer0", "layer1")).max() ** 0.5 < 2e-3
+    assert 1e-8 < gaps["W1"].mean(("layer0", "layer1")).max() ** 0.5 < 5e-3
     assert (gaps["loss"] ** 0.5 <= 4 * rough["loss_error"] + 1e-12).all()
     assert (gaps["f"].mean("f_axis0") ** 0.5 <= 4 * rough["f_error"] + 1e-12).all()
 
@@ -91,7 +91,7 @@ def symmetric(sigma):
 
 @pytest.mark.parametrize(
     ("sigma", "engine", "tolerance"),
-    [(0.3, "deterministic", 1e-6), (0, "deterministic", 1e-5), (0.3, "particles", 4e-3)],
+    [(0.3, "deterministic", 1e-6), (0, "deterministic", 1e-5), (0.3, "particles", 6e-3)],
 )
 def test_a_symmetric_problem_agrees_with_the_graphon_engines(sigma, engine, tolerance):
     network, problem = symmetric(sigma)

@@ -1,6 +1,6 @@
 """Drawn networks, against a plain torch loop and against many more labels.
 
-``python -m stress.networks saddles 100:140`` checks that a limit which real networks leave is
+``python -m stress.networks saddles 200:240`` checks that a limit which real networks leave is
 refused, and that one which they follow is not. ``labels`` checks the error from the labels.
 """
 
@@ -13,7 +13,7 @@ import torch
 from graphon_mv import nn
 from graphon_mv.errors import AccuracyWarning
 
-WIDTH, LABELS, STEP = 512, 16, 0.025
+WIDTH, LABELS, STEP = 256, 16, 0.01
 
 
 def draw(seed, saddles):
