@@ -171,10 +171,10 @@ def _run(
         )
     moments = torch.empty(len(times), len(field.features), classes.count, dtype=torch.float64)
     for k, t in enumerate(solver.visit(times, "Limit")):
-        is_density = isinstance(solver, Galerkin) and t
-        moments[k] = (
-            solver.moments if is_density else classes.moments(solver.values, solver.weights)
-        )
+        if isinstance(solver, Galerkin) and t:
+            moments[k] = solver.moments
+        else:
+            moments[k] = classes.moments(solver.values, solver.weights)
     values = field.values(request.observed, lambda f: moments[:, field.features.index(f)])
     return _Means(
         field,

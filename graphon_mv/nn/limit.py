@@ -121,20 +121,18 @@ def limit(
     survey = Survey(solver, start)
     twins = survey.twins()
     is_stable = _is_stable(twins, np.append(survey.base.values["loss"], first), times, on_saddle)
+    found = survey.label_errors(observers, labels, seed) if label_error else {}
     solution = _solve(solver, survey, start, tolerance, engine, seed)
-    values = observed(observers, solution)
-    errors = {
-        f"{k}_error": e for k, e in _errors(solver, start, solution, observers, values).items()
-    }
-    if label_error:
-        found = survey.label_errors(observers, labels, seed)
-        errors |= {f"{name}_label_error": error for name, error in found.items()}
-    if twins is not None:
-        errors |= {"twin_distance": twins.distance, "twin_loss_gap": twins.gap}
 
+    values = observed(observers, solution)
+    errors = _errors(solver, start, solution, observers, values)
+    values |= {f"{name}_error": error for name, error in errors.items()}
+    values |= {f"{name}_label_error": error for name, error in found.items()}
+    if twins is not None:
+        values |= {"twin_distance": twins.distance, "twin_loss_gap": twins.gap}
     states = engines.tensors_of(solution)
-    for name in network.axes.keys() - start.frozen.keys():
-        values[name] = torch.stack([p[name] for p in states]).numpy()
+    moving = [name for name in network.axes if name not in start.frozen]
+    values |= {name: torch.stack([p[name] for p in states]).numpy() for name in moving}
     has_noise = noise and any(kernel.sigma for kernel in start.edges.values())
     is_flow = solution.mean_field.problem.diffusion.is_zero
     effect = 0 if is_flow else np.abs(values["loss"] - survey.loss_without_noise()).max()
@@ -150,14 +148,12 @@ def limit(
         steps=solution.attrs["steps"],
         particles=solution.attrs.get("particles"),
         tolerance=2 * solution.request.tolerance,
-        estimated_error=float(solution.errors["gamma"].max()),
+        estimated_error=float(np.max((solution.errors or {})["gamma"])),
         stable=is_stable,
         noise_effect=float(effect),
         note=_NO_WALLS if has_noise and is_flow else None,
     )
-    order = [*(name for name in values if name not in network.axes), *network.axes]
-    ordered = {name: values[name] for name in order if name in values}
-    return network_dataset(start, ordered | errors, {"time": times}, attrs)
+    return network_dataset(start, values, {"time": times}, attrs)
 
 
 def _solve(
