@@ -1,9 +1,10 @@
-"""The limit engines against diffrax, torchsde, JAX and a torch loop, on the ripple workload."""
+"""The limit engines against finite volumes and Monte Carlo, on the ripple workload."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import finite_volumes
 import limit_peers as peers
 import numpy as np
 from timing import Row, against, in_turns, once
@@ -67,4 +68,30 @@ def to_an_error(quick: bool) -> list[Row]:
     for name, solve in engines.items():
         reached = error(solve().gamma.values[:, peers.ROWS, peers.COLUMNS])
         rows += against(f"Ripple by {name} (error {reached:.1e})", ours[name], theirs)
+    return rows
+
+
+def against_volumes(quick: bool) -> list[Row]:
+    """`solve_limit` against the fewest finite volumes that reach the error, found beforehand."""
+    rows = []
+    for size, digits, volumes in (32, 3, 24), (128, 3, 24), (128, 4, 68):
+        exact = gmv.solve_fokker_planck(
+            PROBLEM, TIMES, resolution=size, tolerance=1e-5
+        ).gamma.values
+        peer = finite_volumes.solver(size, volumes, TIMES)
+        first, goal = once(peer), {"tolerance": 1e-4} if digits == 4 else {}
+        calls = {f"{size} cells, to 1e-{digits}": {"resolution": size} | goal}
+        calls |= {"no settings": {}} if size == 32 else {}
+        ours = {
+            job: partial(gmv.solve_limit, PROBLEM, TIMES, **given) for job, given in calls.items()
+        }
+        taken = in_turns(ours | {"peer": peer}, 2 if quick else 5)
+
+        def reached(gamma: np.ndarray, exact: np.ndarray = exact) -> str:
+            return f"error {np.sqrt(((gamma - exact) ** 2).mean(axis=(1, 2))).max():.1e}"
+
+        theirs = {f"{volumes} volumes ({reached(peer())})": taken["peer"]}
+        theirs |= {"the same, compiled first": first} if size == 32 else {}
+        for job, solve in ours.items():
+            rows += against(f"Ripple, {job} ({reached(solve().gamma.values)})", taken[job], theirs)
     return rows
