@@ -25,10 +25,10 @@ def entropy_step(x: jax.Array, noise: jax.Array) -> jax.Array:
     return WALL + (1 - 2 * WALL) * abs(sawtooth((free - WALL) / (1 - 2 * WALL)))
 
 
-def closure_step(x: jax.Array, noise: jax.Array) -> jax.Array:
+def closure_step(x: jax.Array, noise: jax.Array, sigma: Callable[[Any], Any]) -> jax.Array:
     gamma = x.mean(1)[INDEX]
     common = (gamma @ gamma / SIZE)[ROWS, COLUMNS][:, None]
-    return (x + DT * closure(x, common) + 0.5 * jnp.sqrt(x * (1 - x)) * noise).clip(0, 1)
+    return abs(sawtooth(x + DT * closure(x, common) + sigma(x) * noise))
 
 
 def jax_scan(step: Callable[[jax.Array, jax.Array], jax.Array], steps: int) -> Run:
@@ -50,26 +50,31 @@ def start(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 ENTROPY = gmv.Problem(
     gmv.triangle() - gmv.edge() + gmv.entropy(), start, sigma=SIGMA, box=(WALL, 1 - WALL)
 )
-CLOSURE = gmv.Problem(
-    None,
-    start,
-    drift=lambda t, x, gamma: closure(x, gamma @ gamma / len(gamma)),
-    sigma=lambda t, x, gamma: 0.5 * (x * (1 - x)).sqrt(),
-    box=(0, 1),
-)
-JOBS = {"the entropy": (ENTROPY, entropy_step), "a drift and σ of x": (CLOSURE, closure_step)}
+JOBS = {"the entropy": (ENTROPY, entropy_step)}
+for name, sigma in {
+    "½√(x(1 − x))": lambda x: 0.5 * (x * (1 - x)) ** 0.5,
+    "0.1 + x/4": lambda x: 0.1 + x / 4,
+}.items():
+    model = gmv.Problem(
+        None,
+        start,
+        drift=lambda t, x, gamma: closure(x, gamma @ gamma / len(gamma)),
+        sigma=lambda t, x, gamma, sigma=sigma: sigma(x),
+        box=(0, 1),
+    )
+    JOBS[f"a user's drift and σ = {name}"] = model, partial(closure_step, sigma=sigma)
 
 
 def run(quick: bool) -> list[Row]:
     """Seconds for 528 × 2048 particles to take one step, set-up and results included."""
     steps, rows = 64 if quick else 512, []
     settings = {"particles": PARTICLES, "replicas": 1, "dt": DT, "sampling": "independent"}
-    for name, (problem, step) in JOBS.items():
+    for terms, (problem, step) in JOBS.items():
         ours = partial(gmv.simulate_limit, problem, DT * steps, resolution=SIZE, rng=0, **settings)
         theirs = jax_scan(step, steps)
         gap = np.sqrt(np.mean((ours().gamma.values[0, ROWS, COLUMNS] - theirs()) ** 2))
         assert gap < 0.01, f"The two solve different equations: they are {gap:.2g} apart."
         took = in_turns({"ours": ours, "JAX scan": theirs}, 2 if quick else 4)
-        job = f"Step of 1,081,344 particles, with {name}"
+        job = f"Step of 1,081,344 particles, with {terms}"
         rows += against(job, took["ours"] / steps, {"JAX scan": took["JAX scan"] / steps})
     return rows

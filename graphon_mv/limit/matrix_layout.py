@@ -11,6 +11,9 @@ from graphon_mv.coefficient import Coefficient
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import equal_refinement
 
+#: The most values in one call of the function: 32 MB for each of its intermediate results.
+_MOST_VALUES = 2**22
+
 
 class MatrixLayout:
     """The blocks of ``cells`` on the fewest equal cells, with the tracers interpolated.
@@ -41,6 +44,9 @@ class MatrixLayout:
         ``gamma`` has shape (cells,) or (runs, cells).
         """
         cells, runs, size = self._cells, gamma.shape[:-1], len(self.index)
+        if x.shape[-1] > (most := max(_MOST_VALUES // (runs.numel() * size**2), 1)):
+            parts = [self.evaluate(function, t, part, gamma) for part in x.split(most, -1)]
+            return torch.cat(parts, -1)
         matrix = gamma.index_select(-1, self.index.view(-1)).view(*runs, size, size)
         if x.ndim == 1 and self._has_single_entry:
             values = _call(function, t, x[:, None, None].expand(*runs, -1, size, size), matrix)

@@ -118,7 +118,8 @@ class MeanField:
 
     def to_box(self, x: Tensor) -> Tensor:
         """From [0, 1] to the box, in the dtype of ``x``. It never rounds past the walls."""
-        return torch.lerp(*_walls(self.problem.box, x.dtype, x.device), x)
+        lo, hi = _walls(self.problem.box, x.dtype, x.device)
+        return torch.lerp(lo, hi, x)
 
     def values(
         self, observed: Mapping[str, Objective], mean_of: Callable[[Feature], Tensor]

@@ -29,7 +29,7 @@ from graphon_mv.stepping.particle_schemes import WAY_PARTS, additive_step, gener
 
 #: Particles that move together: few enough that their noise never leaves the L1 cache.
 BLOCK = 2048
-#: Lanes that move at once. A step is one long chain of operations, and with four vectors in flight
+#: Lanes that move at once. A step is one long chain of operations, and with eight vectors in flight
 #: it takes half the time. The end of a block goes by single vectors.
 _WIDE, _NARROW = 128, 16
 

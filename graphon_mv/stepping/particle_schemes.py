@@ -21,6 +21,7 @@ from graphon_mv.stepping.walls import Step, mean_preserving_step
 #: within the room has much of the variance, so the particle may as well land on the wall.
 _NEAR, _VERY_NEAR = 1 / 4, 16
 
+#: The parts of a way.
 WAY_PARTS = 5
 
 

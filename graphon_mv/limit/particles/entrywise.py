@@ -98,7 +98,8 @@ class SlopeTable:
         The density at rest is exp(-2U), for U = log σ - ∫b/σ². So a wall that absorbs is a well.
         """
         parts = _PARTS if len(self.slopes) > 1 else max(s.shape[1] for s in self.scans.values())
-        x, squares = (np.arange(parts) + 0.5) / parts, self.scans.get("sigma", [[sigma**2] * 2])
+        x = (np.arange(parts) + 0.5) / parts
+        squares = self.scans.get("sigma", np.full((1, 2), sigma**2))
         unlike = np.unique(partials, return_index=True, axis=1)[1]
         for cell in range(partials.shape[1]) if self.scans else unlike:
             added, square = (rows[min(cell, len(rows) - 1)] for rows in (self._added, squares))

@@ -16,6 +16,7 @@ from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.limit.pieces import singular_points
 from graphon_mv.native.tables import MOST_PIECES
+from graphon_mv.stepping import devices
 from graphon_mv.stepping.particle_step import Tables
 
 #: The misfit allowed to a piece over the function's size there, as a share of the tolerance.
@@ -36,14 +37,15 @@ class Interpolation:
     Attributes
     ----------
     fits : bool
-        False once more pieces are needed than the loop can hold, as for a kink that moves.
+        False on a device without loops, and once more pieces are needed than the loop can hold,
+        as for a kink that moves.
     is_smooth : bool
         False once a jump or a kink has been found.
     """
 
     def __init__(self, field: MeanField, slopes: Array, tolerance: float) -> None:
         self._field, self._slopes, self._allowed = field, slopes[1:], _SHARE * tolerance
-        self.fits = self.is_smooth = True
+        self.fits, self.is_smooth = devices.has_loops(field.device), True
         self._use(np.array([0, 0.5, 1]), _FEW_TERMS)
 
     def tables(self, frozen: Frozen, scans: Mapping[str, Array]) -> Tables | None:
@@ -75,18 +77,11 @@ class Interpolation:
         pull = series.get("drift", np.zeros((1, 1, count)))
         if (slopes := series.get("slopes")) is not None:
             forces = frozen.partials[1:].flatten(1).numpy().T
-            forces = forces[:1] if self._field.is_separable else forces
-            pull = pull - np.dot(forces, slopes.reshape(len(slopes), -1)).reshape(
-                -1, *slopes.shape[1:]
-            )
-        variance = series.get("sigma")
-        return Tables(
-            self._pieces,
-            (pull * (frozen.dt / width)).astype(np.float32, order="C"),
-            None
-            if variance is None
-            else (variance * (frozen.dt / width**2)).astype(np.float32, order="C"),
-        )
+            pull = pull - np.tensordot(forces[: 1 if self._field.is_separable else None], slopes, 1)
+        pull, variance = (pull * (frozen.dt / width)).astype(np.float32, "C"), series.get("sigma")
+        if variance is not None:
+            variance = (variance * (frozen.dt / width**2)).astype(np.float32, "C")
+        return Tables(self._pieces, pull, variance)
 
     def _fit(self, values: torch.Tensor, scan: Array | None) -> Array:
         """Series of shape (rows, terms, pieces) through ``values`` at the nodes."""
@@ -95,7 +90,6 @@ class Interpolation:
         both = (_to_series(self._terms) @ seen).reshape(-1, count, len(values))
         series, misfit = both[:-1], np.abs(both[-1])
         if scan is not None:
-            scan = scan[: len(values)]
             grid = np.linspace(0, 1, scan.shape[1])
             is_clear = np.abs(grid[:, None] - self._edges[1:-1]).min(axis=1) > _SIDE
             grid, scan = grid[is_clear], scan[:, is_clear]

@@ -70,7 +70,7 @@ class Kink:
 
 def find_kinks(start: Frozen, slopes: Array) -> list[Kink]:
     """The largest kinks inside the box at the ``start``, given every φₖ′ on an even grid of it."""
-    field, kinks = start.field, {}
+    field, kinks = start.field, dict[float, Kink]()
     functions = [partial(_slope, field, feature) for feature in field.entrywise]
     values = list(slopes[1:])
     if not field.drift.is_gradient:

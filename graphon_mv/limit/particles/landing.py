@@ -87,9 +87,10 @@ class Landing:
         shares = torch.linspace(0, 1, parts + 1, dtype=torch.float64, device=system.field.device)
         gammas = step.moments[0, 0].lerp(system.moments[0, 0], shares[:, None])
         read = system.field.added_drift if name == "drift" else system.field.sigma_at
-        values = read(frozen.time, system.typical(_TYPICAL), torch.cat([gammas, frozen.gamma[:1]]))
-        values, shares_of_chord = _on_host(values), np.append(_on_host(shares), 0.5)[:, None, None]
-        chord = values[0] + shares_of_chord * (values[-2] - values[0])
+        gammas = torch.cat([gammas, frozen.gamma[:1]])  # The step took the last for the middle.
+        values = _on_host(read(frozen.time, system.typical(_TYPICAL), gammas))
+        places = np.append(_on_host(shares), 0.5)[:, None, None]
+        chord = values[0] + places * (values[-2] - values[0])
         return np.abs(values - chord).max() * (frozen.dt if name == "drift" else frozen.dt**0.5 / 2)
 
     def _change_of_sigma(self, step: Step) -> float:

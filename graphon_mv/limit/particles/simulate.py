@@ -21,7 +21,6 @@ from graphon_mv.limit.particles.tolerance import default_replicas, reach_toleran
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.limit.solution import Errors, Solution
-from graphon_mv.stepping import devices
 from graphon_mv.stepping.clock import steps_between
 from graphon_mv.stepping.walls import WALL_RULES
 
@@ -70,10 +69,7 @@ class ParticleEngine:
             table = SlopeTable(field)
             kinks = find_kinks(Frozen.at_start(field), table.slopes)
             fit = Interpolation(field, table.slopes, request.tolerance)
-            has_loops = devices.has_loops(field.device)
-            setup = replace(
-                setup, table=table, kinks=kinks, interpolation=fit if has_loops else None
-            )
+            setup = replace(setup, table=table, kinks=kinks, interpolation=fit)
         runner = Runner(FoldedSystem if folded else ParticleSystem, setup, request, self._rng)
         estimate = reach_tolerance(runner, self.particles, self.dt)
         run, solution = estimate.run, estimate.run.solution

@@ -176,7 +176,7 @@ class StepController:
             self.grid.lengths.append(length)
 
     def _note_sigma(self, sigma: Tensor) -> None:
-        scanned = self._table and self._table.largest_sigma
+        scanned = None if self._table is None else self._table.largest_sigma
         self._sigma = float(sigma.max()) if scanned is None else scanned
         self._quiet = self._system.rule.longest_step(self._sigma, self._width)
 
