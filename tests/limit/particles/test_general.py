@@ -51,7 +51,6 @@ def test_stratonovichs_equation_is_told_apart():
     ("name", "scheme", "steps", "order"),
     [
         ("selection", "bridge", [1 / 8, 1 / 16], 2),
-        ("linear_noise", "bridge", [1 / 8, 1 / 32], 1.3),
         ("linear_noise", "mirror", [1 / 16, 1 / 64], 1),
         ("linear_noise", "projection", [1 / 32, 1 / 128], 0.5),
     ],
@@ -62,6 +61,12 @@ def test_weak_orders(name, scheme, steps, order):
     errors = [np.linalg.norm(run.gamma.values[CELLS] - KNOWN[name]) for run in runs]
     measured = math.log(errors[0] / errors[1], runs[1].attrs["steps"] / runs[0].attrs["steps"])
     assert measured == pytest.approx(order, rel=0.2)
+
+
+def test_the_bridge_leaves_little_bias_at_a_wall_where_sigma_has_a_slope():
+    """The mirror errs by 4·10⁻³ with these steps."""
+    limit = gmv.simulate_limit(general("linear_noise"), 2, particles=2**13, dt=1 / 32, rng=0)
+    np.testing.assert_allclose(limit.gamma.values[CELLS], KNOWN["linear_noise"], atol=4e-4)
 
 
 def test_a_gradient_written_as_a_drift_agrees_with_its_objective():
