@@ -4,7 +4,6 @@ BLAS first copies the large matrix into panels, which for so few rows costs more
 arithmetic. This loop reads it where it lies.
 """
 
-from functools import lru_cache
 from typing import Any
 
 import llvmlite.binding
@@ -22,7 +21,7 @@ from graphon_mv.native.threads import threads_for
 #: The loop was measured to beat torch with AVX-512, for batches of these sizes, and for matrices
 #: from this many entries on.
 HAS_WIDE_REGISTERS = llvmlite.binding.get_host_cpu_features().get("avx512f", False)
-BATCHES, LARGE = range(24, 129), 2**17
+BATCHES, LARGE = range(32, 129), 2**17
 #: A tile of the result, in 12 registers.
 _HEIGHT, _LANES = 6, 32
 #: The rows in one part of the work, and the terms that are summed while they stay in the cache.
@@ -88,14 +87,10 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     flat = (a if a.is_contiguous() else a.T).view(-1).numpy()
     padded = torch.nn.functional.pad(b, (0, -b.shape[1] % _LANES)) if b.shape[1] % _LANES else b
     panels = padded.unflatten(1, (-1, _LANES)).transpose(0, 1).contiguous()
-    loop = _loop(threads_for(out.numel()), -(-len(a) // _BAND))
+    # A loop counts its claimed parts, so callers on different threads must not share one.
+    loop = Loop(_multiply_band, (_add_tile,) * 2, threads_for(out.numel()), -(-len(a) // _BAND))
     loop(out.numpy(), flat, a.stride(), panels.numpy())
     return out
-
-
-@lru_cache(64)
-def _loop(threads: int, bands: int) -> Loop:
-    return Loop(_multiply_band, (_add_tile, _add_tile), threads, bands)
 
 
 @inlined

@@ -20,7 +20,7 @@ from graphon_mv.tensors import plain_torch
 
 #: Clipping's shift is a difference of two limits, which this tolerance gets to a few percent.
 _SHIFT_TOLERANCE, _SHIFT_SECONDS = 1e-4, 20
-#: Fitted to one core: the nanoseconds of a step for each parameter, each product of a parameter
+#: Roughly, on one core: the nanoseconds of a step for each parameter, each product of a parameter
 #: and a row, and each activation, and its share of Python's. The budget's unit is 50 ms.
 _NANOSECONDS, _UNIT = np.array([1, 0.12, 15, 2e4]), 5e7
 

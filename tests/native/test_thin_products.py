@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given
@@ -29,6 +31,14 @@ def test_any_shapes_and_layouts_give_torchs_product(m, k, n, left, right):
     found = thin_products._product(a, b)
     assert found.is_contiguous()
     assert torch.equal(found, a @ b)
+
+
+def test_callers_on_two_threads_do_not_disturb_each_other(set_threads):
+    set_threads(1)
+    a, b = whole(600, 400), whole(400, 32)
+    with ThreadPoolExecutor(2) as pool:
+        found = pool.map(lambda k: thin_products._product(k * a, b), range(100))
+        assert all(torch.equal(each, k * a @ b) for k, each in enumerate(found))
 
 
 @pytest.mark.parametrize(
