@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -51,13 +52,15 @@ def gradients(quick: bool) -> list[Row]:
 
 
 def variances(quick: bool) -> list[Row]:
-    """V for triangles to 1%. The replicas get the long step 1/128, whose bias is as large again."""
+    """V for triangles to 1%, on grid labels. The replicas' bias from their step is not counted."""
     observe, replicas, rows = {"triangles": TRIANGLE}, 16 if quick else 128, []
     for name, start in ("a constant", 0.5), ("ripple", gmv.ripple):
         model = gmv.Problem(TRIANGLE - EDGE, start, sigma=0.25, box=(0, 1))
         settings = {"n": 128, "step": 1 / 128, "scheme": "bridge", "keep_weights": False, "rng": 0}
         runs = {
-            "ours": partial(gmv.fluctuations, model, 1, observe=observe, tolerance=0.01),
+            "ours": partial(
+                gmv.fluctuations, model, 1, observe=observe, labels="grid", tolerance=0.01
+            ),
             "replicas": partial(
                 gmv.pnsgd, model, 1, observe=observe, replicas=replicas, **settings
             ),
@@ -78,8 +81,8 @@ def memory(quick: bool) -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
-    import resource
-
     gamma = gmv.differentiable_limit(problem(matrix(32)), float(sys.argv[1]))
     TRIANGLE(gamma).sum().backward()
-    print(gamma.attrs["steps"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+    # Linux's own count. That of getrusage would start from the parent's peak.
+    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    print(gamma.attrs["steps"], int(peak) // 1024)

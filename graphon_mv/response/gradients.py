@@ -9,27 +9,23 @@ import torch
 from torch import Tensor
 
 from graphon_mv import parameters
-from graphon_mv.errors import EngineLimitError
 from graphon_mv.graphons.step import StepGraphon
 from graphon_mv.limit.calls.arguments import FINE_TOLERANCE, Call
 from graphon_mv.limit.calls.driver import Engine, run
 from graphon_mv.limit.calls.engines import FOKKER_PLANCK
 from graphon_mv.limit.deterministic.kinks import Kinks
-from graphon_mv.limit.labels.grids import needs_equal_cells
+from graphon_mv.limit.labels.grids import needs_equal_cells, reads_labels
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Solution
-from graphon_mv.objectives.features import IDENTITY
-from graphon_mv.problem import Problem
+from graphon_mv.problem import DEFAULT_RESOLUTION, Problem
+from graphon_mv.response.adjoint import pull_back
 from graphon_mv.response.readers import Finder, Twins
 from graphon_mv.response.replay import Replay
-from graphon_mv.response.start import at_atoms, followed_atoms, graphon_of
+from graphon_mv.response.start import followed_atoms, graphon_of
 from graphon_mv.response.tape import Tape, Tapes, require_evolution
 from graphon_mv.tensors import plain_torch
 
-#: Autograd records at most this many steps at once, and this many numbers of their states. It
-#: keeps about 20 copies of each, so that is 160 MB.
-_MOST_RECORDED, _MOST_NUMBERS = 64, 10**6
 #: A gradient that is smaller than this share of its natural size may be a difference of larger
 #: terms, as at an optimum. Its error is then measured against that share.
 _SMALL = 0.1
@@ -99,22 +95,19 @@ class _Limit:
         with parameters.read_by(parameters.FOLLOWED):
             widths = self._followed_widths()
         self.widths = torch.tensor(result["width"].to_numpy()) if widths is None else widths
-        self._refuse_moving_kinks()
+        if self.parameters:
+            self._refuse_changes_of_kind()
 
     def gradients(self, weights: Tensor) -> list[Tensor]:
         """The gradient of Σ ``weights``·Γ in each parameter."""
         cells, size, share = self._field.cells, weights.shape[-1], self._call.request.tolerance
         # Where the engine has a rule of its own for the labels, the result is on its tracers.
         index = torch.from_numpy(cells.index[-size:, -size:].ravel())
-        packed = weights.new_zeros(len(weights), cells.count).index_add(
-            1, index, weights.flatten(1)
-        )
+        packed = weights.new_zeros(len(weights), cells.count)
+        packed.index_add_(1, index, weights.flatten(1))
         if not (natural := float(weights.abs().sum()) * self._call.problem.width) < np.inf:
             return [torch.full_like(each, torch.nan) for each in self.parameters]
-        twins, gamma = (
-            Twins(self.parameters),
-            torch.from_numpy(self._tapes.solution.fields["gamma"]),
-        )
+        twins, gamma = Twins(self.parameters), torch.tensor(self._tapes.solution.fields["gamma"])
         floors = [_SMALL * natural / max(1, float(p.detach().abs().max())) for p in twins.leaves]
 
         def gap(coarse: _Gradients, fine: _Gradients) -> float:
@@ -132,12 +125,6 @@ class _Limit:
 
         answer = partial(self._pull_back, packed, twins)
         runs = self._tapes.refined(answer, gap, share ** (2 / 3))
-        if not runs.converged:
-            raise EngineLimitError(
-                f"Ever finer runs still differ by {runs.errors[-1]:.2g} of the gradient: the "
-                "problem is too rough or too stiff, or passes an unstable state.",
-                "Loosen tolerance, or ask for earlier times.",
-            )
         self.attrs["gradient_error"] = runs.errors[-1]
         return runs.fine.each
 
@@ -175,64 +162,36 @@ class _Limit:
             return widths
         return None
 
-    def _refuse_moving_kinks(self) -> None:
-        """Autograd would miss the push of a jump in an entrywise slope that a parameter moves."""
-        jumps, field = self._tapes.classes.kinks.jumps, self._field
-        if not len(jumps) or not self.parameters:
-            return
-        twins, rng = Twins(self.parameters), np.random.default_rng(0)
+    def _refuse_changes_of_kind(self) -> None:
+        """Refuse a parameter whose least change would call for other elements or other cells."""
+        twins, rng, field = Twins(self.parameters), np.random.default_rng(0), self._field
         for twin in twins.leaves:
-            nudge = torch.from_numpy(np.array(rng.uniform(1e-4, 1e-3, twin.shape))).to(twin)
+            nudge = torch.from_numpy(np.array(rng.uniform(1e-3, 1e-2, twin.shape))).to(twin)
             twin.data = twin.data + nudge * (1 + twin.data.abs())
+        problem, jumps = field.problem, self._tapes.classes.kinks.jumps
+        is_coarse = self._call.resolution is None and field.cells.size < DEFAULT_RESOLUTION
         with parameters.read_by(twins), torch.no_grad():
-            moved = Kinks(field.problem, field.entrywise).jumps
-        if len(moved) != len(jumps) or np.abs(moved - jumps).max() > 1e-8 * field.problem.width:
+            moved = Kinks(problem, field.entrywise).jumps if len(jumps) else jumps
+            needs_labels = is_coarse and reads_labels(problem, self._call.request)
+        if moved.shape != jumps.shape or (np.abs(moved - jumps) > 1e-8 * problem.width).any():
             raise ValueError(
                 "A tensor that requires grad moves the kink of an entrywise term, so its gradient "
                 "would be wrong. Round the kink off, or detach that tensor."
             )
+        if needs_labels:
+            raise ValueError(
+                "A tensor that requires grad switches off a term that tells the labels within a "
+                "block apart, so its gradient needs finer cells. Pass resolution."
+            )
 
     @torch.enable_grad()
     def _pull_back(self, weights: Tensor, twins: Twins, tape: Tape) -> _Gradients:
+        # A custom autograd function gets the parameter itself, unseen, and not its twin.
+        inputs, count = [*twins.leaves, *self.parameters], len(self.parameters)
         with parameters.read_by(twins):
-            widths = self._followed_widths()
-            replay, gamma = Replay(self._tapes.classes, tape, widths), torch.empty_like(weights)
-            saved = {tape.times.index(t): j for j, t in enumerate(self._call.request.times)}
-            numbers = len(tape.start) * max(basis.modes for basis in tape.bases)
-            length = min(max(_MOST_NUMBERS // numbers, 1), _MOST_RECORDED)
-            totals, u = [torch.zeros_like(leaf) for leaf in twins.leaves], None
-
-            def read(state: Tensor, k: int) -> Tensor:
-                means = replay.mean_of(IDENTITY, state, k)
-                gamma[saved[k]] = means.detach()
-                return means @ weights[saved[k]]
-
-            def add(terms: list[Tensor], *states: Tensor) -> tuple[Tensor, ...]:
-                # A custom autograd function gets the parameter itself, unseen, and not its twin.
-                inputs = [*twins.leaves, *self.parameters, *states]
-                found = torch.autograd.grad(
-                    terms, inputs, retain_graph=True, materialize_grads=True
-                )
-                for total, part in zip(totals * 2, found, strict=False):
-                    total += part
-                return found[2 * len(totals) :]
-
-            def stretch(first: int, start: Tensor) -> Tensor:
-                state, terms = start, [read(start, 0)] if first == 0 and 0 in saved else []
-                for k in range(first, min(first + length, replay.steps)):
-                    state = replay.advance(state, k)
-                    terms += [read(state, k + 1)] if k + 1 in saved else []
-                return add(terms if u is None else [*terms, (u * state).sum()], start)[0]
-
-            for first, start in replay.backwards(length):
-                u = stretch(first, start)
-            assert u is not None
-            x, masses = followed_atoms(self._field, replay.basis(0).modes, tape.accuracy)
-            if parameters.held_by([x, masses]):
-                box = replay.problem.box
-                value, slope = (at_atoms(u, replay.basis(0), box, x, order) for order in (0, 1))
-                add([(masses * (value + slope * (x - x.detach()))).sum()])
-        return _Gradients(totals, gamma)
+            replay = Replay(self._tapes.classes, tape, self._followed_widths())
+            found, gamma = pull_back(replay, self._call.request.times, weights, inputs)
+        return _Gradients(list(map(torch.add, found[:count], found[count:])), gamma)
 
 
 class _Adjoint(torch.autograd.Function):

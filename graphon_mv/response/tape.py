@@ -105,7 +105,14 @@ class Tapes:
                 shaken(self.classes, 1, partial(self._run, accuracy, level))
             return answer(self._runs[level].tape().split(2**rounds))
 
-        return refine(answer(self._runs[self._level - 1].tape()), finer, gap, tolerance)
+        runs = refine(answer(self._runs[self._level - 1].tape()), finer, gap, tolerance)
+        if not runs.converged:
+            raise EngineLimitError(
+                f"Ever finer linearised runs still differ by {runs.errors[-1]:.2g}: "
+                "the problem is too rough or too stiff, or passes an unstable state.",
+                "Loosen tolerance, or ask for earlier times.",
+            )
+        return runs
 
     def _recorder(self, *arguments: Any, **named: Any) -> Galerkin:
         if named["start"] is not None:
@@ -172,8 +179,8 @@ class _Recorder(Galerkin):
         # While steps still grow with t, they say nothing of what is left.
         if 2 * covered < self.time and _LOOK_EVERY * self.horizon > covered * _MOST_STEPS / 2:
             raise EngineLimitError(
-                f"The linearised equation takes explicit steps, and at t = {self.time:.3g} they are "
-                f"{covered / _LOOK_EVERY:.1g} long: too many to reach t = {self.horizon:g}.",
+                f"The linearised equation takes explicit steps, and at t = {self.time:.3g} they "
+                f"are {covered / _LOOK_EVERY:.1g} long: too many to reach t = {self.horizon:g}.",
                 "Weaken a stiff penalty, or ask for earlier times.",
             )
 

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv import parameters
 from graphon_mv.checks import Array
 from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.cells import Cells
@@ -25,9 +24,8 @@ from graphon_mv.limit.deterministic.quadrature import start_atoms
 from graphon_mv.limit.fokker_planck.legendre import gauss_rule
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.schedule import Schedule
-from graphon_mv.objectives.features import IDENTITY
+from graphon_mv.objectives.features import IDENTITY, Feature
 from graphon_mv.objectives.objective import Objective
-from graphon_mv.response.readers import Twins
 from graphon_mv.response.replay import Replay, inside
 from graphon_mv.response.start import at_atoms
 from graphon_mv.response.tape import Tape
@@ -37,7 +35,6 @@ _GROUP_NUMBERS = 2**17
 
 
 @torch.enable_grad()
-@parameters.read_by(Twins())
 def variances(
     classes: CellClasses,
     times: Array,
@@ -45,7 +42,7 @@ def variances(
     has_weights: bool,
     vertices: int,
     tape: Tape,
-) -> Tensor:
+) -> Array:
     """V and V′, in shape (2, observable, time). V′ is NaN if ``vertices`` is 0.
 
     A user's function of the matrix knows no weights. So unless ``has_weights``, it gets about that
@@ -78,7 +75,7 @@ def variances(
     by_label = (rows.slopes - (rows.slopes @ shares)[:, None]).square() @ shares
     by_entry = rows.noise + _from_start(classes.field, replay, rows.u)
     both = torch.stack([by_entry, by_label if vertices else by_label * torch.nan])
-    return both.view(2, len(times), -1).flip(1).mT
+    return both.view(2, len(times), -1).flip(1).mT.numpy()
 
 
 class _Rows:
@@ -117,11 +114,7 @@ class _Rows:
                     "Observe another time.",
                 )
             if self._widths is None:
-                slopes = [
-                    self._differences(
-                        lambda field, o=objective, m=kernels: o.value_at(m, _widths_of(field.cells))
-                    ).expand(self._cells.size)
-                ]
+                slopes = [self._differences(partial(_value, objective, kernels))]
             self.u = torch.cat([self.u, u[None]])
             self.slopes = torch.cat([self.slopes, slopes[0][None]])
             self.horizons = torch.cat([self.horizons, u.new_full((1,), time)])
@@ -153,7 +146,7 @@ class _Rows:
     def _differences(self, function: Callable[[MeanField], Tensor]) -> Tensor:
         """The derivative of ``function`` in the weight of each label, along a new first axis."""
         if not self._neighbours:
-            return torch.zeros((), dtype=torch.float64)
+            return torch.zeros(self._cells.size, dtype=torch.float64)
         terms = torch.stack([function(field) * weight for field, weight in self._neighbours])
         return terms[::2] + terms[1::2]
 
@@ -171,6 +164,10 @@ def _neighbours(field: MeanField, vertices: int) -> list[tuple[MeanField, float]
             weight = sign * (total + sign) ** 2 / (2 * total)
             found.append((MeanField(field.problem, moved, probe=False), weight))
     return found
+
+
+def _value(objective: Objective, kernels: dict[Feature, Tensor], field: MeanField) -> Tensor:
+    return objective.value_at(kernels, _widths_of(field.cells))
 
 
 def _widths_of(cells: Cells) -> Tensor | None:

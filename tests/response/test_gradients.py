@@ -6,7 +6,7 @@ import torch
 from stress.response import ALLOWED, BLOCKS, EDGE, TRIANGLE, gradient_gap
 
 import graphon_mv as gmv
-from graphon_mv.response import gradients, replay
+from graphon_mv.response import adjoint, replay
 
 from reference import turan
 
@@ -108,8 +108,8 @@ class Square(torch.autograd.Function):
 def test_a_function_may_call_objectives_and_custom_autograd():
     c = leaf(0.7)
     plain, fancy = (
-        torch.autograd.grad(gmv.differentiable_limit(unit(sigma=f), 0.2, tolerance=1e-3).sum(), c)
-        for f in (lambda t, g: c * c * g.mean(), lambda t, g: Square.apply(c) * EDGE(g))
+        torch.autograd.grad(gmv.differentiable_limit(unit(drift=f), 0.2, tolerance=1e-3).sum(), c)
+        for f in (lambda t, x, g: c * c * g.mean(), lambda t, x, g: Square.apply(c) * EDGE(g))
     )
     torch.testing.assert_close(fancy, plain)
 
@@ -121,7 +121,7 @@ def test_few_checkpoints_give_the_same_gradient(monkeypatch):
         return torch.autograd.grad(gamma.square().sum(), sigma)
 
     plain = slope()
-    monkeypatch.setattr(gradients, "_MOST_RECORDED", 2)
+    monkeypatch.setattr(adjoint, "_MOST_RECORDED", 2)
     monkeypatch.setattr(replay, "_CHECKPOINTS", 2)
     torch.testing.assert_close(slope(), plain, rtol=1e-12, atol=0)
 
@@ -174,6 +174,10 @@ def test_torchs_modes_change_nothing():
     assert abs(sigma.grad) < 1e-3
 
 
+def by_label(w):
+    return (w * (torch.arange(len(w)) + 0.5) / len(w)).mean()
+
+
 @pytest.mark.parametrize(
     ("problem", "message"),
     [
@@ -184,6 +188,7 @@ def test_torchs_modes_change_nothing():
         (lambda c: unit(sigma=lambda t, gamma: c + gamma.mean().item()), "hides some"),
         (lambda c: unit(sigma=lambda t, g: c if g.mean() < 0.52 else 0.1), "passes a threshold"),
         (lambda c: unit(gmv.entrywise(lambda x: (x - c).abs() / 9)), "moves the kink"),
+        (lambda c: unit((c - 0.3) * gmv.functional(by_label)), "Pass resolution"),
         (lambda c: unit(start=gmv.coarsen([[c, 0], [0, c]], 1)), r"through coarsen\(\)"),
         (
             lambda c: unit(gmv.functional(torch.mean), gmv.block_model(BLOCKS, [c, c])),

@@ -125,7 +125,8 @@ KINDS = {
 def study(kind, n, replicas, step, time=0.5):
     problem, labels = KINDS[kind]
     settings = {"sizes": [n], "replicas": replicas, "step": step, "labels": labels}
-    return gmv.fluctuation_study(problem(), time, observe=OBSERVE, rng=0, **settings).squeeze()
+    seed = list(KINDS).index(kind)  # With one seed, all kinds would share their sampling error.
+    return gmv.fluctuation_study(problem(), time, observe=OBSERVE, rng=seed, **settings).squeeze()
 
 
 def main(seeds):
