@@ -219,7 +219,7 @@ def _on_finer_cells(
 
 def _relative(errors: Array, values: Array) -> float:
     """The largest error of V or V′ over its size, in arrays of shape (2, observable, time)."""
-    known = ~np.isnan(values).all(axis=(1, 2)) | [True, False]
+    known = slice(1 if np.isnan(values[1]).all() else 2)
     errors, values = np.abs(errors[known]), np.abs(values[known])
     # The second floor is for an observable that does not move at first order, where V is rounding.
     floors = _SMALL * values[0].max(axis=-1, keepdims=True) + 1e-20

@@ -65,7 +65,7 @@ def differentiable_limit(
     require_evolution(call, "differentiable_limit")
     limit = _Limit(call)
     gamma = _Adjoint.apply(limit, *limit.parameters) if limit.parameters else limit.gamma.clone()
-    gamma.attrs, gamma.widths = limit.attrs, limit.widths  # type: ignore[attr-defined]
+    vars(gamma).update(attrs=limit.attrs, widths=limit.widths)
     return gamma
 
 
@@ -111,7 +111,7 @@ class _Limit:
         floors = [_SMALL * natural / max(1, float(p.detach().abs().max())) for p in twins.leaves]
 
         def gap(coarse: _Gradients, fine: _Gradients) -> float:
-            moved, missed = ((fine.gamma - other).abs().max() for other in (coarse.gamma, gamma))
+            moved, missed = (float(fine.gamma.dist(g, np.inf)) for g in (coarse.gamma, gamma))
             if missed > 100 * max(moved, share * self._call.problem.width):
                 raise RuntimeError(
                     "A function of the problem gives other values in backward() than it did in "

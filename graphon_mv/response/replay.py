@@ -8,6 +8,7 @@ of each cell, as a row of coefficients.
 import copy
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -132,7 +133,8 @@ class Replay:
         if diffusion.depends_on_graphon:
             sigma = self.classes.sigma(t, inside(gamma.nan_to_num(), self.problem.box))
             return 2 * (sigma[:, None] / self.problem.width) ** 2
-        return self._from_sigma(diffusion.sampled(as_time(t), object()))
+        unread: Any = object()
+        return self._from_sigma(diffusion.sampled(as_time(t), unread))
 
     def _from_sigma(self, sigma: object) -> Tensor:
         return 2 * (parameters.as_tensor(sigma).reshape(1, 1) / self.problem.width) ** 2

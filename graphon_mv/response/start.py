@@ -40,8 +40,8 @@ def followed_atoms(field: MeanField, modes: int, accuracy: float) -> tuple[Tenso
         values = evaluate_followed("Quantile's function", law.function, levels, *labels)
         return values, torch.from_numpy(weights)
     if (graphon := graphon_of(law)) is None:
-        values, weights = field.start.atoms(1)
-        return torch.tensor(values), torch.tensor(weights)
+        atoms = field.start.atoms(1)
+        return torch.tensor(atoms[0]), torch.tensor(atoms[1])
     means = _values(graphon, x, y)[:, None]
     if isinstance(law, Bernoulli):
         return means.new_tensor([0, 1]).expand(len(x), 2), torch.cat([1 - means, means], dim=1)
