@@ -33,9 +33,10 @@ _FINEST_TOLERANCE = 1e-10
 _SMOOTH, _WITH_KINKS = (1e-6, 0.25, 1e-3), (2e-3, 0.04, 2e-2)
 #: Seconds of work after which the first is given up.
 _PATIENCE = 4.0
-#: A limit is on a saddle if twins get this far apart and move the loss by this share of its whole
-#: change. Both were chosen on the seeds below 150 of ``tests/stress/networks.py``.
-_APART, _SHARE = 0.1, 0.1
+#: A limit is unstable if twins get this far apart and move the loss by the first share of its whole
+#: change, and is refused at the second. They were chosen on the seeds below 150 of
+#: ``tests/stress/networks.py``. On `mlp` the share was under 0.01, and 0.08 with heavy overfitting.
+_APART, _UNSTABLE, _SADDLE = 0.1, 0.1, 0.25
 _NO_WALLS = "No entry comes near a wall, so the noise averages out: this is the noise-free flow."
 
 
@@ -87,7 +88,8 @@ def limit(
     label_error : bool
         Whether to estimate the error from the labels, by rough runs with twice as many.
     on_saddle : {"raise", "warn"}
-        What to do if the limit follows an unstable path, which real networks leave.
+        What to do if the limit follows an unstable path, which real networks leave. A mild
+        instability only warns.
     rng : int or numpy.random.Generator, optional
 
     Returns
@@ -201,23 +203,23 @@ def _errors(
 
 def _is_stable(twins: Twins | None, losses: Array, times: Array, on_saddle: str) -> bool:
     """Whether twins stay together, or at least leave the loss as it is. If not, say so."""
-    change = np.ptp(losses)
-    if (
-        twins is None
-        or not (left := (twins.distance > _APART) & (twins.gap > _SHARE * change)).any()
-    ):
+    if twins is None:
+        return True
+    change, gaps = np.ptp(losses), twins.gap * (twins.distance > _APART)
+    if not (left := gaps > _UNSTABLE * change).any():
         return True
     fault = (
-        f"The limit stays near a saddle that real networks leave: by t = {times[left][0]:g}, "
-        f"neurons of one label that differ as they do at width {TWIN_WIDTH} have moved apart, and "
-        f"changed the loss by up to {twins.gap.max():.2g}. In the limit it changes by {change:.2g}."
+        "The limit is unstable, as near a saddle that real networks leave: by "
+        f"t = {times[left][0]:g}, neurons of one label that differ as they do at width "
+        f"{TWIN_WIDTH} have moved apart, and they change the loss by up to {gaps.max():.2g}. In "
+        f"the limit it changes by {change:.2g}."
     )
-    remedy = (
-        "Start the kernels from means that vary with the labels, as mlp does, ask for earlier "
-        "times, or pass on_saddle='warn' to get a limit that is no prediction."
-    )
-    if on_saddle == "raise":
-        raise UnstableStateError(fault, remedy)
+    if on_saddle == "raise" and gaps.max() > _SADDLE * change:
+        raise UnstableStateError(
+            fault,
+            "Start the kernels from means that vary with the labels, as mlp does, ask for earlier "
+            "times, or pass on_saddle='warn' to get a limit that is no prediction.",
+        )
     warn_of_accuracy(fault)
     return False
 

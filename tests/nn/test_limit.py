@@ -248,6 +248,21 @@ def test_a_loss_that_sums_or_is_random_is_refused():
         on_grid(deep(lambda p, x, y: deep_loss(p, x, y) * torch.rand(())))
 
 
+def test_a_loss_may_hold_its_own_data_in_float32(deep_limit):
+    x, y = (part.float() for part in deep().data)
+
+    def loss(p):
+        h = torch.tanh(x[:, None] @ p["U"][None])
+        h = torch.tanh(2 * h @ p["W1"].T / h.shape[1] + p["b"])
+        return (
+            (p["a"] * torch.tanh(2 * h @ p["W2"].T / h.shape[1])).mean(1) - y
+        ).square().mean() / 2
+
+    with torch.inference_mode():
+        result = on_grid(Network(deep().init, loss, label_dims=(1, 1, 1)), 0.5)
+    assert result["loss"].item() == pytest.approx(deep_limit["loss"][1].item(), abs=1e-6)
+
+
 def test_a_stored_limit_gives_predictions_in_one_line(deep_limit, tmp_path):
     gmv.save(deep_limit, tmp_path / "limit.nc")
     loaded = gmv.load(tmp_path / "limit.nc")

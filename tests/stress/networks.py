@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from graphon_mv import nn
-from graphon_mv.errors import AccuracyWarning
+from graphon_mv.errors import AccuracyWarning, UnstableStateError
+from graphon_mv.nn.engines import Solver
+from graphon_mv.nn.survey import Survey
 
 WIDTH, LABELS, STEP = 256, 16, 0.01
 
@@ -72,24 +74,23 @@ def plain_sgd(network, times, seed):
 
 
 def saddles(seeds):
-    """A limit that passes must be followed. One that is refused should be left, or be stuck."""
-    wrong, counts = 0, {"passed": 0, "refused": 0}
+    """Real networks must follow a limit that passes without a warning."""
+    gaps = {"passed": [], "warned": [], "refused": []}
     for seed in seeds:
         network, _, times = draw(seed, saddles=True)
-        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
-            limit = nn.limit(
-                network, times, widths=LABELS, step=STEP, tolerance=1e-3, label_error=False,
-                on_saddle="warn", rng=seed,
-            )  # fmt: skip
-        loss, verdict = limit["loss"].values, "passed" if limit.attrs["stable"] else "refused"
-        gap = np.abs(plain_sgd(network, times, seed) - loss).max() / loss[0]
-        counts[verdict] += 1
-        wrong += verdict == "passed" and gap > 0.1
-        if verdict == "refused" or gap > 0.02:
-            change = np.ptp(loss) / loss[0]
-            print(f"{seed}: {verdict}; the loss changes by {change:.1%}, and SGD is {gap:.1%} off")
-    print(counts, f"and {wrong} passed that real networks miss by over 10% of the first loss")
-    return not wrong
+        options = {"step": STEP, "tolerance": 1e-3, "label_error": False, "rng": seed}
+        try:
+            with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+                limit = nn.limit(network, times, widths=LABELS, **options)
+            verdict, loss = "passed" if limit.attrs["stable"] else "warned", limit["loss"].values
+        except UnstableStateError:  # The rough run still shows what the limit would have said.
+            start = network.start([LABELS] * len(network.label_dims), "sobol", seed)
+            verdict, loss = "refused", Survey(Solver(times, True, STEP), start).base.values["loss"]
+        gaps[verdict].append(np.abs(plain_sgd(network, times, seed) - loss).max() / loss[0])
+    for verdict, found in gaps.items():
+        largest = np.sort(found)[::-1][:12].round(3)
+        print(f"{len(found)} {verdict}. SGD's largest gaps, over the first loss: {largest}")
+    return max(gaps["passed"], default=0) < 0.1
 
 
 def labels(seeds):
