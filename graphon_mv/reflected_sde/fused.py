@@ -65,9 +65,8 @@ class FusedEuler(ReflectedEuler):
             self._fuses = not (recorded and torch.is_grad_enabled())
         if self._fuses:
             drift, diffusion = drift.contiguous(), diffusion.contiguous()
-            g: Coefficient | None = partial(self._coefficients.diffusion, now)
-            if self._clips or self._is_additive(g, self.y, diffusion):
-                g = None
+            at_now = partial(self._coefficients.diffusion, now)
+            g = None if self._clips or self._is_additive(at_now, self.y, diffusion) else at_now
             # The loop tells whether a step needed a closer look, which tensors then take.
             if self._is_calm and self._try(drift, diffusion, g, end, checked=False):
                 return
