@@ -32,10 +32,14 @@ class Functional(Objective):
         moments = [kernels.moments[feature] for feature in self.features]
         gradients = self._user.gradients(lambda *at: self._values(at, kernels.widths), moments)
         for feature, gradient in zip(self.features, gradients, strict=True):
+            # torch transposes in cache-sized tiles, three times faster, only to copy one matrix.
+            matrices = gradient.squeeze(0) if gradient.ndim > 2 else gradient
+            doubled = matrices.mT.clone(memory_format=torch.contiguous_format).view(gradient.shape)
+            doubled += gradient
             if kernels.widths is None:  # One area, which spares two passes over the matrix.
-                partials.add(feature, weight * gradient.size(-1) ** 2 / 2, gradient + gradient.mT)
+                partials.add(feature, weight * gradient.size(-1) ** 2 / 2, doubled)
             else:
-                partials.add(feature, weight / 2, (gradient + gradient.mT) / kernels.areas())
+                partials.add(feature, weight / 2, doubled / kernels.areas())
 
     def __repr__(self) -> str:
         return self._user.name

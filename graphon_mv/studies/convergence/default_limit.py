@@ -25,9 +25,9 @@ from graphon_mv.studies.convergence.cut_solver import CutSolver
 
 #: The cut norm of n×n independent entries of variance 1 is a little over this times n^(-½).
 _CUT_NORM_OF_NOISE = 0.43
-#: The shares of the expected gap that are left to each error. Their sum is under the third that a
-#: verdict allows, and the labels get most because their error is the dearest to lower.
-_LABEL_SHARE, _SOLVER_SHARE, _INTERPOLATION_SHARE = 1 / 5, 1 / 14, 1 / 20
+#: The shares of the expected gap that are left to all errors, which is under the third that a
+#: verdict allows, and to two of them. The labels get most, since theirs is the dearest to lower.
+_WHOLE_SHARE, _LABEL_SHARE, _SOLVER_SHARE = 0.32, 1 / 5, 1 / 14
 #: Shares of the box's width: the first solution's tolerance, and a gap that counts as none.
 _ROUGH, _NO_GAP = 1e-3, 1e-7
 #: Grids up to the second are cheap enough to solve on. From the first on, they may be interpolated.
@@ -88,12 +88,17 @@ def default_limit(algorithm: Algorithm, sizes: list[int], seed: int) -> xr.Datas
             return None
         return solve(size * (1 + (wanted > size)), _SOLVER_SHARE * expected)
 
-    def interpolation_error(level: _Level) -> float:
+    def interpolation(level: _Level) -> tuple[int, float]:
+        """The cells to interpolate to, and the error of doing so."""
+        expected, wanted, _ = needs(level)
+        # Past the matrix's own grid, `grid_error` is of second order.
+        finer = math.ceil(math.sqrt(level.grid_gap / (_LABEL_SHARE * expected)))
         missed = missed_by_midpoints(start, level.kernels[0].widths)
-        return max(changes[-1] * richardson_factor(changes, 4), missed)
+        error = max(changes[-1] * richardson_factor(changes, 4), missed)
+        return min(wanted, max(finer, 1) * largest), error
 
-    def excess(coarse: _Level, fine: _Level) -> float:
-        """The error of interpolating ``fine``, over what the other errors leave to it."""
+    def share(coarse: _Level, fine: _Level) -> float:
+        """The whole error if ``fine`` were interpolated, as a share of the expected gap."""
         (expected, wanted, accurate), size = needs(fine), fine.resolution
         if size > coarse.resolution:
             pairs = zip(coarse.kernels, fine.kernels, strict=True)
@@ -101,15 +106,12 @@ def default_limit(algorithm: Algorithm, sizes: list[int], seed: int) -> xr.Datas
         is_needed = wanted > max(size, _CHEAP_RESOLUTION)
         if not (is_needed and accurate and changes and size >= _ROUGH_RESOLUTION):
             return math.inf
-        others = fine.solver_error + grid_error(fine.grid_gap, largest, wanted)
-        return interpolation_error(fine) / max(
-            expected / 4 - others, _INTERPOLATION_SHARE * expected
-        )
+        cells, error = interpolation(fine)
+        total = error + fine.solver_error + grid_error(fine.grid_gap, largest, cells)
+        return total / expected
 
-    refined = refine(rough, finer, excess, 1)
+    refined = refine(rough, finer, share, _WHOLE_SHARE)
     if not refined.converged:
         return refined.fine.limit
-    return refined.fine.limit.assign_attrs(
-        interpolated_resolution=needs(refined.fine)[1],
-        interpolation_error=interpolation_error(refined.fine),
-    )
+    cells, error = interpolation(refined.fine)
+    return refined.fine.limit.assign_attrs(interpolated_resolution=cells, interpolation_error=error)
