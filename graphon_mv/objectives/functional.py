@@ -49,10 +49,7 @@ class Functional(Objective):
         if widths is not None:
             blocks = _refinement(widths, repr(self))
             moments = [moment[..., blocks, :][..., blocks] for moment in moments]
-        matrices = {
-            feature: moment.reshape(-1, *moment.shape[-2:]).unbind()
-            for feature, moment in zip(self.features, moments, strict=True)
-        }
+        matrices = dict(zip(self.features, map(_matrices, moments), strict=True))
         calls = zip(*(matrices[feature] for feature in self._arguments), strict=True)
         return torch.stack([self._value(*call) for call in calls]).view(*stack, 1, 1)
 
@@ -92,6 +89,12 @@ def functional(fn: Callable[..., Any], *, features: Sequence[Any] | None = None)
         raise ValueError("features is empty. List one for each argument of fn, or leave it out.")
     listed = [f.features[0] if isinstance(f, Entrywise) else f for f in listed]
     return Functional(fn, tuple(as_feature(f, f"features[{k}]") for k, f in enumerate(listed)))
+
+
+def _matrices(stack: Tensor) -> Sequence[Tensor]:
+    """Each matrix. The backward pass of ``unbind`` copies, so a lone one is only viewed."""
+    flat = stack.reshape(-1, *stack.shape[-2:])
+    return [flat.squeeze(0)] if len(flat) == 1 else flat.unbind()
 
 
 @lru_cache(maxsize=16)

@@ -73,7 +73,10 @@ class Gradient:
             partials = Partials()
             for weight, add_partials in self._others:
                 add_partials(kernels, weight, partials)
-            self._out.copy_(partials.derivative(matrix))
+            slope = partials.derivative(matrix)
+            if not (self._products or self._thin) and slope.shape == matrix.shape:
+                return Slope(slope.contiguous(), self._constant)
+            self._out.copy_(slope)
         keep = int(bool(self._others))
         for weight, orbit in self._products:
             self._add_product(keep, weight, orbit, kernels)

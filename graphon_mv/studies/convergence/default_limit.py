@@ -77,9 +77,7 @@ def default_limit(algorithm: Algorithm, sizes: list[int], seed: int) -> xr.Datas
     def needs(level: _Level) -> tuple[float, int, bool]:
         """The expected gap, the cells that it takes, and whether the solver's error is small."""
         expected = max(gap, level.grid_gap, _NO_GAP * problem.width)
-        finer = min(max(level.grid_gap / (_LABEL_SHARE * expected), 1 / largest), FINEST)
-        # A power of two keeps the common refinement with each matrix small.
-        wanted = math.ceil(largest * 2.0 ** math.ceil(math.log2(finer)))
+        wanted = _cells(level.grid_gap / (_LABEL_SHARE * expected), largest)
         return expected, wanted, level.solver_error <= _SOLVER_SHARE * expected
 
     def finer(state: Refined[_Level]) -> _Level | None:
@@ -92,10 +90,10 @@ def default_limit(algorithm: Algorithm, sizes: list[int], seed: int) -> xr.Datas
         """The cells to interpolate to, and the error of doing so."""
         expected, wanted, _ = needs(level)
         # Past the matrix's own grid, `grid_error` is of second order.
-        finer = math.ceil(math.sqrt(level.grid_gap / (_LABEL_SHARE * expected)))
+        cells = _cells(math.sqrt(max(level.grid_gap / (_LABEL_SHARE * expected), 1)), largest)
         missed = missed_by_midpoints(start, level.kernels[0].widths)
         error = max(changes[-1] * richardson_factor(changes, 4), missed)
-        return min(wanted, max(finer, 1) * largest), error
+        return min(wanted, cells), error
 
     def share(coarse: _Level, fine: _Level) -> float:
         """The whole error if ``fine`` were interpolated, as a share of the expected gap."""
@@ -115,3 +113,8 @@ def default_limit(algorithm: Algorithm, sizes: list[int], seed: int) -> xr.Datas
         return refined.fine.limit
     cells, error = interpolation(refined.fine)
     return refined.fine.limit.assign_attrs(interpolated_resolution=cells, interpolation_error=error)
+
+
+def _cells(factor: float, n: int) -> int:
+    """``factor``·n, up to a power of two times n, which has a small common refinement with n."""
+    return math.ceil(n * 2.0 ** math.ceil(math.log2(min(max(factor, 1 / n), FINEST))))
