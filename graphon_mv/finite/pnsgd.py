@@ -1,6 +1,7 @@
 """Projected noisy stochastic gradient descent on a symmetric n×n matrix."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,11 +21,9 @@ from graphon_mv.results.observers import checked_observers
 from graphon_mv.results.provenance import provenance, storable
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.clock import Clock, as_times
-from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
+from graphon_mv.stepping.matrix_step import matrices_at, named_scheme
 from graphon_mv.stepping.noise.brownian import Increments
-from graphon_mv.stepping.noise.laws import NOISE_LAWS
 from graphon_mv.stepping.rounding import refuse_coarse_dtype
-from graphon_mv.stepping.walls import WALL_RULES
 from graphon_mv.tensors import plain_torch
 
 #: Replicas run in groups of about this many entries, which fit a CPU's cache or fill a GPU.
@@ -102,11 +101,10 @@ def pnsgd(
     clock = Clock(step, times[-1])
     iterations, n = clock.iterations(times), vertex_count(problem, n, labels)
     runs = 1 if replicas is None else checks.count("replicas", replicas)
-    rule = WALL_RULES[checks.choice("scheme", scheme, WALL_RULES)]
-    law = NOISE_LAWS[checks.choice("noise", noise, NOISE_LAWS)]
+    named = named_scheme(scheme, noise, problem.box, not problem.diffusion.is_zero)
     batch = None if batch is None else checks.count("batch", batch)
     observers = problem.observed | checked_observers(observe, NAMES)
-    _refuse_conflicts(problem, batch, gradient, noise, scheme, bm)
+    _refuse_conflicts(problem, batch, gradient, noise, bm)
     sigma = problem.diffusion.constant or 0
     refuse_coarse_dtype(dtype, problem.box, sigma, clock.shortest, iterations[-1])
     device, seed = devices.as_device(device, dtype), checks.seed_from(rng)
@@ -128,15 +126,13 @@ def pnsgd(
             if first == 0 and iterations[0]:
                 record.rehearse(w, observers if iterations[0] > _FEW_ITERATIONS else observe or ())
             increments = None if bm is None else Increments(bm, w, 0, end)
-            stepping = MatrixScheme(
-                rule, law, problem.box, not problem.diffusion.is_zero, increments
-            )
+            matrices = matrices_at(w, replace(named, increments=increments), for_noise)
             slope: Callable[[torch.Tensor], Slope]
             if gradient is None:
                 slope = Gradient(objective, w, batch, for_gradient)
             else:
                 slope = user_gradient(gradient, objective, for_gradient)
-            state = Iteration(problem, matrices_at(w, stepping, for_noise), slope, rule, clock)
+            state = Iteration(problem, matrices, slope, named.rule, clock)
             for k, iteration in enumerate(iterations.tolist()):
                 state.run_to(iteration, bar)
                 record.take(these, k, w)
@@ -164,7 +160,7 @@ def pnsgd(
 
 
 def _refuse_conflicts(
-    problem: Problem, batch: int | None, gradient: Any, noise: str, scheme: str, bm: Any
+    problem: Problem, batch: int | None, gradient: Any, noise: str, bm: Any
 ) -> None:
     if problem.objective is None and (batch is not None or gradient is not None):
         raise ValueError(
@@ -173,9 +169,8 @@ def _refuse_conflicts(
         )
     if batch is not None and gradient is not None:
         raise ValueError("batch and gradient each choose the estimate of DR. Pass only one.")
-    if noise != "gaussian" and (bm is not None or WALL_RULES[scheme].uses_spread):
-        user = "bm" if bm is not None else f"scheme={scheme!r}"
-        raise ValueError(f"{user} is Brownian, so noise={noise!r} cannot apply. Drop one of them.")
+    if noise != "gaussian" and bm is not None:
+        raise ValueError(f"bm is Brownian, so noise={noise!r} cannot apply. Drop one of them.")
 
 
 def _group_size(replicas: int, n: int, device: torch.device) -> int:

@@ -54,8 +54,8 @@ def resolution_study(
     -------
     xarray.Dataset
         Over (resolution, time): ``cut_lower``, ``cut_upper`` and ``l2`` of the difference from the
-        finest; any ``objective``, and its difference ``objective_gap``; and ``label_error``, the cut
-        norm by which Γₘ is estimated to miss the true Γ, which the finest has too. A gap below
+        finest; any ``objective``, and its difference ``objective_gap``; and ``label_error``, the
+        cut norm by which Γₘ is estimated to miss the true Γ, which the finest has too. A gap below
         ``solver_error`` says nothing about the resolution.
     """
     problem, times, executor = require_problem(problem), as_times(times), require_executor(executor)

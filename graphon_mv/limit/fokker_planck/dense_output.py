@@ -36,10 +36,10 @@ class DenseOutput:
         cells = problem.cells(entries.size if problem.initial.widths is None else None)
         self._field = MeanField(problem, cells)
         cell = cells.at(*entries.labels)
-        rank, counts = ranks(cell)
+        rank, members = ranks(cell)
         #: The entries of each cell fill a row of a table, and this is the place of each.
         self._cell, self._rank = torch.from_numpy(cell), torch.from_numpy(rank)
-        self._table = cells.count, int(counts.max())
+        self._table = cells.count, int(members.max())
 
         def error(coarse: Any, fine: Any) -> float:
             # A spline errs at least four times less than one with half its knots.

@@ -178,8 +178,8 @@ class MatrixEvidence(Evidence):
     def _clipping(self) -> tuple[Array | None, float | None]:
         """Its shifts, and their standard error, which is None if only their shape is known."""
         algorithm, is_known = self.algorithm, not np.isnan(self.algorithm.passing_widening)
-        vanishes = isinstance(algorithm, Pnsgd) and algorithm.step_vanishes
-        if vanishes and algorithm.problem.diffusion.depends_on_entry and not is_known:
+        is_open = algorithm.step_vanishes and not is_known
+        if is_open and isinstance(algorithm, Pnsgd) and algorithm.problem.diffusion.function:
             return measured_clipping(algorithm)
         return clipping_shifts(algorithm, self.sizes), 0.0 if is_known else None
 
