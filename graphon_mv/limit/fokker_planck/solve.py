@@ -127,6 +127,9 @@ def _run(
             values, weights = law_of(solver, min(20 * atoms_for(accuracy), _MOST_ATOMS))
             law = values.expand_as(weights).contiguous(), weights
     assert law is not None
+    if not level and classes.problem.coefficients:
+        # The second run costs two to four times the first, which is less than starting anew.
+        budget.most = max(budget.most, 5 * budget.spent)
     run = record.solution(law, steps=steps, modes=modes)
     for name in LOCAL_TIMES:
         run.fields[name] = np.maximum.accumulate(run.fields[name].clip(min=0))
