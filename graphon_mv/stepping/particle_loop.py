@@ -220,7 +220,10 @@ def _move_block(
         centre,
     )
     whole = len(block) // _WIDE * _WIDE
-    wide = _move_span(*given, zeros(_WIDE, real), 0, whole, True)
+    if tables is None:  # So short a chain gains nothing from the width, which is slow to compile.
+        wide = _move_span(*given, zeros(_NARROW, real), 0, whole, True)
+    else:
+        wide = _move_span(*given, zeros(_WIDE, real), 0, whole, True)
     rest = _move_span(*given, zeros(_NARROW, real), whole, len(block), False)
     sums = wide[0] + rest[0], wide[1] + rest[1], wide[2] + rest[2], wide[3] + rest[3]
     share = 1 / particles

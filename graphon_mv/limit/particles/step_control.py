@@ -25,9 +25,9 @@ _STEPS_BETWEEN_SAVES, _STEPS_BETWEEN_REVIEWS = 32, 128
 _SCANS = 16
 #: Steps between two looks for rest. It is odd, since particles beside a kink go to and fro.
 _STEPS_BETWEEN_LOOKS = 3
-#: An implicit step costs about ten others, and a run needs some hundreds of them. So it pays only
+#: An implicit step costs about ten others, and a run needs 50 to 100 of them. So it pays only
 #: if it may be this many times as long, and if this many explicit steps would be left.
-_GAIN, _MOST_EXPLICIT_STEPS = 16, 3000
+_GAIN, _MOST_EXPLICIT_STEPS = 16, 600
 #: The most steps that a run takes of its own accord: a few minutes even with few particles.
 MOST_CHOSEN_STEPS = 2_000_000
 #: Steps that a run is given to come to rest, before it is refused for those that lie ahead.
