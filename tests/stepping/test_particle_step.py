@@ -65,14 +65,14 @@ def test_the_loop_on_tables_is_the_twin_of_the_step_on_the_functions_themselves(
     field = MeanField(problem, problem.cells(2))
     ones = torch.ones(1, 3, dtype=torch.float64)
     frozen = Frozen(field, 0.0, dt, ones / 2, torch.stack([rates.T * ones, 0.3 * ones]), 0.4 * ones)
-    tables = Interpolation(field, SlopeTable(field).slopes, 1e-3).tables(frozen, {})
+    tables = Interpolation(field, SlopeTable(field).slopes, 1e-4).tables(frozen, {})
     start = torch.from_numpy(np.random.default_rng(1).random(SHAPE) ** 3)
     loop = particles_from(start.float(), problem.width)
     way = loop.advance_on_tables(frozen.partials[0], frozen.sigma, dt, tables, (3, 20))
 
     plain = Particles(start.clone(), BRIDGE, problem.width, False, np.random.default_rng(0))
     plain._drawn[0] = loop_noise()
-    # The fit is good to 10⁻⁵, and its derivatives to a few times that.
+    # The fit is good to 10⁻⁶, and its derivatives are less so.
     expected = torch.stack(direct_step(plain, frozen, ()))
     torch.testing.assert_close(loop.x.double(), plain.x, rtol=0, atol=2e-5)
     torch.testing.assert_close(loop.summary, plain.summary, rtol=0, atol=2e-5)
