@@ -9,6 +9,9 @@ CONDA ?= micromamba
 WORKERS ?= auto
 # The seeds of the problems that `make stress` draws.
 SEEDS ?= 0:500 100000:100210
+# Its other checks, each a module of tests/stress with its arguments.
+FURTHER := probes equations response stability optima "networks saddles 200:240" \
+	"networks labels 200:220" "network_verdicts drawn 100:108" "network_verdicts diabetes 1:2"
 BIN := .venv/bin
 PYTEST = -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal $(TESTS)
 
@@ -30,6 +33,7 @@ stress: .venv/.installed-test
 	PYTHONPATH=tests $(BIN)/python -m stress.run $(SEEDS)
 	PYTHONPATH=tests $(BIN)/python tests/stress/verdicts.py
 	PYTHONPATH=tests $(BIN)/python tests/stress/verdicts.py --default-sizes --seeds 3000 3050
+	for check in $(FURTHER); do PYTHONPATH=tests $(BIN)/python -m stress.$$check || exit; done
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .

@@ -17,6 +17,7 @@ dependencies:
   - pip
   - pot
   - psutil
+  - scikit-learn
   - scipy
   - tbb
   - threadpoolctl

@@ -3,20 +3,43 @@
 import argparse
 from collections.abc import Iterable
 
+import branches
 import derivatives
+import drawn
+import extremal
 import finite
 import limit
+import particle_drifts
+import reflected_sde
+import response
+import studies
 import survey
 import torch
+import training
 
 PEERS = {
     "particles": limit.particle_steps,
+    "drifts": particle_drifts.run,
+    "volumes": limit.against_volumes,
     "accuracy": limit.to_an_error,
     "pnsgd": finite.steps,
     "descent": finite.descent,
     "derivatives": derivatives.run,
+    "functional": studies.functional,
+    "sdeint": reflected_sde.run,
+    "gradients": response.gradients,
+    "variances": response.variances,
+    "branches": branches.run,
+    "networks": training.steps,
+    "extremal": extremal.run,
 }
-ALONE = {"survey": survey.entry_points, "processes": survey.new_processes}
+ALONE = {
+    "drawn": drawn.block_models,
+    "faint": studies.faint_noise,
+    "memory": response.memory,
+    "survey": survey.entry_points,
+    "processes": survey.new_processes,
+}
 
 
 def print_table(header: list[str], rows: Iterable[list[str]]) -> None:

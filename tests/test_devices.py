@@ -81,6 +81,7 @@ def particles(device, data, make=problem, **options):
 def objective(device, data):
     w = kernel(device, 6).requires_grad_()
     whole = problem(data).objective + gmv.clique(4) + gmv.entropy().at_mean()
+    whole += gmv.induced_density([(0, 1), (1, 2), (3, 4)]) + gmv.relative_entropy(0.3).complement()
     value, derivative = whole(w), whole.derivative(w)
     with plain_torch():  # This backward pass is the caller's own.
         return value, derivative, *torch.autograd.grad(value, w)
@@ -147,6 +148,31 @@ def diagnostics(device, data):
     return gmv.free_energy(model, result), gmv.velocity(model, result)
 
 
+def general(data):
+    c = torch.tensor([0.5, 2.0], device=data)
+    return gmv.Problem(
+        None,
+        torch.tensor(START, device=data),
+        drift=lambda t, x, gamma: c[1] * (1 - x) * (gamma @ gamma) / len(gamma) - x,
+        sigma=lambda t, x, gamma: c[0] * (x * (1 - x)).sqrt(),
+        box=(0, 1),
+    )
+
+
+def trained(device, data):
+    x = torch.linspace(0, 1, 8, device=data)
+    network = gmv.nn.mlp(x, x * x, sigma=0)
+    run = gmv.nn.train(
+        network, 0.2, widths=3, step=0.1, batch=4, dtype=torch.float32, device=device, rng=0
+    )
+    return [run["loss"].values, network.predict(run, x)]
+
+
+def network_limit(device, data):
+    x = torch.linspace(0, 1, 8, device=data)
+    return gmv.nn.limit(gmv.nn.mlp(x, x * x), 0.02, widths=2, tolerance=1e-2, rng=0)["loss"].values
+
+
 def study(name, **options):
     def call(device, data):
         result = getattr(gmv, name)(plain(data), [0.125], device=device, rng=0, **options)
@@ -157,6 +183,7 @@ def study(name, **options):
 
 #: Calls of (the device of the run, the device of the user's data) that work in float32 there.
 IN_FLOAT32 = {
+    "nn.train": trained,
     "pnsgd in float32": lambda *on: run_pnsgd(*on, torch.float32, batch=2, scheme="bridge"),
     "pnsgd on a path": lambda *on: run_pnsgd(*on, torch.float32, bm=brownian(on[1], 64, 64)),
     "gradient": own_gradient,
@@ -183,6 +210,27 @@ CALLS = IN_FLOAT32 | {
         *on, lambda data: plain(data, gmv.product()), particles=64, scheme="mirror"
     ),
     "particles by torchsde": lambda *on: particles(*on, plain, scheme="torchsde"),
+    "particles, any equation": lambda *on: particles(*on, general),
+    "pnsgd, any equation": lambda device, data: gmv.pnsgd(
+        general(data), 0.1, n=64, step=0.05, scheme="bridge", device=device, rng=0
+    ).mean(["x", "y"]),
+    "solve_limit, any equation": lambda _, data: gmv.solve_limit(general(data), 0.02).gamma.values,
+    "differentiable_limit": lambda _, data: gmv.differentiable_limit(
+        plain(data), 0.02, tolerance=1e-3
+    ),
+    "fluctuations": lambda _, data: (
+        gmv.fluctuations(plain(data), 0.02, tolerance=0.05).entry_variance.values
+    ),
+    "stability": lambda _, data: (
+        gmv.stability(p := plain(data), gmv.stationary(p), count=1).growth_rate.values
+    ),
+    "continuation": lambda _, data: (
+        gmv.continuation(
+            lambda sigma: plain(data, 0.5).replace(sigma=sigma), (1, 1.1), tolerance=1e-3
+        ).gamma.values
+    ),
+    "minimize": lambda *_: gmv.minimize(gmv.triangle() - gmv.edge(), starts=2, rng=0).gamma.values,
+    "nn.limit": network_limit,
     "as_sde": folded,
     "gradient_flow": lambda _, data: gmv.gradient_flow(problem(data), 0.02, tolerance=1e-3),
     "stationary": lambda _, data: gmv.stationary(problem(data, sigma=1), tolerance=1e-3),
