@@ -53,7 +53,10 @@ def test_the_loop_is_the_twin_of_the_plain_step_and_of_the_conditional_mean():
 
 
 @pytest.mark.parametrize("reads_entry", [False, True])
-def test_the_loop_on_tables_is_the_twin_of_the_step_on_the_functions_themselves(reads_entry):
+def test_the_loop_on_tables_is_the_twin_of_the_step_on_the_functions_themselves(
+    reads_entry, monkeypatch
+):
+    monkeypatch.setattr("graphon_mv.limit.particles.frozen._NUDGE", 1e-5)  # This σ is float64.
     rates, box, dt = torch.tensor([[0.5], [-1.0], [2.0]]), (0.01, 0.99), 0.05
     problem = gmv.Problem(
         0.3 * gmv.entropy(),
@@ -74,9 +77,9 @@ def test_the_loop_on_tables_is_the_twin_of_the_step_on_the_functions_themselves(
     plain._drawn[0] = loop_noise()
     # The fit is good to 10⁻⁶, and its derivatives are less so.
     expected = torch.stack(direct_step(plain, frozen, ()))
-    torch.testing.assert_close(loop.x.double(), plain.x, rtol=0, atol=2e-5)
-    torch.testing.assert_close(loop.summary, plain.summary, rtol=0, atol=2e-5)
-    torch.testing.assert_close(way.double(), expected[..., :20], rtol=0, atol=2e-5)
+    torch.testing.assert_close(loop.x.double(), plain.x, rtol=0, atol=5e-6)
+    torch.testing.assert_close(loop.summary, plain.summary, rtol=0, atol=5e-6)
+    torch.testing.assert_close(way.double(), expected[..., :20], rtol=0, atol=5e-6)
 
 
 def test_going_back_restores_the_particles_and_draws_fresh_noise(device):
