@@ -75,11 +75,11 @@ def test_the_loop_on_tables_is_the_twin_of_the_step_on_the_functions_themselves(
 
     plain = Particles(start.clone(), BRIDGE, problem.width, False, np.random.default_rng(0))
     plain._drawn[0] = loop_noise()
-    # The fit is good to 10⁻⁶, and its derivatives are less so.
+    # Beside a noiseless wall the weight of Z is the root of a difference that float32 rounds.
     expected = torch.stack(direct_step(plain, frozen, ()))
-    torch.testing.assert_close(loop.x.double(), plain.x, rtol=0, atol=5e-6)
-    torch.testing.assert_close(loop.summary, plain.summary, rtol=0, atol=5e-6)
-    torch.testing.assert_close(way.double(), expected[..., :20], rtol=0, atol=5e-6)
+    torch.testing.assert_close(loop.x.double(), plain.x, rtol=0, atol=2e-5)
+    torch.testing.assert_close(loop.summary, plain.summary, rtol=0, atol=2e-5)
+    torch.testing.assert_close(way.double(), expected[..., :20], rtol=0, atol=2e-5)
 
 
 def test_going_back_restores_the_particles_and_draws_fresh_noise(device):

@@ -77,7 +77,9 @@ class Interpolation:
         pull = series.get("drift", np.zeros((1, 1, count)))
         if (slopes := series.get("slopes")) is not None:
             forces = frozen.partials[1:].flatten(1).numpy().T
-            pull = pull - np.tensordot(forces[: 1 if self._field.is_separable else None], slopes, 1)
+            forces = forces[: 1 if self._field.is_separable else None]
+            terms = np.dot(forces, slopes.reshape(len(slopes), -1))
+            pull = pull - terms.reshape(len(forces), -1, count)
         pull, variance = (pull * (frozen.dt / width)).astype(np.float32, "C"), series.get("sigma")
         if variance is not None:
             variance = (variance * (frozen.dt / width**2)).astype(np.float32, "C")
