@@ -61,6 +61,8 @@ def as_step_graphon(
     checks.require_memory(64 * size**2, f"resolution={size}", "Lower it.")
     labels = midpoints(block_widths(None, size))
     step = StepGraphon(kernel(labels[:, None], labels), name=name)
+    if isinstance(kernel, FunctionGraphon) and kernel.holds_parameters(labels[:: size // 8 + 1]):
+        return step.cut_off_by("as_step_graphon")
     return step.derived_from(kernel, "as_step_graphon")
 
 

@@ -32,6 +32,11 @@ class FunctionGraphon:
     def __repr__(self) -> str:
         return function_name(self.function)
 
+    def holds_parameters(self, labels: Array) -> bool:
+        """Whether its values at the pairs of ``labels`` require grad."""
+        pairs = np.broadcast_arrays(labels[:, None], labels)
+        return parameters.held_by(_result(self.name, self.function, *pairs)[0])
+
 
 def function_name(function: Callable[..., Any]) -> str:
     """A short name that is the same in every process."""

@@ -61,9 +61,12 @@ class StepGraphon:
         return self
 
     def derived_from(self, graphon: Any, function: str) -> "StepGraphon":
-        """Itself, with a note that autograd cannot pass ``function``, if ``graphon`` needs it."""
-        if getattr(graphon, "sources", None):
-            object.__setattr__(self, "sources", function)
+        """Itself, `cut_off_by` ``function`` if ``graphon`` holds parameters."""
+        return self.cut_off_by(function) if getattr(graphon, "sources", None) else self
+
+    def cut_off_by(self, function: str) -> "StepGraphon":
+        """Itself, with a note that autograd cannot pass ``function``."""
+        object.__setattr__(self, "sources", function)
         return self
 
     def present(self) -> "StepGraphon":

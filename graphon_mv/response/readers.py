@@ -29,12 +29,21 @@ class Finder(Reader):
         # What a function computes on its way dies with the call: the survivors came from outside.
         self._seen: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._fault: str | None = None
+        #: The leaves behind the functions' results, of which those that survive are parameters.
+        self._behind: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._calls = Counter[str]()
 
     def found(self) -> list[Tensor]:
         """The parameters so far, refused if a function has hidden one from autograd."""
         if self._fault:
             raise ValueError(self._fault)
-        return list(self._seen.values())
+        seen = list(self._seen.values())
+        if self._behind.keys() - _leaves(seen).keys():
+            raise ValueError(
+                "A function holds a tensor that requires grad inside compiled code, such as "
+                "TorchScript, where its gradient would be lost. Pass the plain torch function."
+            )
+        return seen
 
     def read(self, parameter: Tensor) -> Tensor:
         return self._noted(parameter).detach()
@@ -50,7 +59,12 @@ class Finder(Reader):
                 "so its gradient would be wrong. Use smooth torch functions, such as sigmoid for "
                 "a threshold, or detach that tensor."
             )
-        return self.read(result) if isinstance(result, Tensor) and held_by(result) else result
+        if not (isinstance(result, Tensor) and held_by(result)):
+            return result
+        self._calls[name] += 1
+        if self._calls[name].bit_count() == 1:  # Ever more rarely.
+            self._behind.update(_leaves([result]))
+        return self.read(result)
 
     def _noted(self, tensor: Tensor) -> Tensor:
         self._seen[id(tensor)] = tensor
@@ -81,6 +95,20 @@ class Twins(Reader):
             if self._suspicions[name].bit_count() == 1:
                 _refuse_hidden_gamma(partial(function, *arguments[:-1]), arguments[-1].detach())
         return self.read(result) if isinstance(result, Tensor) else result
+
+
+def _leaves(tensors: list[Tensor]) -> dict[int, Tensor]:
+    """The leaves of autograd's graph from which ``tensors`` were computed, by their ids."""
+    leaves = {id(each): each for each in tensors if each.is_leaf}
+    waiting: list[Any] = [each.grad_fn for each in tensors]
+    visited = {None}
+    while waiting:
+        if (node := waiting.pop()) not in visited:
+            visited.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                leaves[id(node.variable)] = node.variable
+    return leaves
 
 
 def _refuse_hidden_gamma(function: Callable[[Tensor], Any], gamma: Tensor) -> None:

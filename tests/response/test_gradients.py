@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -178,6 +179,13 @@ def by_label(w):
     return (w * (torch.arange(len(w)) + 0.5) / len(w)).mean()
 
 
+def traced_sigma():
+    layer = torch.nn.Linear(1, 1, dtype=torch.float64)
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated.
+        traced = torch.jit.trace(layer, torch.ones(1, dtype=torch.float64))
+    return lambda t, gamma: 0.3 + traced(gamma.mean()[None]).sigmoid()
+
+
 @pytest.mark.parametrize(
     ("problem", "message"),
     [
@@ -190,6 +198,8 @@ def by_label(w):
         (lambda c: unit(gmv.entrywise(lambda x: (x - c).abs() / 9)), "moves the kink"),
         (lambda c: unit((c - 0.3) * gmv.functional(by_label)), "Pass resolution"),
         (lambda c: unit(start=gmv.coarsen([[c, 0], [0, c]], 1)), r"through coarsen\(\)"),
+        (lambda c: unit(start=gmv.as_step_graphon(lambda x, y: c * x * y, 2)), "through as_step"),
+        (lambda c: unit(sigma=traced_sigma()), "inside compiled code"),
         (
             lambda c: unit(gmv.functional(torch.mean), gmv.block_model(BLOCKS, [c, c])),
             "widths of initial require grad",
