@@ -146,9 +146,10 @@ def test_a_cycle_of_the_mean_field_is_not_taken_for_rest():
         speeds = torch.diag(turn.to(gamma) @ (halves.diagonal() - 0.5))
         return torch.kron(speeds, gamma.new_ones(len(gamma) // 2, len(gamma) // 2))
 
-    problem = gmv.Problem(None, [[0.504, 0.5], [0.5, 0.5]], drift=drift, sigma=0, box=(0, 1))
+    problem = gmv.Problem(None, [[0.502, 0.5], [0.5, 0.5]], drift=drift, sigma=0, box=(0, 1))
     limit = gmv.simulate_limit(problem, 6.25, resolution=2, rng=0)
-    np.testing.assert_allclose(limit.gamma.values[CELLS], [0.5, 0.5, 0.496], atol=1.5e-3)
+    np.testing.assert_allclose(limit.gamma.values[CELLS], [0.5, 0.5, 0.498], atol=5e-4)
+    assert limit.attrs["steps"] < 1000  # A false rest shows as an error, which doubles them.
 
 
 @pytest.mark.parametrize("sigma", [0, 0.01])
