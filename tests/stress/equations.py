@@ -19,6 +19,7 @@ CORRECTIONS = {
     "selection": lambda x: (1 - 2 * x) / 16,
     "linear_noise": lambda x: (0.1 + 0.5 * x) / 4,
 }
+SCHEMES = "projection", "mirror", "bridge"
 STEPS = np.array([1 / 8, 1 / 16, 1 / 32])
 
 
@@ -52,25 +53,30 @@ def values():
 
 def orders():
     """The slope in τ of the error in E X², for equations without a mean field."""
-    cases = {
-        "σ = 0.1 + 0.5x": (lambda t, x, gamma: 2.5 - 3 * x, lambda t, x, gamma: 0.1 + 0.5 * x),
-        "Wright-Fisher": (
-            lambda t, x, gamma: 3 * x * (1 - x),
-            lambda t, x, gamma: (x * (1 - x)).sqrt(),
-        ),
-    }
+    linear, wright_fisher = lambda x: 0.1 + 0.5 * x, lambda x: (x * (1 - x)).sqrt()
+    cases = [
+        ("σ = 0.1 + 0.5x", lambda t, x: 1.5 - x, linear, {"projection": 0.5, "mirror": 1}),
+        # With the drift above, the bridge rule's error is too small to measure.
+        ("σ = 0.1 + 0.5x", lambda t, x: 4 * t - 1, linear, {"bridge": 1}),
+        ("Wright-Fisher", lambda t, x: 3 * x * (1 - x), wright_fisher, dict.fromkeys(SCHEMES, 1)),
+    ]
     square = {"square": gmv.entrywise(lambda x: x * x)}
-    for name, (drift, sigma) in cases.items():
-        problem = gmv.Problem(None, 0.3, drift=drift, sigma=sigma, box=(0, 1))
+    settings = {"n": 512, "replicas": 16, "observe": square, "keep_weights": False, "rng": 1}
+    for name, drift, sigma, expected in cases:
+        problem = gmv.Problem(
+            None,
+            0.3,
+            drift=lambda t, x, gamma, drift=drift: drift(t, x),
+            sigma=lambda t, x, gamma, sigma=sigma: sigma(x),
+            box=(0, 1),
+        )
         exact = gmv.solve_fokker_planck(problem, 1, observe=square, tolerance=1e-5).square.item()
-        settings = {"n": 512, "replicas": 16, "observe": square, "keep_weights": False, "rng": 1}
-        for scheme in "projection", "mirror", "bridge":
+        for scheme in expected:
             runs = [gmv.pnsgd(problem, 1, step=tau, scheme=scheme, **settings) for tau in STEPS]
             errors = np.array([run.square.mean() - exact for run in runs])
             order = np.polyfit(np.log(STEPS), np.log(abs(errors)), 1)[0]
             print(f"{name}, {scheme}: errors {errors.round(4)}, order {order:.2f}", flush=True)
-            clips_noise = scheme == "projection" and name != "Wright-Fisher"
-            yield order > (0.35 if clips_noise else 0.75)
+            yield abs(order / expected[scheme] - 1) < 0.25
 
 
 if __name__ == "__main__":
