@@ -4,7 +4,7 @@ BLAS first copies the large matrix into panels, which for so few rows costs more
 arithmetic. This loop reads it where it lies.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import llvmlite.binding
 import numpy as np
@@ -38,7 +38,7 @@ class ThinProducts(TorchFunctionMode):
         if not keywords and function in _PRODUCTS and _is_thin(*arguments):
             return _Product.apply(*arguments)
         if not keywords and function is torch.nn.functional.linear:
-            x, weight, bias = (*arguments, None)[:3]
+            x, weight, bias = (*arguments, cast(Any, None))[:3]
             if weight.ndim == 2 and _is_thin(x, weight.T):
                 result = _Product.apply(x, weight.T)
                 return result if bias is None else result + bias

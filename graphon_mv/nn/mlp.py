@@ -97,7 +97,7 @@ class MLP(Network):
         self._inputs, self._targets, self._activation = inputs, targets, activation
         self.task, self.classes = targets.task, targets.classes
         self._depth, self._box = checks.count("depth", depth), finite_box(box)
-        self._kernels = {"sigma": sigma, "decay": decay}
+        self._kernels: dict[str, Any] = {"sigma": sigma, "decay": decay}
         self._checksum = zlib.crc32(targets.given.tobytes(), zlib.crc32(inputs.given.tobytes()))
         count = _COMPONENTS[self.task]
         self._components, self._variance = _principal_components(inputs.values, count)

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from stress.response import BLOCKS, EDGE, OBSERVE, TRIANGLE, paths
 
 import graphon_mv as gmv
 
 from reference import turan
-from stress.response import BLOCKS, EDGE, OBSERVE, TRIANGLE, paths
 
 UNEQUAL = gmv.StepGraphon(BLOCKS, [0.25, 0.75])
 

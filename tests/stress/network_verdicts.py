@@ -9,11 +9,10 @@ from collections import Counter
 
 import numpy as np
 import torch
+from nn.reference_networks import deep, recurrent
 from sklearn.datasets import load_diabetes
 
 from graphon_mv import nn
-
-from nn.reference_networks import deep, recurrent
 
 
 def drawn(seed):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from stress.response import EDGE, KINDS, study
 
 import graphon_mv as gmv
 
 from reference import turan
-from stress.response import EDGE, KINDS, study
 
 #: What n = 16 and a step of 1/32 may add to a variance.
 BIAS = 0.12
