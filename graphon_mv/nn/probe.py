@@ -113,12 +113,13 @@ def has_kinks(network: Network) -> bool:
 def _jumps(function: Callable[[float], Tensor], left: float, length: float) -> bool:
     """Halve an interval towards the largest second difference, which only a jump keeps up."""
     three = [function(left + share * length) for share in (0, 0.5, 1)]
+    rounding = 10 * _ROUNDING * max(float(value.norm()) for value in three)
     for _ in range(17):
         length /= 2
         five = [three[0], function(left + length / 2), three[1]]
         five += function(left + 1.5 * length), three[2]
         bends = [float((five[k] - 2 * five[k + 1] + five[k + 2]).norm()) for k in (0, 2)]
-        if not max(bends) > 10 * _ROUNDING * float(three[0].norm()):
+        if not max(bends) > rounding:
             return False
         left, three = (left, five[:3]) if bends[0] > bends[1] else (left + length, five[2:])
     return True

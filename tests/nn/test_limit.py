@@ -12,6 +12,7 @@ from nn.reference_networks import (
     recurrent,
 )
 from scipy.integrate import solve_ivp
+from stress.networks import draw
 
 import graphon_mv as gmv
 from graphon_mv.errors import AccuracyWarning, UnstableStateError
@@ -237,6 +238,8 @@ def test_a_gradient_that_jumps_loosens_the_default_tolerance():
         return deep(lambda p, x, y: size(deep_forward(p, x) - y).mean())
 
     assert not has_kinks(error(torch.square))
+    # This gradient passes through 0 where all neurons do, and is smooth there.
+    assert not any(has_kinks(draw(seed, saddles=False)[0]) for seed in (200, 203, 204))
     assert not has_kinks(error(lambda r: torch.nn.functional.huber_loss(r, 0 * r, delta=0.3)))
     assert 1e-3 < on_grid(error(torch.abs), 0.2).attrs["tolerance"] <= 2e-2
 

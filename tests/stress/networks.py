@@ -13,7 +13,8 @@ import torch
 from graphon_mv import nn
 from graphon_mv.errors import AccuracyWarning, UnstableStateError
 from graphon_mv.nn.engines import Solver
-from graphon_mv.nn.survey import Survey
+from graphon_mv.nn.results import Observers
+from graphon_mv.nn.survey import Survey, observed, rms
 
 WIDTH, LABELS, STEP = 256, 16, 0.01
 
@@ -94,18 +95,19 @@ def saddles(seeds):
 
 
 def labels(seeds):
-    """The error from the labels must cover the gap to 128 labels at nine times in ten."""
+    """The error from the labels must cover the gap to 96 labels, without noise, nine times in ten."""
     ratios = []
     for seed in seeds:
         network, forward, times = draw(seed, saddles=False)
         observe = {"f": lambda p, forward=forward, x=network.data[0]: forward(p, x)}
-        options = {"tolerance": 1e-3, "observe": observe, "on_saddle": "warn"}
-        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
-            few = nn.limit(network, times, widths=(8, 12, 16)[seed % 3], rng=seed, **options)
-            many = nn.limit(network, times, widths=128, label_error=False, rng=10**6, **options)
-        gaps = (few[["loss", "f"]] - many[["loss", "f"]]) ** 2
-        gaps = np.sqrt([gaps["loss"], gaps["f"].mean("f_axis0")])
-        ratios.append(gaps / [few["loss_label_error"], few["f_label_error"]])
+        observers, solver = Observers(network, observe), Solver(times, False, 0)
+        few, many = (
+            Survey(solver, network.start([width] * len(network.label_dims), "sobol", rng))
+            for width, rng in (((8, 12, 16)[seed % 3], seed), (96, 10**6))
+        )
+        errors = few.label_errors(observers, "sobol", seed)
+        found, true = (observed(observers, survey.base) for survey in (few, many))
+        ratios.append([rms(found[name] - true[name]) / errors[name] for name in errors])
     covered, typical = np.mean(np.less(ratios, 1), (0, 2)), np.median(ratios, (0, 2))
     print(f"loss and predictions: covered {covered.round(2)}, median gap/error {typical.round(2)}")
     return covered.min() >= 0.9
