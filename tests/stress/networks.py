@@ -95,7 +95,7 @@ def saddles(seeds):
 
 
 def labels(seeds):
-    """The error from the labels must cover the gap to 96 labels, without noise, nine times in ten."""
+    """Without noise, the labels' error must cover the gap to 96 labels nine times in ten."""
     ratios = []
     for seed in seeds:
         network, forward, times = draw(seed, saddles=False)
