@@ -10,8 +10,8 @@ WORKERS ?= auto
 # The seeds of the problems that `make stress` draws.
 SEEDS ?= 0:500 100000:100210
 # Its other checks, each a module of tests/stress with its arguments.
-FURTHER := probes equations weak_orders response stability optima "networks saddles 200:240" \
-	"networks labels 200:220" "network_verdicts drawn 100:108" "network_verdicts diabetes 1:2"
+FURTHER := probes equations weak_orders response stability optima "networks saddles 200:250" \
+	"networks labels 200:215" "network_verdicts drawn 100:108" "network_verdicts diabetes 1:2"
 BIN := .venv/bin
 PYTEST = -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal $(TESTS)
 

@@ -9,6 +9,7 @@ import drawn
 import extremal
 import finite
 import limit
+import network_limit
 import particle_drifts
 import reflected_sde
 import response
@@ -31,6 +32,7 @@ PEERS = {
     "variances": response.variances,
     "branches": branches.run,
     "networks": training.steps,
+    "network-limit": network_limit.rows,
     "extremal": extremal.run,
 }
 ALONE = {
