@@ -1,5 +1,6 @@
 """Every entry point, on a small input and a large one, away from the tuned workload."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -270,3 +271,37 @@ def new_processes(quick: bool) -> Iterator[list[str]]:
         for name, arguments in jobs.items():
             spent = once(partial(subprocess.run, arguments, check=True, capture_output=True))
             yield [name, "a new process", f"{spent:.2g}"]
+
+
+_TWO_BLOCKS = (
+    "p = gmv.Problem(gmv.triangle() - gmv.edge(), gmv.block_model([[0.7, 0.1], [0.1, 0.9]]), "
+    "sigma=0.25, box=(0, 1)); "
+)
+FIRST_CALLS = {
+    "`pnsgd`, n = 16, 100 steps": _TWO_BLOCKS + "gmv.pnsgd(p, 1, n=16, step=0.01, rng=0)",
+    "`simulate_limit`, two blocks": _TWO_BLOCKS + "gmv.simulate_limit(p, 1, rng=0)",
+    "`sdeint`, 100 paths, 100 steps": (
+        "import torch, types; sde = types.SimpleNamespace(noise_type='diagonal', sde_type='ito', "
+        "f=lambda t, y: -y, g=lambda t, y: torch.ones_like(y)); "
+        "gmv.sdeint(sde, torch.zeros(100, 1), [0, 1], box=(-1, 1), dt=0.01, rng=0)"
+    ),
+    "`nn.train`, width 32, 40 steps": (
+        "import numpy; x = numpy.random.default_rng(0).random((100, 5)); "
+        "gmv.nn.train(gmv.nn.mlp(x, x.sum(1)), 2, widths=32, step=0.05, rng=0)"
+    ),
+}
+
+
+def nothing_compiled(quick: bool) -> Iterator[list[str]]:
+    """Seconds for a whole process with an empty cache: by default, compiling at once, and again."""
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    example = {"The README's example": readme.split("```python")[1].split("```")[0]}
+    for name, program in (FIRST_CALLS if quick else example | FIRST_CALLS).items():
+        with tempfile.TemporaryDirectory() as folder:
+            command, times = [sys.executable, "-c", f"import graphon_mv as gmv\n{program}"], []
+            run = partial(subprocess.run, command, cwd=folder, check=True, capture_output=True)
+            for cache_name, at_once in ("first", ""), ("second", "1"), ("second", ""):
+                cache_folder = str(Path(folder, cache_name))
+                variables = {"NUMBA_CACHE_DIR": cache_folder, "GRAPHON_MV_COMPILE": at_once}
+                times.append(f"{once(partial(run, env=os.environ | variables)):.2g}")
+        yield [name, "an empty cache / compiling at once / a full cache", " / ".join(times)]

@@ -1,9 +1,12 @@
 """The stopwatch that the benchmarks share."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
+
+os.environ["GRAPHON_MV_COMPILE"] = "1"  # So that a warm-up compiles, however short it is.
 
 #: A job, our seconds, a peer's name and its seconds.
 Row = tuple[str, float, str, float]

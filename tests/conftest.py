@@ -8,6 +8,8 @@ from hypothesis import settings
 from accelerator import Accelerator
 
 os.environ["MPLBACKEND"] = "Agg"
+# Short jobs would never reach the compiled loops. `test_twins` holds their twins to them.
+os.environ["GRAPHON_MV_COMPILE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -13,6 +13,7 @@ from graphon_mv.finite.callbacks import Observer, user_gradient
 from graphon_mv.finite.iteration import Iteration
 from graphon_mv.finite.record import NAMES, Record
 from graphon_mv.finite.start import generators, places_and_labels, start_matrices, vertex_count
+from graphon_mv.native.twins import job_of
 from graphon_mv.objectives.buffered.gradient import Gradient
 from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.problem import Problem, require_problem
@@ -117,7 +118,8 @@ def pnsgd(
     starts, record = problem.initial.for_replicas(runs), Record(observers, shape, kept_as)
     objective = problem.objective or problem.drift.potential
     end = min(times[-1], clock.times(iterations)[-1])
-    with progress("pnsgd", int(iterations[-1]) * -(-runs // group)) as bar:
+    in_all = int(iterations[-1]) * -(-runs // group)
+    with progress("pnsgd", in_all) as bar, job_of(in_all):
         for first in range(0, runs, group):
             these = slice(first, first + group)
             own = places if places.ndim == 1 else places[these]

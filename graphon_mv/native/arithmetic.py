@@ -9,15 +9,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, register_jitable, type_callable
 
 from graphon_mv.native.lanes import Lanes, call, repeat
-
-#: Products may fuse with sums. Nothing is reordered, and NaN and infinity keep their meaning.
-_FLAGS = "contract", "nsz"
+from graphon_mv.native.twins import in_python
 
 _Emit = Callable[..., ir.Value]
 
@@ -57,7 +56,7 @@ def _teach(function: Any, arity: int, emit: _Emit, dtype: types.Type | None = No
 def _instruction(signed: str, unsigned: str, real: str = "") -> _Emit:
     def emit(builder: Any, lanes: Lanes, *vectors: ir.Value) -> ir.Value:
         if isinstance(lanes.dtype, types.Float):
-            return getattr(builder, real)(*vectors, flags=_FLAGS)
+            return getattr(builder, real)(*vectors)
         is_signed = lanes.dtype in types.signed_domain
         return getattr(builder, signed if is_signed else unsigned)(*vectors)
 
@@ -121,6 +120,17 @@ _teach(torch.clamp_max, 2, lambda b, _, x, hi: _bound(b, x, ">", hi))
 _teach(torch.clamp, 3, lambda b, _, x, lo, hi: _bound(b, _bound(b, x, "<", lo), ">", hi))
 _teach(torch.maximum, 2, _extreme("<"))
 _teach(torch.minimum, 2, _extreme(">"))
+
+
+def fma(x: Any, y: Any, z: Any) -> Any:
+    """x·y + z in float32, rounded once. In float64 the product is exact."""
+    x, y, z = map(np.float32, (x, y, z))
+    return (np.float64(x) * y + z).astype(np.float32)
+
+
+_teach(fma, 3, _function("fma"))
+#: For formulas whose twins run on NumPy's arrays.
+sqrt, sign = in_python(np.sqrt)(torch.sqrt), in_python(np.sign)(torch.sign)
 
 type_callable(torch.where)(lambda _: lambda condition, x, y: _common(x, y))
 

@@ -1,6 +1,8 @@
 """How every loop is compiled."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar
 
 import numba
@@ -9,9 +11,11 @@ from numba.core.registry import CPUDispatcher
 
 from graphon_mv.native import arithmetic  # noqa: F401  # It defines what formulas may use.
 from graphon_mv.native.disk_cache import DiskCache
+from graphon_mv.native.twins import is_due, run_twin
 
-# Enough freedom to vectorise sums. NaN and infinity keep their meaning, so that they are noticed.
-_FLAGS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "nogil": True}
+# Each operation rounds as it is written, so that a twin can give the same bits. NaN and infinity
+# keep their meaning, so that they are noticed.
+_FLAGS = {"fastmath": {"nsz"}, "error_model": "numpy", "nogil": True}
 INLINE = _FLAGS | {"forceinline": True, "_nrt": False}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -19,6 +23,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 class _Compiled(CPUDispatcher):
     """It compiles under ``NUMBA_DISABLE_JIT=1`` too: lanes mean nothing to the interpreter."""
+
+    def __init__(self, function: Callable[..., Any], flags: dict[str, Any]) -> None:
+        super().__init__(function, targetoptions=flags | {"nopython": True})
+        self._cache = DiskCache(function)
 
     @global_compiler_lock
     def compile(self, signature: Any) -> Any:
@@ -30,11 +38,54 @@ class _Compiled(CPUDispatcher):
             numba.config.DISABLE_JIT = disabled
 
 
+class _UncompiledError(Exception):
+    """There is no code in this process for the argument types that it carries."""
+
+
+class _Deferred(_Compiled):
+    def _compile_for_args(self, *arguments: Any) -> Any:
+        raise _UncompiledError(*map(self.typeof_pyval, arguments))
+
+
 def compiled(function: Callable[..., Any]) -> Any:
     """Compile ``function`` on its first call, and keep the code on disk for later processes."""
-    loop = _Compiled(function, targetoptions=_FLAGS | {"nopython": True})
-    loop._cache = DiskCache(function)
-    return loop
+    return _Compiled(function, _FLAGS)
+
+
+def deferred(function: Callable[..., Any], price: float, reorders: bool = False) -> Any:
+    """``(loss, *arguments)`` ↦ ``function(*arguments)``, or None while a twin should stand in.
+
+    Code on disk is used at once. Otherwise it is compiled when the twin's losses, of ``loss``
+    seconds a call, reach the ``price`` in seconds. If it ``reorders``, sums can be vectorised.
+    """
+    loop = _Deferred(function, _FLAGS | {"fastmath": {"nsz", "reassoc"}} if reorders else _FLAGS)
+    lost: dict[Any, float] = defaultdict(float)
+
+    @wraps(function)
+    def attempt(loss: float, *arguments: Any) -> Any:
+        try:
+            return loop(*arguments)
+        except _UncompiledError as error:
+            kinds = error.args
+        is_stored = kinds not in lost and loop._cache.holds(kinds, loop.targetctx)
+        lost[kinds] += loss
+        if is_stored or is_due(price, lost[kinds], loss):
+            return loop.compile(kinds)(*arguments)
+        return None
+
+    return attempt
+
+
+def interpreted_at_first(function: _Function) -> _Function:
+    """A short loop over the entries of its first argument, with Python itself as its twin."""
+    attempt = deferred(function, price=0.5)  # Measured, as is the interpreter's 2 µs an entry.
+
+    @wraps(function)
+    def run(*arguments: Any) -> Any:
+        result = attempt(2e-6 * arguments[0].size, *arguments)
+        return run_twin(function, *arguments) if result is None else result
+
+    return run  # type: ignore[return-value]
 
 
 def inlined(function: _Function) -> _Function:
@@ -43,3 +94,8 @@ def inlined(function: _Function) -> _Function:
     It cannot allocate. In return, slices cost no reference counting, which threads contend for.
     """
     return numba.extending.register_jitable(**INLINE)(function)
+
+
+def contracted(function: _Function) -> _Function:
+    """`inlined`, with products free to fuse with sums. That is faster, but can have no twin."""
+    return numba.extending.register_jitable(**INLINE | {"fastmath": {"nsz", "contract"}})(function)

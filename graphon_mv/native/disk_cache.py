@@ -36,6 +36,12 @@ class DiskCache(caching.NullCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
+    def holds(self, signature: Any, context: Any) -> bool:
+        """Whether there is a file to load. Unlike loading, this does not start numba's compiler."""
+        with contextlib.suppress(Exception):
+            return self._locate(signature, context.codegen())[1].is_file()
+        return False
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
         with contextlib.suppress(Exception):

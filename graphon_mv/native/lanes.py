@@ -1,16 +1,21 @@
 """Lanes: a few numbers that a loop treats at once, with the arithmetic of a tensor.
 
 Lanes are LLVM's vectors, which it maps to the registers of any processor. Here they are made,
-converted and rearranged; `arithmetic` has their operators and torch functions.
+converted and rearranged; `arithmetic` has their operators and torch functions. For a twin,
+lanes are a whole array or tensor.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from graphon_mv.native.twins import in_python
 
 
 class Lanes(types.Type):
@@ -48,6 +53,11 @@ def call(builder: Any, name: str, result: ir.Type, *values: ir.Value) -> ir.Valu
     return builder.call(function, values)
 
 
+def _convert(x: Any, dtype: Any) -> Any:
+    return torch.from_numpy(x.numpy().astype(dtype)) if torch.is_tensor(x) else x.astype(dtype)
+
+
+@in_python(_convert)
 @intrinsic
 def convert(_: Any, x: Lanes, dtype: Any) -> Any:
     """The values of ``x`` in another type: floats as floats, or int32 as anything."""
@@ -66,6 +76,7 @@ def convert(_: Any, x: Lanes, dtype: Any) -> Any:
     )
 
 
+@in_python(np.ndarray.view)
 @intrinsic
 def view(_: Any, x: Lanes, dtype: Any) -> Any:
     """The bits of ``x`` as lanes of another type."""
@@ -75,6 +86,7 @@ def view(_: Any, x: Lanes, dtype: Any) -> Any:
     )
 
 
+@in_python(lambda count: np.arange(count, dtype=np.int32))
 @intrinsic(prefer_literal=True)
 def arange(_: Any, count: types.IntegerLiteral) -> Any:
     """0, 1, … in ``count`` lanes of int32."""
@@ -82,6 +94,7 @@ def arange(_: Any, count: types.IntegerLiteral) -> Any:
     return Lanes(types.int32, size)(count), lambda *_: integers(range(size))
 
 
+@in_python(lambda _, dtype: torch.from_numpy(np.zeros(1, dtype)))
 @intrinsic(prefer_literal=True)
 def zeros(_: Any, count: types.IntegerLiteral, dtype: Any) -> Any:
     """``count`` lanes of 0."""
@@ -95,6 +108,7 @@ def width(_: Any, x: Lanes) -> Any:
     return types.literal(x.count)(x), lambda context, *_: context.get_constant(types.intp, x.count)
 
 
+@in_python(lambda x, _: x)
 @intrinsic
 def first(_: Any, x: Lanes, count: types.Integer) -> Any:
     """``x``, with zeros after its first ``count`` lanes."""
@@ -112,6 +126,7 @@ def below(builder: Any, places: Iterable[int], bound: ir.Value) -> ir.Value:
     return builder.icmp_signed("<", vector, repeat(builder, bound, vector.type.count))
 
 
+@in_python(torch.sum)
 @intrinsic
 def total(_: Any, x: Lanes) -> Any:
     """The sum of the lanes, by halves: the same on every processor."""

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core.errors import TypingError
 from numba.extending import intrinsic
 
 from graphon_mv.native.lanes import Lanes, below, call
+from graphon_mv.native.twins import in_python
 
 _UNALIGNED = ir.IntType(32)(1)
 
@@ -41,6 +44,7 @@ def write(
     call(builder, f"masked.store.{name}", ir.VoidType(), x, address, _UNALIGNED, mask)
 
 
+@in_python(lambda array, start, *_: torch.from_numpy(array[start:]))
 @intrinsic(prefer_literal=True)
 def load(_: Any, array: types.Array, start: Any, count: types.IntegerLiteral, present: Any) -> Any:
     """``count`` lanes from ``start`` on. Past the first ``present``, they are 0 and not read.
@@ -53,6 +57,7 @@ def load(_: Any, array: types.Array, start: Any, count: types.IntegerLiteral, pr
     )
 
 
+@in_python(lambda array, start, x, _: np.copyto(array[start:], x.numpy()))
 @intrinsic
 def store(_: Any, array: types.Array, start: Any, x: Lanes, present: Any) -> Any:
     """Write the first ``present`` lanes of ``x``, from ``start`` on."""

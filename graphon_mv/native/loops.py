@@ -1,5 +1,6 @@
 """A compiled loop whose parts are shared between threads."""
 
+import math
 import os
 import sys
 import threading
@@ -13,9 +14,13 @@ import torch
 from numba.extending import intrinsic
 
 from graphon_mv.checks import Array
-from graphon_mv.native.compiling import compiled
+from graphon_mv.native.compiling import deferred
 from graphon_mv.native.disk_cache import fingerprint
 from graphon_mv.native.threads import HAS_OPENMP, on_threads
+from graphon_mv.native.twins import run_twin
+
+#: The seconds that compiling a loop takes. They were measured at 2 to 5.
+_PRICE = 3.0
 
 # Each Python thread has an OpenMP team of its own. They take turns, so as not to crowd the cores.
 _turn = threading.Lock()
@@ -30,6 +35,8 @@ class Loop:
     ``formulas`` are functions to inline, such as a wall rule. ``threads`` is from `threads_for`.
     Each thread starts on its own range of parts, which stays in its cache from call to call, and
     then helps the others: cores are seldom equally fast.
+
+    Until compiling would pay, ``twin(*arguments)`` stands in, and loses ``loss`` seconds a call.
     """
 
     def __init__(
@@ -38,7 +45,11 @@ class Loop:
         formulas: tuple[Callable[..., Any], Callable[..., Any]],
         threads: int,
         parts: int,
+        twin: Callable[..., Any] | None = None,
+        loss: float = math.inf,
     ) -> None:
+        self._twin: Any = twin
+        self._loss = math.inf if twin is None else loss
         self._threads, self._parts = min(threads, parts), parts
         self._claimed = self.working_space(1, dtype=torch.int64)
         self._run = _launcher(task, *formulas)
@@ -51,9 +62,11 @@ class Loop:
     def __call__(self, *arguments: Any) -> float:
         """The sum of what the parts return."""
         if self._threads == 1:
-            return self._run(self._parts, self._claimed, arguments)
-        with _turn:
-            return self._run(self._parts, self._claimed, arguments)
+            total = self._run(self._loss, self._parts, self._claimed, arguments)
+        else:
+            with _turn:
+                total = self._run(self._loss, self._parts, self._claimed, arguments)
+        return run_twin(self._twin, *arguments) if total is None else total
 
 
 @intrinsic
@@ -70,7 +83,7 @@ def _claim(_: Any, counter: Any) -> Any:
 
 
 @cache
-def _launcher(task: Any, first: Any, second: Any) -> Callable[..., float]:
+def _launcher(task: Any, first: Any, second: Any) -> Callable[..., float | None]:
     def work(thread: int, parts: int, claimed: Array, arguments: tuple[Any, ...]) -> float:
         threads, total = len(claimed), 0.0
         for turn in range(threads):
@@ -93,15 +106,21 @@ def _launcher(task: Any, first: Any, second: Any) -> Callable[..., float]:
     # The linker knows code by its name, and must not take one cached loop for another.
     name = f"{task.__name__}_{fingerprint(task, first, second)}"
     work.__qualname__, run.__qualname__ = f"work_{name}", f"run_{name}"
-    return compiled(run) if HAS_OPENMP else partial(_on_python_threads, compiled(work))
+    if HAS_OPENMP:
+        return deferred(run, _PRICE)
+    return partial(_on_python_threads, deferred(work, _PRICE))
 
 
 _helpers = ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS)
 
 
-def _on_python_threads(work: Any, parts: int, claimed: Array, arguments: tuple[Any, ...]) -> float:
+def _on_python_threads(
+    attempt: Any, loss: float, parts: int, claimed: Array, arguments: tuple[Any, ...]
+) -> float | None:
     """Without OpenMP. A helper that has not begun when the caller ends has nothing left to do."""
-    claimed[:, 0] = 0
+    if attempt(loss, 0, 0, claimed, arguments) is None:  # With no parts, it only looks for code.
+        return None
+    work, claimed[:, 0] = partial(attempt, loss), 0
     others = [_helpers.submit(work, k, parts, claimed, arguments) for k in range(1, len(claimed))]
     own = work(0, parts, claimed, arguments)
     return own + sum(other.result() for other in others if not other.cancel())

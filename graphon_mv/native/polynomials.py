@@ -13,6 +13,7 @@ import torch
 from numba.extending import overload
 from numpy.polynomial import Chebyshev, Polynomial
 
+from graphon_mv.native.arithmetic import fma, sqrt
 from graphon_mv.native.compiling import INLINE, inlined
 from graphon_mv.native.lanes import convert, view
 
@@ -27,9 +28,9 @@ def _interpolate(
 
 @inlined
 def _polynomial(coefficients: tuple[float, ...], x: Any, factor: float = 1.0) -> Any:
-    value = factor * coefficients[0] * x + factor * coefficients[1]
+    value = fma(x, factor * coefficients[0], factor * coefficients[1])
     for k in range(2, len(coefficients)):
-        value = value * x + factor * coefficients[k]
+        value = fma(value, x, factor * coefficients[k])
     return value
 
 
@@ -51,7 +52,7 @@ def scaled_log(x: Any, factor: float, ratio: tuple[float, ...] = _QUICK_LOG) -> 
     exponent = (bits - _ROOT_HALF_BITS) & -(2**23)
     f = view(bits - exponent, np.float32) - 1
     whole = convert(exponent, np.float32) * (factor * math.log(2) / 2**23)
-    return whole + f * _polynomial(ratio, f, factor)
+    return fma(f, _polynomial(ratio, f, factor), whole)
 
 
 # erfinv(v)/v is nearly linear in s = √(2 - log(1 - v²)) - 3, over all float32 v in (-1, 1).
@@ -64,7 +65,7 @@ _ERFINV_RATIO = _interpolate(_erfinv_ratio, math.sqrt(2) - 3, math.sqrt(18) - 3,
 
 
 def _erfinv(v: Any) -> Any:
-    s = torch.sqrt(2 + scaled_log((1 - v) * (1 + v), -1.0, _FULL_LOG)) - 3
+    s = sqrt(2 + scaled_log((1 - v) * (1 + v), -1.0, _FULL_LOG)) - 3
     return v * _polynomial(_ERFINV_RATIO, s)
 
 
@@ -79,13 +80,13 @@ def quarter_turn(v: Any) -> tuple[Any, Any]:
 
 
 def quick_log(x: Any) -> Any:
-    """log x, for 0 < x < ∞: torch's on tensors, and to 10⁻⁵ on lanes."""
-    return torch.log(x)
+    """log x, for 0 < x < ∞: torch's on tensors, and to 10⁻⁵ on lanes and arrays."""
+    return torch.log(x) if torch.is_tensor(x) else scaled_log(x, 1.0)
 
 
 def quick_erfinv(v: Any) -> Any:
-    """erfinv v, for -1 < v < 1: torch's on tensors, and to float32's precision on lanes."""
-    return torch.erfinv(v)
+    """erfinv v, for -1 < v < 1: torch's on tensors, and to float32's precision elsewhere."""
+    return torch.erfinv(v) if torch.is_tensor(v) else _erfinv(v)
 
 
 overload(quick_log, jit_options=INLINE, strict=False)(lambda x: lambda x: scaled_log(x, 1.0))

@@ -12,6 +12,7 @@ from graphon_mv.checks import Array
 from graphon_mv.native.compiling import inlined
 from graphon_mv.native.lanes import arange, convert, view
 from graphon_mv.native.load_store import store
+from graphon_mv.native.twins import in_python
 
 # Words ride in 64-bit lanes, in which a 32×32-bit product is one vector instruction.
 _LOW, _WORD = np.uint64(0xFFFFFFFF), np.uint64(32)
@@ -70,6 +71,16 @@ def _seeds(key: int, block: int, step: int, stream: int) -> tuple[Any, ...]:
     return a << 32 | b & _LOW, c << 32 | d & _LOW, e << 32 | f & _LOW, lane ^ lane
 
 
+def _fill_all_words(out: Array, size: int, key: int, *counter: Any) -> None:
+    """The twin takes arrays of blocks, steps and streams, with a row of ``out`` for each."""
+    state, outputs = _seeds(key, *counter), []
+    for _ in range(size // (4 * _STREAMS)):
+        output, state = sfc64(state)
+        outputs.append(output)
+    out.reshape(-1, 2, WORDS)[:, 0] = np.stack(outputs, -2).view(np.float32).reshape(-1, WORDS)
+
+
+@in_python(_fill_all_words)
 @inlined
 def fill_words(out: Array, size: int, key: int, block: int, step: int, stream: int) -> None:
     """Put random bits into the first half of each batch of ``out``, for ``size`` draws or more."""

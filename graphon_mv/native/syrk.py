@@ -36,7 +36,10 @@ class UpperProduct:
         self.out, self._out = out, out.numpy()
         threads = min(threads_for(out.numel() // 2), MOST_CALLERS)
         bands = threads // math.gcd(threads, len(out))
-        self._loop = Loop(_add_band, (_syrk, _gemm), threads, len(out) * bands)
+        # torch's whole product rounds differently, which in float32 could grow until it showed.
+        twin = _add_whole if out.dtype == torch.float64 else None
+        loss = 1e-4 + 1.5e-11 * out.numel() * out.shape[-1]  # Measured, for k = n.
+        self._loop = Loop(_add_band, (_syrk, _gemm), threads, len(out) * bands, twin, loss)
         space = self._loop.working_space
         self._rest = (
             mirrored,
@@ -54,6 +57,24 @@ class UpperProduct:
         scalars = keep, weight / first.shape[2]
         with one_blas_thread:
             self._loop(self._out, first, second, right is left, *scalars, *self._rest)
+
+
+def _add_whole(
+    out: Array,
+    left: Array,
+    right: Array,
+    _: bool,
+    keep: float,
+    weight: float,
+    mirrored: bool,
+    *__: Any,
+) -> float:
+    """The twin, which agrees only to rounding: the order of BLAS's sums is its own."""
+    total, a, b = map(torch.from_numpy, (out, left, right))
+    total.baddbmm_(a, b.mT, beta=keep, alpha=weight)
+    if mirrored:
+        torch.add(total.triu(), total.triu(1).mT, out=total)
+    return 0.0
 
 
 def _routine(name: str, arguments: int) -> Any:

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from graphon_mv.checks import Array
-from graphon_mv.native.compiling import inlined
+from graphon_mv.native.compiling import contracted, inlined
 from graphon_mv.native.lanes import Lanes, call, integers, view
 from graphon_mv.native.load_store import load
 
@@ -66,7 +66,7 @@ def _locate(pieces: Array, count: int, x: Any) -> tuple[Any, Any, Any]:
     return index, (x - origin) * slope, slope
 
 
-@inlined
+@contracted
 def evaluate(pieces: Array, series: Array, row: int, x: Any) -> tuple[Any, Any, Any]:
     """A function at ``x``, with two derivatives, which cost nothing unless they are read.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from graphon_mv.checks import Array
-from graphon_mv.native.compiling import inlined
+from graphon_mv.native.compiling import contracted, inlined
 from graphon_mv.native.load_store import load, store
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.threads import threads_for
@@ -110,7 +110,7 @@ def _multiply_band(
     return 0.0
 
 
-@inlined
+@contracted
 def _add_tile(
     out: Array,
     a: Array,

@@ -11,6 +11,7 @@ from torch import Tensor
 from graphon_mv import checks
 from graphon_mv.batch.tasks import task_rng
 from graphon_mv.checks import Array, Seed
+from graphon_mv.native.twins import job_of
 from graphon_mv.nn.network import Network, Start, require_network
 from graphon_mv.nn.probe import refuse_sums
 from graphon_mv.nn.replicas import Method, Replicas
@@ -190,7 +191,8 @@ def run(
     group = _group_size(start.network, start.widths, method, replicas)
     data = [method.place(part) for part in start.network.data]
     values: dict[str, Array] = {}
-    with progress("train", iterations[-1] * -(-replicas // group)) as bar:
+    in_all = iterations[-1] * -(-replicas // group)
+    with progress("train", in_all) as bar, job_of(in_all):
         for first in range(0, replicas, group):
             state = Replicas(start, data, method, min(group, replicas - first), *rng.spawn(1))
             if not values:  # A faulty or huge observer fails before the long work.

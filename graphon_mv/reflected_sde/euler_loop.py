@@ -2,6 +2,7 @@
 
 Tensors come as addresses. Each task takes one block of the flat state, and ends with a `Layout`.
 A block's noise depends only on the key, the block and the step, so all three tasks see the same.
+Called from Python, with `Draws` for ``fill``, a task is its own twin, and takes the whole state.
 """
 
 from typing import Any, TypeAlias
@@ -14,8 +15,10 @@ from graphon_mv.native.addresses import array_at
 from graphon_mv.native.compiling import inlined
 from graphon_mv.native.lanes import convert, first, total, zeros
 from graphon_mv.native.load_store import load, store
+from graphon_mv.native.twins import in_python
 from graphon_mv.reflected_sde.state_dependent_noise import may_be_rounding, step_beside_wall
 from graphon_mv.reflected_sde.walls import is_near, lost_to_rounding, nearer_wall
+from graphon_mv.stepping.noise.draws import Draws
 from graphon_mv.stepping.noise.laws import fill_exponential
 
 #: Entries that move together: few enough that their noise never leaves the L1 cache.
@@ -32,10 +35,10 @@ def draw(
     _: Any, fill: Any, thread: int, part: int, z: int, e: int, step: int, layout: Layout
 ) -> float:
     """Write the step's normals to ``z``, and its exponentials to ``e``, in the state's dtype."""
-    count, _, _, normal, exponential = _block(fill, thread, part, step, layout)
-    normals, exponentials = _pair((z, e), part, layout[3].dtype)
-    for k in range(count):
-        normals[k], exponentials[k] = normal[k], exponential[k]
+    span, _, _, normal, exponential = _block(fill, thread, part, step, layout)
+    normals, exponentials = _pair((z, e), span, layout[3].dtype)
+    _copy(normal, normals)
+    _copy(exponential, exponentials)
     return 0.0
 
 
@@ -55,10 +58,10 @@ def locate(
 ) -> float:
     """Count the entries whose step could feel a wall. ``moved`` is ``y`` with those on it."""
     block, dtype = _block(fill, thread, part, step, layout), layout[3].dtype
-    x, out = _pair((y, moved), part, dtype)
-    given = x, _pair((f, g), part, dtype), block, dt
-    count, found = block[0], zeros(_LANES, out.dtype.type)
-    whole = count // _LANES * _LANES
+    x, out = _pair((y, moved), block[0], dtype)
+    given = x, _pair((f, g), block[0], dtype), block, dt
+    count, found = len(x), zeros(_LANES, out.dtype.type)
+    whole = _in_whole_lanes(count)
     for k in range(0, whole, _LANES):
         found = found + _locate_lanes(given, out, k, _LANES)
     if whole < count:
@@ -95,14 +98,17 @@ def move(
     scale and the dtype's epsilon. The rule runs in the type of the number ``precision``.
     """
     block, dtype = _block(fill, thread, part, step, layout), layout[3].dtype
-    (x, out), (there, _) = _pair((y, new_y), part, dtype), _pair((g_on_wall, 0), part, dtype)
-    given = x, _pair((f, g), part, dtype), block, dt
-    kept = _pair((remainders[side], remainders[1 - side]), part, dtype)
+    (x, out), (there, _) = (
+        _pair((y, new_y), block[0], dtype),
+        _pair((g_on_wall, 0), block[0], dtype),
+    )
+    given = x, _pair((f, g), block[0], dtype), block, dt
+    kept = _pair((remainders[side], remainders[1 - side]), block[0], dtype)
     old, new = local_times[side], local_times[1 - side]
-    totals = _pair(old, part, np.float64) + _pair(new, part, np.float64)
+    totals = _pair(old, block[0], np.float64) + _pair(new, block[0], np.float64)
     rest = there, out, kept, totals, limits, precision, layout[2]
-    count, doubts = block[0], zeros(_LANES, out.dtype.type)
-    whole = count // _LANES * _LANES
+    count, doubts = len(x), zeros(_LANES, out.dtype.type)
+    whole = _in_whole_lanes(count)
     for k in range(0, whole, _LANES):
         doubts = doubts + _move_lanes(rule, given, *rest, k, _LANES)
     if whole < count:
@@ -110,21 +116,42 @@ def move(
     return total(doubts)
 
 
+@in_python(lambda _: 0)
+@inlined
+def _in_whole_lanes(count: int) -> int:
+    return count // _LANES * _LANES
+
+
+@in_python(lambda source, out: np.copyto(out, source))
+@inlined
+def _copy(source: Array, out: Array) -> None:
+    for k in range(len(out)):
+        out[k] = source[k]
+
+
+def _whole_state(draws: Draws, _: int, __: int, step: int, layout: Layout) -> tuple[Any, ...]:
+    size, walls = layout[0], layout[3][:, :-BLOCK]
+    walls = np.tile(walls, size // walls.shape[1])
+    return (0, size), *walls, *draws.at(step).reshape(2, -1)[:, :size]
+
+
+@in_python(_whole_state)
 @inlined
 def _block(fill: Any, thread: int, part: int, step: int, layout: Layout) -> tuple[Any, ...]:
-    """A block's size, its walls lo and hi, its normals, and its exponentials or else zeros."""
+    """A block's span, its walls lo and hi, its normals, and its exponentials or else zeros."""
     size, key, uses_spread, walls, noise = layout
     count, phase = min(BLOCK, size - part * BLOCK), part * BLOCK % (walls.shape[1] - BLOCK)
     fill(noise[thread, 0], count, key, part, step, 0)
     if uses_spread:
         fill_exponential(noise[thread, 1], count, key, part, step, 1)
-    return count, walls[0, phase:], walls[1, phase:], noise[thread, 0], noise[thread, 1]
+    span = part * BLOCK, part * BLOCK + count
+    return span, walls[0, phase:], walls[1, phase:], noise[thread, 0], noise[thread, 1]
 
 
 @inlined
-def _pair(addresses: tuple[int, int], part: int, dtype: Any) -> tuple[Array, Array]:
-    """A block of each of two tensors. The last one is not cut short."""
-    begin, end = part * BLOCK, (part + 1) * BLOCK
+def _pair(addresses: tuple[int, int], span: tuple[int, int], dtype: Any) -> tuple[Array, Array]:
+    """A block of each of two tensors."""
+    begin, end = span
     return array_at(addresses[0], end, dtype)[begin:], array_at(addresses[1], end, dtype)[begin:]
 
 

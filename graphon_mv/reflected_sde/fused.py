@@ -16,6 +16,7 @@ from graphon_mv.reflected_sde import euler_loop
 from graphon_mv.reflected_sde.euler import ReflectedEuler
 from graphon_mv.reflected_sde.euler_loop import BLOCK
 from graphon_mv.reflected_sde.state_dependent_noise import Coefficient, without_rounding
+from graphon_mv.stepping.noise.draws import Draws, streams
 from graphon_mv.stepping.noise.laws import fill_gaussian
 from graphon_mv.stepping.walls import projection
 
@@ -29,13 +30,19 @@ class FusedEuler(ReflectedEuler):
     def __init__(self, *arguments: Any, rng: np.random.Generator, **options: Any) -> None:
         super().__init__(*arguments, rng=rng, **options)
         self.y, box, size = self.y.contiguous(), self._box, self.y.numel()
-        loop = partial(Loop, threads=threads_for(size), parts=-(-size // BLOCK))
-        self._step = loop(euler_loop.move, (box.wall_step, fill_gaussian))
+        key, blocks, uses_spread = new_key(rng), -(-size // BLOCK), box.rule.uses_spread
+        draws = Draws(fill_gaussian, key, blocks, min(size, BLOCK), streams(True, uses_spread))
+
+        def loop(task: Any, rule: Any, loss: float) -> Loop:
+            twin = partial(task, rule, draws, 0, 0)
+            return Loop(task, (rule, fill_gaussian), threads_for(size), blocks, twin, loss)
+
+        self._step = loop(euler_loop.move, box.wall_step, 8e-4 + 8e-8 * size)  # Measured losses.
         # These read no rule, so one stands for all, and they are compiled once.
-        self._draw = loop(euler_loop.draw, (projection, fill_gaussian))
-        self._locate = loop(euler_loop.locate, (projection, fill_gaussian))
+        self._draw = loop(euler_loop.draw, projection, 3e-4 + 3e-8 * size)
+        self._locate = loop(euler_loop.locate, projection, 5e-4 + 4e-8 * size)
         noise = self._step.working_space(2, BLOCK, dtype=torch.float32)
-        self._layout = size, new_key(rng), box.rule.uses_spread, box.flat_walls(BLOCK), noise
+        self._layout = size, key, uses_spread, box.flat_walls(BLOCK), noise
         # Forward-mode autograd sets no flag on a tensor, but makes this a view while it is on.
         self._fuses = self._increments is None and forward_ad.unpack_dual(self.y).primal is self.y
         self._is_calm, self._side = True, 0

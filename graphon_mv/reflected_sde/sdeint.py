@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.checks import Seed
+from graphon_mv.native.twins import job_of
 from graphon_mv.progress import progress
 from graphon_mv.reflected_sde.euler import ReflectedEuler
 from graphon_mv.reflected_sde.fused import FusedEuler
@@ -94,7 +95,8 @@ def sdeint(
         local_times=bool(local_times),
     )
     saved = [state.snapshot()]
-    with progress("sdeint", sum(steps)) as bar:
+    in_all = sum(steps)
+    with progress("sdeint", in_all) as bar, job_of(in_all):
         for (a, b), count in zip(pairwise(times), steps, strict=True):
             for k in range(1, count + 1):
                 state.step_to(b if k == count else a + (b - a) * k / count)

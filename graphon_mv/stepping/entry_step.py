@@ -1,6 +1,7 @@
 """One step X ← rule(X - τ·g + σ·√τ·Z) of an array of any shape, whose entries are all free."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from graphon_mv.native.random_bits import new_key
 from graphon_mv.native.threads import threads_for
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.matrix_step import MatrixScheme, longest_increment
+from graphon_mv.stepping.noise.draws import Draws, streams
 from graphon_mv.stepping.noise.laws import (
     draw_uniforms,
     exponential,
@@ -51,10 +53,14 @@ class Entries:
         self._loop = None
         if devices.has_loops(x.device):
             formulas, runs = (scheme.rule.step, scheme.noise.fill), -(-x.numel() // _RUN)
-            self._loop = Loop(_move_run, formulas, threads_for(x.numel()), runs)
+            key, wanted = new_key(rng), (scheme.noisy, scheme.rule.uses_spread)
+            draws = Draws(scheme.noise.fill, key, runs, min(x.numel(), _RUN), streams(*wanted))
+            twin = partial(_move_all, scheme.rule.step, draws)
+            loss = 3e-4 + 3e-8 * x.numel()  # Measured.
+            self._loop = Loop(_move_run, formulas, threads_for(x.numel()), runs, twin, loss)
             noise = self._loop.working_space(2, _RUN, dtype=torch.float32)
             self._flat = x.view(-1).numpy()
-            self._rest = new_key(rng), scheme.noisy, scheme.rule.uses_spread, noise
+            self._rest = key, *wanted, noise
         else:
             self._generator = torch_generator(rng, x.device)
             self._seed = self._generator.initial_seed()
@@ -79,6 +85,13 @@ class Entries:
 
     def _uniforms(self) -> Tensor:
         return draw_uniforms(self.x.shape, self._generator)
+
+
+def _move_all(
+    rule: Any, draws: Draws, x: Array, g: Array, numbers: Any, step: int, *_: Any
+) -> float:
+    """The twin of `_move_run`."""
+    return _move_lanes(rule, x, g, draws.at(step).reshape(2, -1)[:, : len(x)], numbers, 0, 0, 0)
 
 
 @inlined

@@ -1,7 +1,9 @@
 """The hot loop of the finite system: noise, the wall rule and the mirror image, in one pass."""
 
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from graphon_mv.native.squares import (
     store_square,
     transpose,
 )
+from graphon_mv.stepping.noise.draws import Draws
 from graphon_mv.stepping.noise.laws import fill_exponential
 from graphon_mv.stepping.walls import mean_preserving_step
 
@@ -124,19 +127,79 @@ def _move_square(
     level = zeros(AREA, real) + scale[0, 0]
     if len(scale) > 1:
         level = load_square(scale, i, j, height, width)
-    noise = level * convert(load(draws[0], used, AREA, AREA), real)
-    x, increment, there = load_square(w, i, j, height, width), noise - tau * g, level
-    if len(on_wall):
-        there = load_square(on_wall, i, j, height, width)
-        x, increment = beside_nearest_wall(x, -tau * g, noise, level, there, lo, hi)
-    spread = 2 * level * there * convert(load(draws[1], used, AREA, AREA), real)
-    end = rule(x, torch.clamp(increment, -reach, reach), spread, lo, hi)[0]
+    there = load_square(on_wall, i, j, height, width) if len(on_wall) else level
+    z = convert(load(draws[0], used, AREA, AREA), real)
+    e = convert(load(draws[1], used, AREA, AREA), real)
+    x = load_square(w, i, j, height, width)
+    end, increment = _move(rule, x, g, level, there, z, e, len(on_wall) > 0, tau, lo, hi, reach)
     if i == j:
         store_square(w, i, j, height, width, from_upper(end))
     else:
         store_square(w, i, j, height, width, end)
         store_square(w, j, i, width, height, transpose(end))
     return total(increment)
+
+
+@inlined
+def _move(
+    rule: Any,
+    x: Tensor,
+    g: Tensor,
+    level: Tensor,
+    there: Tensor,
+    z: Tensor,
+    e: Tensor,
+    reads_entry: bool,
+    tau: float,
+    lo: float,
+    hi: float,
+    reach: float,
+) -> tuple[Tensor, Tensor]:
+    """The new entries and their free increments. σ·√τ is ``level``, and ``there`` on the wall."""
+    noise = level * z
+    increment = noise - tau * g
+    if reads_entry:
+        x, increment = beside_nearest_wall(x, -tau * g, noise, level, there, lo, hi)
+    bounded = torch.clamp(increment, -reach, reach)
+    return rule(x, bounded, 2 * level * there * e, lo, hi)[0], increment
+
+
+def move_all(rule: Any, draws: Draws, w: Array, *arguments: Any) -> float:
+    """The twin of `move_tile`, with its arguments. It works on the flattened upper triangles."""
+    upper, constant, left, right, weights, scale, on_wall, tau, step, _, *limits = arguments[:13]
+    i, j, places = _upper_triangle(w.shape[1])
+    above = i * w.shape[1] + j
+
+    def read(matrices: Array) -> Array:
+        flat = matrices.reshape(len(w), -1)
+        return flat if flat.shape[1] == 1 else flat.take(above, axis=1)
+
+    g = np.full(1, constant, w.dtype) + (read(upper) if upper.size else 0)
+    for k, weight in enumerate(weights):
+        g = g + (left[:, k] * weight).take(i, axis=1) * right[:, k].take(j, axis=1)
+    z, e = draws.at(step).reshape(2, len(w), -1).take(places, axis=2).astype(w.dtype)
+    given = read(w), g, read(scale), read(on_wall if on_wall.size else scale), z, e
+    end, increment = _move(rule, *map(torch.from_numpy, given), on_wall.size > 0, tau, *limits)
+    w[:, i, j] = w[:, j, i] = end.numpy()
+    return float(increment.sum())
+
+
+@lru_cache(1)
+def _upper_triangle(n: int) -> tuple[Array, Array, Array]:
+    """The row and the column of each entry, and the place of its noise among the tiles' draws."""
+    i, j = np.triu_indices(n)
+    down, across, side = i // TILE, j // TILE, -(-n // TILE)
+    row, column = i % TILE // SIDE, j % TILE // SIDE
+    columns = -(-np.minimum(n - across * TILE, TILE) // SIDE)
+    tile = down * side + across - down * (down + 1) // 2
+    square = row * columns + column - (down == across) * row * (row + 1) // 2
+    return i, j, tile * tile_draws(n) + square * AREA + i % SIDE * SIDE + j % SIDE
+
+
+def tile_draws(n: int) -> int:
+    """The most draws that a tile takes."""
+    rows = -(-n // SIDE)
+    return TILE**2 if n > TILE else AREA * rows * (rows + 1) // 2
 
 
 @inlined

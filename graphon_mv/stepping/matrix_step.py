@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,8 +15,16 @@ from graphon_mv.native.random_bits import new_key
 from graphon_mv.native.threads import threads_for
 from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.stepping import devices
-from graphon_mv.stepping.matrix_loop import TILE, beside_nearest_wall, move_tile, tile_count
+from graphon_mv.stepping.matrix_loop import (
+    TILE,
+    beside_nearest_wall,
+    move_all,
+    move_tile,
+    tile_count,
+    tile_draws,
+)
 from graphon_mv.stepping.noise.brownian import Increments
+from graphon_mv.stepping.noise.draws import Draws, streams
 from graphon_mv.stepping.noise.laws import (
     NOISE_LAWS,
     NoiseLaw,
@@ -126,7 +135,13 @@ class _Compiled(Matrices):
         self._key, self._steps, self._total, self._w = new_key(rng), 0, 0.0, w.numpy()
         formulas = scheme.rule.step, scheme.noise.fill
         tiles = len(w) * tile_count(w.shape[1])
-        self._loop = Loop(move_tile, formulas, threads_for(w.numel() // 2), tiles)
+        wanted = streams(scheme.noisy, scheme.rule.uses_spread)
+        draws = Draws(scheme.noise.fill, self._key, tiles, tile_draws(w.shape[1]), wanted)
+        twin, loss = (
+            partial(move_all, scheme.rule.step, draws),
+            4e-4 + 3e-8 * w.numel(),
+        )  # Measured.
+        self._loop = Loop(move_tile, formulas, threads_for(w.numel() // 2), tiles, twin, loss)
         noise = self._loop.working_space(2, TILE**2, dtype=torch.float32)
         limits = *self._walls, longest_increment(scheme.rule, scheme.box, w.dtype)
         self._rest = self._key, *limits, scheme.noisy, scheme.rule.uses_spread, noise

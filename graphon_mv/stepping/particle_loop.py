@@ -31,7 +31,7 @@ from graphon_mv.stepping.particle_schemes import WAY_PARTS, additive_step, gener
 BLOCK = 2048
 #: Lanes that move at once. A step is one long chain of operations, and with eight vectors in flight
 #: it takes half the time. The end of a block goes by single vectors.
-_WIDE, _NARROW = 128, 16
+WIDE, NARROW = 128, 16
 
 #: The rows of a summary. Local times are the cell's means so far.
 MEAN, VARIANCE, LOCAL_TIME_LO, LOCAL_TIME_HI = range(4)
@@ -219,12 +219,12 @@ def _move_block(
         noise,
         centre,
     )
-    whole = len(block) // _WIDE * _WIDE
+    whole = len(block) // WIDE * WIDE
     if tables is None:  # So short a chain gains nothing from the width, which is slow to compile.
-        wide = _move_span(*given, zeros(_NARROW, real), 0, whole, True)
+        wide = _move_span(*given, zeros(NARROW, real), 0, whole, True)
     else:
-        wide = _move_span(*given, zeros(_WIDE, real), 0, whole, True)
-    rest = _move_span(*given, zeros(_NARROW, real), whole, len(block), False)
+        wide = _move_span(*given, zeros(WIDE, real), 0, whole, True)
+    rest = _move_span(*given, zeros(NARROW, real), whole, len(block), False)
     sums = wide[0] + rest[0], wide[1] + rest[1], wide[2] + rest[2], wide[3] + rest[3]
     share = 1 / particles
     summary[LOCAL_TIME_LO, row] += (sums[2]) * share

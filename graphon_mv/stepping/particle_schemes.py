@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphon_mv.native.compiling import inlined
+from graphon_mv.native.compiling import contracted
 from graphon_mv.native.lanes import may_hold
 from graphon_mv.stepping.walls import Step, mean_preserving_step
 
@@ -25,7 +25,7 @@ _NEAR, _VERY_NEAR = 1 / 4, 16
 WAY_PARTS = 5
 
 
-@inlined
+@contracted
 def trapezoid_shift(change: Tensor, move: Tensor) -> Tensor:
     """What the implicit trapezoidal rule adds to Euler's step: ``change``/(2 + λ·dt).
 
@@ -37,7 +37,7 @@ def trapezoid_shift(change: Tensor, move: Tensor) -> Tensor:
     return change * torch.where(change * move < 0, move / (2 * move - change), 0.5)
 
 
-@inlined
+@contracted
 def additive_step(
     rule: Any, pull_at: Any, given: Any, x: Tensor, level: Tensor, normal: Tensor, exponential: Any
 ) -> tuple[Step, tuple[Tensor, ...]]:
@@ -50,7 +50,7 @@ def additive_step(
     return step, (x, ahead, change, level, step[0])
 
 
-@inlined
+@contracted
 def _nearest_zero(
     x: Tensor, here: Tensor, slope: Tensor, wall: Tensor, there: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -64,7 +64,7 @@ def _nearest_zero(
     return zero, torch.where(is_inside, torch.sign(slope), 1 - 2 * wall)
 
 
-@inlined
+@contracted
 def general_step(
     rule: Any,
     pull_at: Any,

@@ -34,6 +34,7 @@ from graphon_mv.stepping.particle_loop import (
     rows_together,
 )
 from graphon_mv.stepping.particle_schemes import WAY_PARTS
+from graphon_mv.stepping.particle_twin import ParticleTwin
 from graphon_mv.stepping.walls import WALL_RULES, Step, WallRule, bridge
 
 
@@ -156,7 +157,9 @@ class CompiledParticles(Particles):
         task = move_on_lattice if lattice else move_independently
         (_, cells, particles), threads = x.shape, threads_for(x.numel())
         groups = -(-len(self.x) // rows_together(particles))
-        self._loop = cache(lambda *formulas: Loop(task, formulas, threads, groups))
+        twin = ParticleTwin(rule, self._key, len(self.x), particles, cells if lattice else None)
+        twins, loss = {constant_scheme: twin}, 1e-3 + 8e-8 * x.numel()  # Measured.
+        self._loop = cache(lambda *f: Loop(task, f, threads, groups, twins.get(f[1]), loss))
         space = self._loop(rule.step, constant_scheme).working_space
         noise = space(2, BLOCK, dtype=torch.float32)
         self._rest: tuple[Any, ...] = (noise,)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.particles.system import ParticleSystem, Step
-from graphon_mv.native.compiling import compiled
+from graphon_mv.native.compiling import interpreted_at_first
 
 #: How far a wrong assumption may carry the particles in one step, as a share of the box's width.
 #: Two halvings divide an error of first order by 4, which brings this to the default tolerance.
@@ -107,7 +107,7 @@ def _on_host(x: Tensor) -> Array:
 # These two run at every step, where torch's own overhead would be a quarter of a small step's time.
 
 
-@compiled
+@interpreted_at_first
 def _defect(found: Array, start: Array, end: Array, share: float, slopes: Array) -> float:
     """The largest Σₖ |φₖ′|·|``found`` - chord|, for the chord of DₖF from ``start`` to ``end``."""
     worst = 0.0
@@ -123,7 +123,7 @@ def _defect(found: Array, start: Array, end: Array, share: float, slopes: Array)
     return worst
 
 
-@compiled
+@interpreted_at_first
 def _largest_move(start: Array, end: Array) -> float:
     """The largest change of Γ between two sets of moments."""
     worst = 0.0

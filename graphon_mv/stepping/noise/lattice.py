@@ -18,6 +18,7 @@ from graphon_mv.checks import Array
 from graphon_mv.native.compiling import inlined
 from graphon_mv.native.lanes import arange, join, shuffle, view
 from graphon_mv.native.load_store import load, store
+from graphon_mv.native.random_bits import philox
 from graphon_mv.stepping.noise.laws import as_uniforms, exponential, gaussian, to_uniform
 
 #: α for the normal and for the exponential, in units of 2⁻³²: the golden and the silver ratio.
@@ -45,12 +46,16 @@ def bucket_count(particles: int) -> int:
 
 
 @inlined
+def _noise_of(rank: Any, shifts: tuple[Any, ...]) -> tuple[Any, Any]:
+    normal = gaussian(to_uniform(rank * _STRIDES[0] + shifts[0], 24, 8))
+    return normal, exponential(to_uniform(rank * _STRIDES[1] + shifts[1], 24, 8))
+
+
+@inlined
 def fill_table(table: Array, shifts: tuple[Any, ...]) -> None:
     """The normal and the exponential of each rank, side by side in one uint64."""
     for start in range(0, len(table), _RANKS):
-        rank = view(arange(_RANKS), np.uint32) + start
-        normal = gaussian(to_uniform(rank * _STRIDES[0] + shifts[0], 24, 8))
-        spread = exponential(to_uniform(rank * _STRIDES[1] + shifts[1], 24, 8))
+        normal, spread = _noise_of(view(arange(_RANKS), np.uint32) + start, shifts)
         store(table, start, view(_side_by_side(join(normal, spread)), np.uint64), _RANKS)
 
 
@@ -95,6 +100,21 @@ def read_table(
             both = view(load(pairs, start, _RANKS, _RANKS), np.float32)
             store(normal, begin + start, _even(both), _RANKS)
             store(spread, begin + start, _odd(both), _RANKS)
+
+
+def lattice_noise(x: Array, mean: Array, variance: Array, cells: int, key: int, step: int) -> Array:
+    """The twin of the functions above: the normals and exponentials of `move_on_lattice`."""
+    (rows, particles), real = x.shape, x.dtype
+    row, count, reach = np.arange(rows)[:, None], bucket_count(particles), 5 * np.sqrt(variance)
+    low, high = np.maximum(mean - reach, 0)[:, None], np.minimum(mean + reach, 1)[:, None]
+    density = (count / np.maximum(high - low, 1e-30)).astype(real)
+    buckets = np.fmin(np.fmax((x - low.astype(real)) * density, 0), count - 1).astype(np.uint16)
+    words = philox(key, np.uint64([0, 1]), np.hstack([row // cells, row]), step, 0)
+    first, second = (word.astype(np.uint32) for word in words[:2])
+    start = first[:, 1:].astype(np.int64) * (table_length(cells, particles) - particles + 1) >> 32
+    ranks = np.empty(x.shape, np.uint32)
+    ranks[row, buckets.argsort(kind="stable")] = start + np.arange(particles)
+    return np.stack(_noise_of(ranks, (first[:, :1], second[:, :1])))
 
 
 def draw_lattice(x: Tensor, generator: torch.Generator) -> Tensor:

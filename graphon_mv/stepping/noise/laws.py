@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.native.arithmetic import sign, sqrt
 from graphon_mv.native.compiling import inlined
 from graphon_mv.native.lanes import convert, view
 from graphon_mv.native.load_store import load, store
 from graphon_mv.native.polynomials import quarter_turn, quick_erfinv, quick_log, scaled_log
 from graphon_mv.native.random_bits import WORDS, fill_words
+from graphon_mv.native.twins import in_python
 
 #: ``fill(out, size, key, block, step, stream)`` makes ``size`` draws, rounded up to whole batches.
 Fill: TypeAlias = Callable[[Array, int, int, int, int, int], None]
@@ -55,6 +57,14 @@ def to_uniform(words: Any, bits: int, skip: int, lo: float = -1.0) -> Any:
     return convert(part, np.float32) * size + (lo + size / 2)
 
 
+def _all_in_place(stage: Any, out: Array, _: int) -> None:
+    batches = out.reshape(-1, 2, WORDS)
+    for start in range(0, len(batches), 256):  # Temporaries of this size stay in the cache.
+        some = batches[start : start + 256]
+        some[:, 0], some[:, 1] = stage(some[:, 0].copy().view(np.uint32), some[:, 1].copy())
+
+
+@in_python(_all_in_place)
 @inlined
 def _in_place(stage: Any, out: Array, size: int) -> None:
     """Replace the halves of each batch by ``stage`` of them, the first being words.
@@ -75,7 +85,7 @@ def _squared_radius(words: Any, _: Any) -> tuple[Any, Any]:
 
 @inlined
 def _turn(words: Any, squared_radius: Any) -> tuple[Any, Any]:
-    radius = torch.sqrt(squared_radius)
+    radius = sqrt(squared_radius)
     cosine, sine = quarter_turn(to_uniform(words, 9, 1))
     return radius * sine, view(view(radius, np.uint32) ^ words << 31, np.float32) * cosine
 
@@ -104,7 +114,7 @@ def _from_halves(name: str, law: Callable[[Any], Any], lo: float = -1.0) -> Fill
 
 
 fill_exponential = _from_halves("fill_exponential", inlined(lambda u: -quick_log(u)), lo=0.0)
-fill_rademacher = _from_halves("fill_rademacher", rademacher)
+fill_rademacher = _from_halves("fill_rademacher", sign)
 fill_uniform = _from_halves("fill_uniform", uniform)
 
 
