@@ -256,7 +256,7 @@ def entry_points(quick: bool, only: str = "") -> Iterator[list[str]]:
 
 
 def new_processes(quick: bool) -> Iterator[list[str]]:
-    """Seconds from the start of a process to its end, with the loops already compiled."""
+    """Seconds from the start of a process to its end: with the loops compiled, then without."""
     start = "import graphon_mv as g; p = g.Problem(-g.edge(), 0, sigma=1, box=(-1, 1)); "
     command = Path(sys.executable).with_name("graphon-mv")
     with tempfile.TemporaryDirectory() as folder:
@@ -271,6 +271,7 @@ def new_processes(quick: bool) -> Iterator[list[str]]:
         for name, arguments in jobs.items():
             spent = once(partial(subprocess.run, arguments, check=True, capture_output=True))
             yield [name, "a new process", f"{spent:.2g}"]
+    yield from nothing_compiled(quick)
 
 
 _TWO_BLOCKS = (

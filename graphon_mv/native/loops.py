@@ -19,8 +19,8 @@ from graphon_mv.native.disk_cache import fingerprint
 from graphon_mv.native.threads import HAS_OPENMP, on_threads
 from graphon_mv.native.twins import run_twin
 
-#: The seconds that compiling a loop takes. They were measured at 2 to 5.
-_PRICE = 3.0
+#: The seconds that compiling a loop takes. They were measured at 2 to 7.
+_PRICE = 4.0
 
 # Each Python thread has an OpenMP team of its own. They take turns, so as not to crowd the cores.
 _turn = threading.Lock()
