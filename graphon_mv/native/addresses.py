@@ -14,7 +14,9 @@ from graphon_mv.native.twins import in_python
 
 def _array_at(address: int, size: int, dtype: np.dtype) -> np.ndarray:
     memory = ctypes.c_char * (size * np.dtype(dtype).itemsize)
-    return np.frombuffer(memory.from_address(address) if address else bytearray(), dtype)
+    return np.frombuffer(
+        memoryview(memory.from_address(address) if address else bytearray()), dtype
+    )
 
 
 @in_python(_array_at)

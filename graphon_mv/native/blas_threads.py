@@ -13,6 +13,7 @@ from numba import types
 from threadpoolctl import ThreadpoolController
 
 from graphon_mv.native.compiling import inlined
+from graphon_mv.native.twins import in_python
 
 #: SciPy's OpenBLAS has working memory for this many callers at once, and may crash on more.
 MOST_CALLERS = 64
@@ -71,9 +72,10 @@ _HAS_MKL = False
 for _mkl in _loaded.select(internal_api="mkl").lib_controllers:
     _address = ctypes.cast(_mkl.dynlib.MKL_Set_Num_Threads_Local, ctypes.c_void_p).value
     llvmlite.binding.add_symbol(_SET_LOCAL.symbol, _address)
-    _HAS_MKL = True
+    _HAS_MKL, _set_local = True, _mkl.dynlib.MKL_Set_Num_Threads_Local
 
 
+@in_python(lambda count: _set_local(count) if _HAS_MKL else count)
 @inlined
 def set_mkl_threads(count: int) -> int:
     """In a loop, set MKL's count for the calling thread alone, and give what it was.

@@ -4,7 +4,9 @@ torch has no ``syrk``, and its products leave AMD's widest registers idle. SciPy
 threads of its own, which fight torch's, so each of our threads calls it for a band of rows.
 """
 
+import ctypes
 import math
+from functools import partial
 from typing import Any
 
 import llvmlite.binding
@@ -19,6 +21,7 @@ from graphon_mv.native.blas_threads import MOST_CALLERS, one_blas_thread, set_mk
 from graphon_mv.native.compiling import inlined
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.threads import threads_for
+from graphon_mv.native.twins import in_python
 
 #: Bands start at multiples of this, which BLAS's own blocks divide.
 _ROWS = 8
@@ -36,10 +39,12 @@ class UpperProduct:
         self.out, self._out = out, out.numpy()
         threads = min(threads_for(out.numel() // 2), MOST_CALLERS)
         bands = threads // math.gcd(threads, len(out))
-        # torch's whole product rounds differently, which in float32 could grow until it showed.
-        twin = _add_whole if out.dtype == torch.float64 else None
-        loss = 1e-4 + 1.5e-11 * out.numel() * out.shape[-1]  # Measured, for k = n.
-        self._loop = Loop(_add_band, (_syrk, _gemm), threads, len(out) * bands, twin, loss)
+        parts, n = len(out) * bands, out.shape[-1]
+        # Measured: Python's calls for each part, and the other threads' share of the work.
+        loss = 4e-7 * n * parts + 2.5e-11 * n * out.numel() * (1 - 1 / threads)
+        self._loop = Loop(
+            _add_band, (_syrk, _gemm), threads, parts, partial(_add_bands, parts), loss
+        )
         space = self._loop.working_space
         self._rest = (
             mirrored,
@@ -59,29 +64,19 @@ class UpperProduct:
             self._loop(self._out, first, second, right is left, *scalars, *self._rest)
 
 
-def _add_whole(
-    out: Array,
-    left: Array,
-    right: Array,
-    _: bool,
-    keep: float,
-    weight: float,
-    mirrored: bool,
-    *__: Any,
-) -> float:
-    """The twin, which agrees only to rounding: the order of BLAS's sums is its own."""
-    total, a, b = map(torch.from_numpy, (out, left, right))
-    total.baddbmm_(a, b.mT, beta=keep, alpha=weight)
-    if mirrored:
-        torch.add(total.triu(), total.triu(1).mT, out=total)
-    return 0.0
+def _add_bands(parts: int, *arguments: Any) -> float:
+    """The twin makes the same calls of BLAS, on one thread."""
+    return sum(_add_band(_syrk, _gemm, 0, part, *arguments) for part in range(parts))
 
 
 def _routine(name: str, arguments: int) -> Any:
     """A Fortran routine, which takes pointers. Cached code finds it by its name."""
     address = get_cython_function_address("scipy.linalg.cython_blas", name)
     llvmlite.binding.add_symbol(f"graphon_mv_{name}", address)
-    return types.ExternalFunction(f"graphon_mv_{name}", types.void(*[types.voidptr] * arguments))
+    in_loops = types.ExternalFunction(
+        f"graphon_mv_{name}", types.void(*[types.voidptr] * arguments)
+    )
+    return in_python(ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address))(in_loops)
 
 
 _SSYRK, _DSYRK = _routine("ssyrk", 10), _routine("dsyrk", 10)
@@ -170,6 +165,12 @@ def _add_block(
         gemm(single, (width, height, k, alpha, columns, k, rows, k, beta, block, n))
 
 
+def _mirror_at_once(out: Array, top: int, bottom: int) -> None:
+    is_below = np.tri(len(out) - top, bottom - top, -1, dtype=bool)
+    np.copyto(out[top:, top:bottom], out[top:bottom, top:].T, where=is_below)
+
+
+@in_python(_mirror_at_once)
 @inlined
 def _mirror(out: Array, top: int, bottom: int) -> None:
     """Copy rows to columns, a few at a time so that both stay in the cache."""

@@ -179,7 +179,8 @@ def move_all(rule: Any, draws: Draws, w: Array, *arguments: Any) -> float:
         g = g + (left[:, k] * weight).take(i, axis=1) * right[:, k].take(j, axis=1)
     z, e = draws.at(step).reshape(2, len(w), -1).take(places, axis=2).astype(w.dtype)
     given = read(w), g, read(scale), read(on_wall if on_wall.size else scale), z, e
-    end, increment = _move(rule, *map(torch.from_numpy, given), on_wall.size > 0, tau, *limits)
+    tensors: Any = map(torch.from_numpy, given)
+    end, increment = _move(rule, *(*tensors, on_wall.size > 0, tau, *limits))
     w[:, i, j] = w[:, j, i] = end.numpy()
     return float(increment.sum())
 

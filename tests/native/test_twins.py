@@ -73,11 +73,12 @@ def test_matrices(each_way, n, sigma, options):
     )
 
 
-@pytest.mark.parametrize("n", [137, 200])
-def test_half_products_agree_to_rounding(each_way, n):
+@pytest.mark.parametrize(("dtype", "threads"), [(torch.float64, 1), (torch.float32, 2)])
+def test_half_products(each_way, set_threads, dtype, threads):
+    set_threads(threads)
     problem = gmv.Problem(gmv.triangle() + gmv.cycle(4), gmv.ripple, sigma=0.3, box=(0, 1))
-    exact, *others = each_way(lambda: gmv.pnsgd(problem, 0.2, n=n, step=0.01, rng=1).weights)
-    np.testing.assert_allclose(others, [exact] * 2, rtol=0, atol=1e-14)
+    options = {"n": 201, "step": 0.01, "dtype": dtype, "rng": 1}
+    assert_same_bits(each_way(lambda: gmv.pnsgd(problem, 0.2, **options).weights))
 
 
 @pytest.mark.parametrize(

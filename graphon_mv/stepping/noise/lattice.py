@@ -109,7 +109,8 @@ def lattice_noise(x: Array, mean: Array, variance: Array, cells: int, key: int, 
     low, high = np.maximum(mean - reach, 0)[:, None], np.minimum(mean + reach, 1)[:, None]
     density = (count / np.maximum(high - low, 1e-30)).astype(real)
     buckets = np.fmin(np.fmax((x - low.astype(real)) * density, 0), count - 1).astype(np.uint16)
-    words = philox(key, np.uint64([0, 1]), np.hstack([row // cells, row]), step, 0)
+    owners: Any = np.hstack([row // cells, row])  # Of the table's shifts, and of the row's start.
+    words = philox(key, np.arange(2, dtype=np.uint64), owners, step, 0)
     first, second = (word.astype(np.uint32) for word in words[:2])
     start = first[:, 1:].astype(np.int64) * (table_length(cells, particles) - particles + 1) >> 32
     ranks = np.empty(x.shape, np.uint32)
