@@ -19,11 +19,11 @@ from torch.overrides import TorchFunctionMode
 #: A twin that loses more in one call would need hundreds of megabytes for its temporaries.
 _LARGEST_LOSS = 0.1
 
-_steps_ahead = ContextVar("steps_ahead", default=1)
+_steps_ahead = ContextVar("steps_ahead", default=1.0)
 
 
 @contextmanager
-def job_of(steps: int) -> Iterator[None]:
+def job_of(steps: float) -> Iterator[None]:
     """Inside, a loop that would pay over so many ``steps`` is compiled at once."""
     token = _steps_ahead.set(max(steps, 1))
     try:

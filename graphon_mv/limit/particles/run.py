@@ -15,9 +15,13 @@ from graphon_mv.limit.particles.step_control import StepController, TimeGrid
 from graphon_mv.limit.particles.system import ParticleSystem, Setup
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Errors, Solution
+from graphon_mv.native.twins import job_of
 from graphon_mv.progress import progress
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.rounding import is_dithered
+
+#: Runs that choose their own steps were seen to take 60 to 150 in one call, on easy problems.
+_USUAL_STEPS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +57,8 @@ class Runner:
         system = self.system(self._setup_for(steps), particles, self._rng.spawn(1)[0])
         controller = StepController(system, self.request, steps)
         record, rest_error, times = Record(self.request), [], self.request.times.tolist()
-        with progress(f"{particles:,} particles", times[-1], unit="t") as bar:
+        count = max(self._step_count(steps), 0 if isinstance(steps, float) else _USUAL_STEPS)
+        with progress(f"{particles:,} particles", times[-1], unit="t") as bar, job_of(count):
             for end in times:
                 while (start := system.time) < end:
                     controller.advance(end)
@@ -79,10 +84,15 @@ class Runner:
         if steps * (overhead + each * self.setup.replicas * field.cells.count * particles) > most:
             raise OverBudgetError(f"A run of particles would take over {most:g} seconds of work.")
 
+    def _step_count(self, steps: float | TimeGrid | None) -> float:
+        """The steps that a run will take at least, or 0 if it finds its own."""
+        horizon = self.request.times[-1]
+        return steps.count if isinstance(steps, TimeGrid) else horizon / (steps or math.inf)
+
     def _setup_for(self, steps: float | TimeGrid | None) -> Setup:
         """float64 in place of float32 if noise may fade, and leave its rounding to add up."""
         setup, horizon = self.setup, self.request.times[-1]
-        count = steps.count if isinstance(steps, TimeGrid) else horizon / (steps or math.inf)
+        count = self._step_count(steps)
         is_short = count * 2.0**-25 < self.request.tolerance / 4
         if is_short or not setup.field.problem.diffusion.depends_on_time:
             return setup
