@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from scipy.integrate import solve_ivp
 from sklearn.datasets import load_diabetes
+from threadpoolctl import threadpool_limits
 from timing import Row, against, in_turns
 
 import graphon_mv as gmv
@@ -41,7 +42,8 @@ def finite_volumes(network: gmv.nn.Network, volumes: int = 64) -> np.ndarray:
         return torch.cat(rates).numpy()
 
     flat = torch.cat([x.ravel() for x in first.values()]).numpy()
-    path = solve_ivp(rate, (0, TIMES[-1]), flat, t_eval=TIMES, rtol=1e-4, atol=1e-5).y
+    with threadpool_limits(1, "blas"):  # NumPy's threads would fight torch's.
+        path = solve_ivp(rate, (0, TIMES[-1]), flat, t_eval=TIMES, rtol=1e-4, atol=1e-5).y
     return np.array([network.loss(read(y.copy())[1], *network.data).item() for y in path.T])
 
 

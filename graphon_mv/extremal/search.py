@@ -21,6 +21,7 @@ from graphon_mv.extremal.constraints import Constraint, read_constraints
 from graphon_mv.extremal.local import polish
 from graphon_mv.extremal.program import Program
 from graphon_mv.extremal.starts import choose_starts, random_models
+from graphon_mv.native.blas_threads import one_blas_thread
 from graphon_mv.objectives.objective import Objective
 from graphon_mv.results.datasets import grid_coordinates
 from graphon_mv.results.provenance import provenance
@@ -98,7 +99,8 @@ def minimize(
     generator, work = np.random.default_rng(seed), count * _WORK_PER_START
 
     # A trial point may leave the objective's domain, and SLSQP a bound by rounding.
-    with np.errstate(all="ignore"), warnings.catch_warnings():
+    # BLAS's threads gain nothing on such small matrices, and fighting torch's cost eight times.
+    with np.errstate(all="ignore"), warnings.catch_warnings(), one_blas_thread:
         warnings.filterwarnings("ignore", "Values in x were outside bounds")
         program.choose_units(random_models(program, 32, most, np.random.default_rng(0)))
         models = choose_starts(program, count, most, generator)
