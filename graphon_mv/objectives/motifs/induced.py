@@ -16,7 +16,7 @@ MOST_VERTICES = 7
 def induced_density(graph: Any, *, vertices: int | None = None) -> Objective:
     """The chance that k random vertices induce a copy of a graph H on k vertices.
 
-    It is k!/|Aut H| · ∫ Π W(xᵤ, xᵥ) · Π (1 - W(xᵤ, xᵥ)), with the first product over the edges of
+    It is k!/aut(H) · ∫ Π W(xᵤ, xᵥ) · Π (1 - W(xᵤ, xᵥ)), with the first product over the edges of
     H and the second over its other pairs. Its maximum is the inducibility of H.
 
     Parameters
