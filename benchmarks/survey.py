@@ -186,6 +186,55 @@ def finite_jobs() -> Iterator[Entry]:
     )
 
 
+def further_jobs() -> Iterator[Entry]:
+    """General equations, the linearised equation, networks and extremal problems."""
+    general = gmv.Problem(
+        None,
+        inside,
+        drift=lambda t, x, gamma: x * (1 - x) * (1 - 3 * gamma @ gamma / len(gamma)),
+        sigma=lambda t, x, gamma: 0.4 * (x * (1 - x)).sqrt(),
+        box=(0, 1),
+    )
+
+    def on_cells(engine: Callable[..., object]) -> Callable[[int], Job]:
+        return lambda m: partial(engine, general, 1, resolution=m)
+
+    def gradient(m: int) -> Job:
+        model = problem(TURAN, inside, torch.tensor(0.3, requires_grad=True))
+        return lambda: gmv.differentiable_limit(model, 1, resolution=m).mean().backward()
+
+    def variances(m: int) -> Job:
+        return partial(
+            gmv.fluctuations, problem(TURAN, unequal(m)), 1, observe={"t": gmv.triangle()}
+        )
+
+    def rates(m: int) -> Job:
+        model = problem(TURAN, gmv.complete_multipartite(m).values * 0.9 + 0.05, 0.1)
+        return partial(gmv.stability, model, gmv.stationary(model))
+
+    def clique(k: int) -> Job:
+        return partial(gmv.minimize, gmv.clique(k), subject_to=[(gmv.edge(), 0.82)], rng=0)
+
+    x = np.random.default_rng(0).normal(size=(200, 5))
+    net = gmv.nn.mlp(x, np.sin(x[:, 0] + x[:, 1]))
+    for engine in gmv.solve_limit, gmv.simulate_limit:
+        yield f"`{engine.__name__}`, any equation", "resolution", on_cells(engine), (7, 70)
+    run = partial(gmv.pnsgd, general, 0.1, step=1e-3)
+    yield "`pnsgd`, 100 steps, any equation", "n", lambda n: partial(run, n=n), (37, 601)
+    yield "`differentiable_limit`, and back", "resolution", gradient, (7, 70)
+    yield "`fluctuations`", "blocks", variances, (7, 70)
+    yield "`stability`", "blocks", rates, (2, 5)
+    yield "`minimize`, a clique", "vertices", clique, (3, 5)
+    yield (
+        "`nn.limit`",
+        "labels",
+        lambda n: partial(gmv.nn.limit, net, 2, widths=n, rng=0),
+        (10, 100),
+    )
+    train = partial(gmv.nn.train, net, 2, step=0.02, batch=32, rng=0)
+    yield "`nn.train`, 100 steps", "width", lambda n: partial(train, widths=n), (100, 1000)
+
+
 def optimiser_steps(n: int) -> Job:
     w = torch.zeros(n, n, requires_grad=True)
     w.grad = torch.zeros(n, n)
@@ -247,7 +296,8 @@ def toolkit_jobs(folder: Path) -> Iterator[Entry]:
 def entry_points(quick: bool, only: str = "") -> Iterator[list[str]]:
     """A row for each job: its name, its sizes and its seconds."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, unit, job, sizes in (*limit_jobs(), *finite_jobs(), *toolkit_jobs(Path(folder))):
+        entries = *limit_jobs(), *finite_jobs(), *further_jobs(), *toolkit_jobs(Path(folder))
+        for name, unit, job, sizes in entries:
             if only in name:
                 job(sizes[0])()  # Imports and compiles.
                 sizes = sizes[: 2 - quick]
