@@ -25,6 +25,8 @@ class Coefficient:
 
     Attributes
     ----------
+    signed : bool
+        Whether it may be negative, as a drift may and σ may not.
     scale : float
         Its largest value so far, beside which rounding is judged.
     """
@@ -32,7 +34,7 @@ class Coefficient:
     def __init__(
         self, function: Callable[..., Any], name: str, box: tuple[float, float], signed: bool
     ) -> None:
-        self.given, self.name, self.box, self._signed = function, name, box, signed
+        self.given, self.name, self.box, self.signed = function, name, box, signed
         self._function = UserFunction(
             function, name, f"a function {name}(t, x, gamma) of torch tensors"
         )
@@ -60,7 +62,7 @@ class Coefficient:
     def _checked(self, t: float, x: Tensor, values: Tensor) -> Tensor:
         if values.is_cpu:
             self._check(t, x.detach(), values.detach())
-        elif not self._signed:  # Reading a GPU would stall it. A NaN stops the run later.
+        elif not self.signed:  # Reading a GPU would stall it. A NaN stops the run later.
             return values.where(values >= 0, torch.nan)
         return values
 
@@ -94,7 +96,7 @@ class Coefficient:
 
         def section(t: float, gamma: Tensor, x: Tensor) -> Tensor:
             values = self.unchecked(t, x.reshape(-1, 1, 1).expand(-1, *gamma.shape), gamma)
-            values = values if self._signed else values.square()
+            values = values if self.signed else values.square()
             return (values * (2 + gamma.sin())).mean(dim=(1, 2)).nan_to_num(0, 0, 0).view_as(x)
 
         return [partial(section, *at) for at in zip((0, 1e-3), self.small_graphons(), strict=True)]
@@ -140,13 +142,13 @@ class Coefficient:
     def _check(self, t: float, x: Tensor, values: Tensor) -> None:
         lowest, highest = map(float, values.aminmax())
         size = max(self.scale, highest, -lowest)
-        least = -np.inf if self._signed else -ROUNDING * size
+        least = -np.inf if self.signed else -ROUNDING * size
         if not (least <= lowest and highest - lowest < np.inf):
             wrong = ~(values.isfinite() & (values >= least))
             first = tuple(wrong.nonzero()[0].tolist())
             raise UndefinedError(
                 f"{self.name} gave {values[first]:g} {_place(t, x, first)}.",
-                f"It must stay finite{' and at least 0' * (not self._signed)} on box={self.box}.",
+                f"It must stay finite{' and at least 0' * (not self.signed)} on box={self.box}.",
             )
         self.scale = size
         if at := worst_asymmetry(values.numpy(), scale=size):

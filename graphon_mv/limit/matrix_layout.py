@@ -15,6 +15,17 @@ from graphon_mv.graphons.step import equal_refinement
 _MOST_VALUES = 2**22
 
 
+def pack_kernels(kernels: Tensor, cells: Cells, upper: Tensor) -> Tensor:
+    """Kernels on ``cells``, whose `Cells.flat` is ``upper``.
+
+    Those that are given on the blocks alone are interpolated.
+    """
+    if kernels.shape[-1] < cells.size:
+        spread = torch.tensor(cells.interpolation, dtype=kernels.dtype, device=upper.device)
+        kernels = spread @ kernels @ spread.T
+    return kernels.flatten(-2).gather(-1, upper.expand(*kernels.shape[:-2], -1))
+
+
 class MatrixLayout:
     """The blocks of ``cells`` on the fewest equal cells, with the tracers interpolated.
 
@@ -33,10 +44,7 @@ class MatrixLayout:
 
     def packed(self, kernels: Tensor) -> Tensor:
         """Kernels of shape (..., blocks, blocks) on all cells."""
-        if self._cells.tracers:
-            spread = self._tensor(self._cells.interpolation).to(kernels.dtype)
-            kernels = spread @ kernels @ spread.T
-        return kernels.flatten(-2).index_select(-1, self._upper)
+        return pack_kernels(kernels, self._cells, self._upper)
 
     def evaluate(self, function: Coefficient, t: float, x: Tensor, gamma: Tensor) -> Tensor:
         """``function`` in each cell at ``x``, (..., cells, k) or a shared (k,), for a packed Γ.

@@ -11,7 +11,7 @@ from graphon_mv.checks import Array
 from graphon_mv.coefficient import Coefficient
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import are_equal
-from graphon_mv.limit.matrix_layout import MatrixLayout
+from graphon_mv.limit.matrix_layout import MatrixLayout, pack_kernels
 from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
 from graphon_mv.limit.start import Start
 from graphon_mv.objectives.buffered.gradient import Gradient
@@ -84,7 +84,7 @@ class MeanField:
             kernels = {feature: kernel[..., :size, :size] for feature, kernel in kernels.items()}
         partials = self.drift.potential.partials_at(kernels, widths)
         wholes = [partials.get(f, self._zero).expand_as(kernel) for f, kernel in kernels.items()]
-        return self._packed(torch.stack(wholes))
+        return pack_kernels(torch.stack(wholes), self.cells, self._upper)
 
     def sigma(self, t: float, gamma: Tensor) -> Tensor:
         """σ in each cell, in the shape (..., cells) of ``gamma``, which stands for X too."""
@@ -151,13 +151,6 @@ class MeanField:
         if self._layout is None:
             self._layout = MatrixLayout(self.cells, user, self.device)
         return self._layout
-
-    def _packed(self, kernels: Tensor) -> Tensor:
-        """Kernels on the cells. Those that are given on the blocks alone are interpolated."""
-        if kernels.shape[-1] < self.cells.size:
-            spread = self._tensor(self.cells.interpolation)
-            kernels = spread @ kernels @ spread.T
-        return kernels.flatten(-2).gather(-1, self._upper.expand(*kernels.shape[:-2], -1))
 
     def _plain_derivative(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """`partials` on equal cells, by the finite system's plan, which is several times faster."""

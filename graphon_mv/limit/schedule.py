@@ -76,7 +76,7 @@ class Schedule:
             return [self._horizon]
         if (key := (coefficient, self._horizon)) not in self._known:
             gamma = coefficient.small_graphons()[0]
-            values = squares_of(coefficient.sampled, gamma, rooted=coefficient.name == "drift")
+            values = squares_of(coefficient.sampled, gamma, rooted=coefficient.signed)
             pieces = self._pieces_of(values, 0, self._horizon, coefficient.name)
             self._known[key] = [piece.end for piece in pieces]
         return self._known[key]

@@ -18,13 +18,14 @@ _FAINT = 0.25
 #: Seconds of work for Fokker-Planck, on 2,000 cells at 10⁻⁴ of the box, before the flow stands in:
 #: for faint noise, for other noise, and further for each saved time.
 _IF_FAINT, _IF_STRONG, _FOR_A_TIME = 1.0, 3.0, 0.01
+#: It gets this many times as long where the flow cannot stand in, since particles take far longer.
 _BEFORE_PARTICLES = 8
 
 
 def _by_density(field: MeanField, request: Request) -> Solution:
     seconds = _IF_FAINT if _is_faint(field.problem, request.times[-1]) else _IF_STRONG
     seconds += _FOR_A_TIME * len(request.times)
-    if field.problem.diffusion.depends_on_graphon:  # Only particles could stand in.
+    if field.problem.diffusion.depends_on_graphon:
         seconds *= _BEFORE_PARTICLES
     scale = max(1, field.cells.count / 2000) * max(1, 1e-4 / request.tolerance)
     return fokker_planck.solve_once(field, replace(request, most_work=seconds * scale))

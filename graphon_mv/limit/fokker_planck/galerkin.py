@@ -133,9 +133,10 @@ class Galerkin(Stepper):
     def mean_of(self, feature: Feature) -> Tensor:
         """E φ(X) in each class, for any feature."""
         inner, on_walls = self.parts
-        at_walls = feature(inner.new_tensor(self.classes.problem.box))
         mean = inner @ self._equation.transport.to_mean_of(feature)
-        return mean + on_walls @ at_walls if on_walls.any() else mean
+        if on_walls.any():
+            return mean + on_walls @ feature(inner.new_tensor(self.classes.problem.box))
+        return mean
 
     @property
     def parts(self) -> tuple[Tensor, Tensor]:
