@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,7 +35,7 @@ class Coefficient:
         self, function: Callable[..., Any], name: str, box: tuple[float, float], signed: bool
     ) -> None:
         self.given, self.name, self.box, self.signed = function, name, box, signed
-        self._function = UserFunction(
+        self.user_function = UserFunction(
             function, name, f"a function {name}(t, x, gamma) of torch tensors"
         )
         self.scale, self._maps = 0.0, True
@@ -66,9 +66,9 @@ class Coefficient:
             return values.where(values >= 0, torch.nan)
         return values
 
-    def unchecked(self, t: float | Tensor, x: Tensor, gamma: Tensor) -> Tensor:
+    def unchecked(self, t: float, x: Tensor, gamma: Tensor) -> Tensor:
         """Its values in the shape of ``x``, whatever they are."""
-        values = self._function(t if isinstance(t, Tensor) else as_time(t), x, gamma)
+        values = self.user_function(as_time(t), x, gamma)
         if values.numel() == 1:
             values = values.reshape(())
         elif values.shape not in (x.shape, gamma.shape):
@@ -79,10 +79,10 @@ class Coefficient:
             )
         return values.expand_as(x)
 
-    def sampled(self, t: float | Tensor, gamma: Tensor) -> Tensor:
-        """A mean of its values over entries across the box, in the shape of ``gamma``."""
-        x, weights = _sample(self.box, gamma.dtype, gamma.device)
-        return (self.unchecked(t, x.expand(-1, *gamma.shape), gamma) * weights).sum(dim=0)
+    def sample(self, gamma: Tensor) -> tuple[Tensor, Tensor]:
+        """A stack of x across the box, and weights that are unequal so that odd terms count."""
+        weights = 1 + gamma.new_tensor(_LEVELS)[:, None, None]
+        return self._x(gamma), weights / weights.sum()
 
     def small_graphons(self) -> Tensor:
         """Two unrelated graphons with no symmetry, on two blocks if it works at that size."""
@@ -106,7 +106,7 @@ class Coefficient:
         """Whether it may change by itself."""
         x = self._x(torch.zeros(self._size, self._size, dtype=torch.float64))
         # Low, middling and high graphons, in case it branches on one.
-        return any(self._fails(_Unreadable(), x, gamma) for gamma in x[::3])
+        return any(self._fails(Unreadable(), x, gamma) for gamma in x[::3])
 
     @cached_property
     def is_local(self) -> bool:
@@ -114,7 +114,7 @@ class Coefficient:
         if self.reads_time:
             return False
         one, three = (torch.zeros(size, size, dtype=torch.float64) for size in (1, 3))
-        if any(self._fails(as_time(0), self._x(gamma), _Unreadable()) for gamma in (one, three)):
+        if any(self._fails(as_time(0), self._x(gamma), Unreadable()) for gamma in (one, three)):
             return False
         try:
             alone, among = (self.unchecked(0, self._x(gamma), gamma) for gamma in (one, three))
@@ -134,7 +134,7 @@ class Coefficient:
 
     def _fails(self, *arguments: Any) -> bool:
         try:
-            torch.as_tensor(self._function.call(*arguments))
+            torch.as_tensor(self.user_function.call(*arguments))
         except Exception:  # If the function itself is at fault, a true call will say so.
             return True
         return False
@@ -175,20 +175,12 @@ def as_time(t: float) -> Tensor:
     return torch.scalar_tensor(t, dtype=torch.float64, device="cpu")
 
 
-@lru_cache
-def _sample(box: tuple[float, float], dtype: torch.dtype, device: Any) -> tuple[Tensor, Tensor]:
-    """Entries across a box, and weights that are unequal so that odd terms do not cancel."""
-    with torch.inference_mode(False):
-        levels = torch.tensor(_LEVELS, dtype=dtype, device=device)[:, None, None]
-        return box[0] + (box[1] - box[0]) * levels, (1 + levels) / (1 + levels).sum()
-
-
 def _place(t: float, x: Tensor, at: tuple[int, ...]) -> str:
     entry = f" in entry {at[-2:]} of {x.shape[-1]} a side," * (x.shape[-1] > 1)
     return f"at t = {t:g},{entry} where x = {x[at]:g}"
 
 
-class _Unreadable:
+class Unreadable:
     """An argument that supports nothing, so that a result proves that it was not read."""
 
     def __eq__(self, other: object) -> NoReturn:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphon_mv import checks, parameters
 from graphon_mv.checks import Array
-from graphon_mv.coefficient import Coefficient, as_time, takes_entry
+from graphon_mv.coefficient import Coefficient, Unreadable, as_time, takes_entry
 from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.functions import FunctionGraphon, function_name
 from graphon_mv.graphons.step import StepGraphon
@@ -123,7 +123,7 @@ class Diffusion:
     def __init__(self, sigma: Any, box: tuple[float, float]) -> None:
         self.given = _checked_sigma(sigma)
         self.function = Coefficient(sigma, "sigma", box, False) if takes_entry(sigma) else None
-        self._additive = UserFunction(
+        self.user_function = UserFunction(
             self.given,
             "sigma",
             "a number, or a function sigma(t, gamma) or sigma(t, x, gamma) of torch tensors",
@@ -175,11 +175,19 @@ class Diffusion:
         """σ for one kernel, with shape (1, 1) or its own, even if it is negative or not finite."""
         if self.function is not None:
             return self.function.unchecked(t, gamma, gamma)
-        return _call_sigma(self._additive, t, gamma)
+        return _call_sigma(self.user_function, t, gamma)
 
-    def sampled(self, t: Any, gamma: Tensor) -> Any:
-        """What the function gives for a graphon, averaged over entries across the box."""
-        return (self.function.sampled if self.function else self._additive.call)(t, gamma)
+    def sampled(self, t: Any, gamma: Any) -> Any:
+        """What ``sigma(t, gamma)`` gives, whatever that is."""
+        return self.user_function.call(t, gamma)
+
+    def reads_time(self, gamma: Tensor) -> bool:
+        """Whether ``sigma(t, gamma)`` reads t at this graphon."""
+        try:
+            torch.as_tensor(self.sampled(Unreadable(), gamma))
+        except Exception:
+            return True
+        return False
 
     def without_graphon(self, t: float) -> float | None:
         """σ(t) if that is one number whatever the graphon is, and otherwise None.
@@ -190,7 +198,7 @@ class Diffusion:
         if not callable(self.given) or self.depends_on_graphon or self.depends_on_entry:
             return self.constant
         try:
-            given = self._additive.call(as_time(t), object())
+            given = self.user_function.call(as_time(t), Unreadable())
             level = float(given.detach() if isinstance(given, Tensor) else given)
         except Exception:  # If the function itself is at fault, a call with a graphon will say so.
             self.depends_on_graphon = True

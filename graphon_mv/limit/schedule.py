@@ -1,7 +1,7 @@
 """What the coefficients do in time: where a step must stop, and the integral of σ² over a step."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.pieces import SLIVER, Function, Piece, pieces_of
 from graphon_mv.limit.request import Request
-from graphon_mv.limit.sigma_scan import squares_of
+from graphon_mv.limit.time_scan import TimeScan
 
 #: Where σ is read, as shares of the horizon. Every pulse of 1/4096 of the horizon holds one of the
 #: first kind, and every pulse that lasts 3% of the time at which it starts one of the second.
@@ -41,7 +41,7 @@ class Schedule:
         self._pieces: list[Piece] = []
         self._ends: list[float] = []
         #: What the call has found out already.
-        self._known: dict[Any, list[float]] = {} if known is None else known
+        self._known: dict[Any, tuple[list[float], Array]] = {} if known is None else known
         #: Whether σ is one number at each time, whatever Γ is. It is known after `next_break`.
         self.is_tabulated = False
 
@@ -72,14 +72,12 @@ class Schedule:
 
     def ends_for(self, coefficient: Coefficient) -> list[float]:
         """The ends of the pieces of a function of (t, x, gamma), the horizon last."""
-        if not (coefficient.reads_time and self._horizon):
-            return [self._horizon]
-        if (key := (coefficient, self._horizon)) not in self._known:
-            gamma = coefficient.small_graphons()[0]
-            values = squares_of(coefficient.sampled, gamma, rooted=coefficient.signed)
-            pieces = self._pieces_of(values, 0, self._horizon, coefficient.name)
-            self._known[key] = [piece.end for piece in pieces]
-        return self._known[key]
+        return self._scanned(coefficient)[0]
+
+    def is_steady(self, field: MeanField, start: float, end: float) -> bool:
+        """Whether no function of (t, x, gamma) changes by itself in a step that crosses no break."""
+        scanned = map(self._scanned, field.problem.coefficients)
+        return all(steady[bisect_left(ends, (start + end) / 2)] for ends, steady in scanned)
 
     @staticmethod
     def within(start: float, end: float, share: float) -> float:
@@ -120,11 +118,22 @@ class Schedule:
     def _piece_at(self, t: float) -> Piece:
         return self._pieces[min(bisect_right(self._ends, t), len(self._ends) - 1)]
 
+    def _scanned(self, coefficient: Coefficient) -> tuple[list[float], Array]:
+        """`ends_for`, and whether the function is steady on each piece."""
+        if not (coefficient.reads_time and self._horizon):
+            return [self._horizon], np.ones(1, dtype=bool)
+        if (key := (coefficient, self._horizon)) not in self._known:
+            scan = TimeScan(coefficient, coefficient.small_graphons()[0])
+            pieces = self._pieces_of(scan, 0, self._horizon, coefficient.name)
+            edges = np.array([0, *(piece.end for piece in pieces)])
+            inside = edges[:-1] * (1 + 4 * SLIVER), edges[1:] * (1 - 4 * SLIVER)
+            self._known[key] = edges[1:].tolist(), scan.is_steady(*inside)
+        return self._known[key]
+
     def _scan(self, field: MeanField, gamma: Tensor) -> None:
         diffusion, start = field.problem.diffusion, self._ends[-1] if self._ends else 0.0
         if not start and diffusion.without_graphon(0) is not None:
-            # The object supports nothing, so the scan fails if σ reads gamma at any time.
-            squares, values = squares_of(diffusion.given, object()), None
+            squares, values = TimeScan(diffusion, None), None
             with suppress(Exception):
                 values = squares(self._times)
             if values is not None and (values >= 0).all() and np.isfinite(values).all():
@@ -147,7 +156,7 @@ class Schedule:
         else:  # It reads gamma only later, or is at fault later. The run will find out which.
             blocks = np.arange(cells.blocks.size)
         kernel = packed[torch.from_numpy(cells.index[np.ix_(blocks, blocks)]).to(packed.device)]
-        return self._pieces_of(squares_of(diffusion.sampled, kernel), start, end, "sigma")
+        return self._pieces_of(TimeScan(diffusion, kernel), start, end, "sigma")
 
     def _pieces_of(self, squares: Function, start: float, end: float, name: str) -> list[Piece]:
         times = self._times[(start <= self._times) & (self._times <= end)]

@@ -22,11 +22,12 @@ from graphon_mv.limit.labels.rules import (
 )
 from graphon_mv.limit.labels.survey import Survey
 from graphon_mv.limit.mean_field import holds_users_function
-from graphon_mv.limit.probe.sigma_times import SCAN
+from graphon_mv.limit.probe.subjects import Function
+from graphon_mv.limit.probe.times import SCAN
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.schedule import Schedule
-from graphon_mv.limit.sigma_scan import squares_of
 from graphon_mv.limit.start import Start
+from graphon_mv.limit.time_scan import TimeScan
 from graphon_mv.objectives.motifs import plan
 from graphon_mv.objectives.motifs.density import HomDensity
 from graphon_mv.objectives.motifs.tiling import tiling
@@ -143,12 +144,12 @@ def reads_labels(problem: Problem, request: Request) -> bool:
             yield from objective.partials_at(moments, None).values()
 
     schedule, diffusion = Schedule(request.times, request.schedules), problem.diffusion
-    scans = []
+    scans: list[tuple[Function, Array]] = []
     for coefficient in problem.coefficients:
         ends = np.array(schedule.ends_for(coefficient))
-        scans.append((coefficient.sampled, ends - 0.4 * np.diff(ends, prepend=0)))
+        scans.append((coefficient, ends - 0.4 * np.diff(ends, prepend=0)))
     if diffusion.depends_on_graphon and not diffusion.depends_on_entry:
-        scans.append((diffusion.sampled, request.times[-1] * SCAN))
+        scans.append((diffusion, request.times[-1] * SCAN))
     if any(_function_reads_labels(problem, *scan) for scan in scans):
         return True
     try:
@@ -162,17 +163,11 @@ def reads_labels(problem: Problem, request: Request) -> bool:
     )
 
 
-def _function_reads_labels(problem: Problem, function: Callable[..., Any], times: Array) -> bool:
+def _function_reads_labels(problem: Problem, function: Function, times: Array) -> bool:
     """Whether, at any of ``times``, it fails to follow the vertices into another order."""
     matrix, order = _shuffle(problem, 16)
-    back = order.argsort()
-
-    def shuffled(t: torch.Tensor, gamma: torch.Tensor) -> Any:
-        level = function(t, gamma[order][:, order])
-        return level[back][:, back] if getattr(level, "ndim", 0) == 2 and len(level) > 1 else level
-
     try:
-        plain, other = (squares_of(f, matrix)(times) for f in (function, shuffled))
+        plain, other = (TimeScan(function, matrix, order=each)(times) for each in (None, order))
     except CALL_FAILURES:  # It cannot be told, and midpoints suit every function.
         return True
     return bool((np.abs(plain - other) > _SAME * np.abs(plain)).any())

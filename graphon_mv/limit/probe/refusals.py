@@ -28,8 +28,8 @@ from graphon_mv.limit.probe.experiments import (
     changes_from_blocks,
     mixes_entries,
 )
-from graphon_mv.limit.probe.sigma_times import telling_times
 from graphon_mv.limit.probe.subjects import Function, Subject
+from graphon_mv.limit.probe.times import telling_times
 from graphon_mv.objectives.objective import Objective
 from graphon_mv.problem import Problem
 
