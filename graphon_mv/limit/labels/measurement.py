@@ -12,7 +12,7 @@ import numpy as np
 
 from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.step import block_widths
+from graphon_mv.graphons.step import block_edges, block_of, block_widths
 from graphon_mv.limit.labels.grids import Grid, Grids
 from graphon_mv.limit.labels.rules import midpoint
 from graphon_mv.limit.mean_field import MeanField
@@ -22,8 +22,9 @@ from graphon_mv.limit.start import Start
 #: A quick solver for the problem on any cells.
 Surrogate: TypeAlias = Callable[[MeanField], Solution]
 
-#: The second grid has about a quarter of the first one's error, or less, which the gap lacks.
-_SHORTFALL = 4 / 3
+#: The share of the first grid's error that the second keeps, and so the gap lacks: usually at most
+#: the first of these. Past the second, what is left is small beside the errors of other kinds.
+_USUALLY_KEPT, _MOST_KEPT = 0.25, 0.9
 #: Nodes a side at which smooth solutions are compared, and labels between the nodes.
 _PROBES, _TRACERS = 16, 8
 #: Neighbouring rows this far apart, in shares of the box, and this many times further apart than
@@ -58,11 +59,14 @@ def measure(grids: Grids, grid: Grid, surrogate: Surrogate) -> Measurement:
         grids.labels if grid.rule is midpoint else np.append(midpoint(_TRACERS)[0], grids.labels)
     )
     own = solve(grid.cells.with_tracers(tracers))
-    has_front = not grids.crossing_jump and _has_front(own)
+    has_front, kept = not grids.crossing_jump and _has_front(own), _USUALLY_KEPT
     if grids.crossing_jump and grids.can_afford(3 * grid.cells.size):
         thirds = block_widths(np.repeat(grid.cells.widths / 3, 3), 3 * grid.cells.size)
         better = Grid(midpoint, Cells(thirds, None, grid.cells.breaks))
         errors = _gaps_from_thirds(own, solve(better.cells.with_tracers(grids.labels)))
+        # A third of a cell that a jump cuts near its edge loses almost as much as the whole cell.
+        before, after = (_mixing(each.cells, grids.survey.jumps) for each in (grid, better))
+        kept = min(max(after / (before + 1e-9), kept), _MOST_KEPT)
     else:
         better, probes = (
             _better(grids, grid, has_front),
@@ -70,13 +74,19 @@ def measure(grids: Grids, grid: Grid, surrogate: Surrogate) -> Measurement:
         )
         other = solve(better.cells.with_tracers(own.mean_field.cells.nodes[probes]))
         errors = _gaps_at_tracers(own, other, probes)
-    errors = {name: _SHORTFALL * error for name, error in errors.items()}
+    errors = {name: error / (1 - kept) for name, error in errors.items()}
     if (unseen := grids.start_error(better)) > grids.goal:  # Both grids may share this error.
         errors["gamma"] = np.maximum(errors["gamma"], unseen * grids.problem.width)
     main = {name: errors[name] for name in ("gamma", *own.values)}
     return Measurement(
         grid, own.mean_field.start, errors, own.worst(errors), own.worst(main), has_front
     )
+
+
+def _mixing(cells: Cells, jumps: Array) -> float:
+    """The covariance that averaging loses at unit ``jumps``: Σ width·p(1 - p), for cuts at p."""
+    block, edges = block_of(cells.widths, jumps), block_edges(cells.widths)
+    return float(((jumps - edges[block]) * (edges[block + 1] - jumps) / cells.widths[block]).sum())
 
 
 def _better(grids: Grids, grid: Grid, has_front: bool) -> Grid:
