@@ -55,7 +55,10 @@ class Nodes:
         bends = torch.column_stack([basis.slopes_at(z, 2).T, 0 * z, 2 + 0 * z])
         self._bends = torch.cat([weights[:, None] * bends, _padded(jumps).T])
 
-        walls = ends[-2:]
+        walls, forces = ends[-2:], torch.eye(len(classes.field.features), dtype=torch.float64)
+        #: From the partials to the gradient's drift at the two walls.
+        self._to_walls = classes.field.drift(forces, self.x[-2:]).expand(-1, 2) / self._radius
+        self._inward = -walls
         #: The rows of an atom on each wall; their rates for a drift of 1; and for a wall's push.
         self.atoms = _padded(basis.at_walls).T
         self._pushes = _padded(basis.slopes_at(walls)).T
@@ -131,11 +134,10 @@ class Nodes:
 
     def _at_walls(self, values: NodalValues, partials: Tensor) -> tuple[Tensor, Tensor]:
         """The whole drift at the two walls, and the push that cancels its outward part."""
-        drift = self._classes.field.drift(partials, self.x[-2:]) / self._radius
+        drift = partials.T @ self._to_walls
         if values.drift is not None:
             drift = drift + values.drift[:, -2:]
-        inward = drift.new_tensor([1, -1])
-        return drift, inward * (-inward * drift).relu()
+        return drift, -drift.where(drift * self._inward < 0, 0)
 
 
 def nodes_on_box(classes: CellClasses, z: Tensor) -> Tensor:
