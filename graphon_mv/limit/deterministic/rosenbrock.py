@@ -86,8 +86,9 @@ def rosenbrock_step(
 
     answers = jacobian.solve(jacobian.answers) * (GAMMA * h)
     gains = jacobian.read(answers)
-    _refuse_to_damp_growth(hessian, jacobian, answers, gains, 4 * (level + 1))
     system, stages = _MomentSystem(hessian, gains), u.new_zeros(4, *u.shape)
+    _refuse_to_damp_growth(system, jacobian, answers, gains, 4 * (level + 1))
+    system.use(gains)
 
     def solve(source: Tensor) -> Tensor:
         """(I - γhJ)⁻¹·source."""
@@ -111,11 +112,7 @@ def rosenbrock_step(
 
 
 def _refuse_to_damp_growth(
-    hessian: Callable[[Tensor], Tensor],
-    jacobian: Jacobian,
-    answers: Tensor,
-    gains: Tensor,
-    stretch: float,
+    system: "_MomentSystem", jacobian: Jacobian, answers: Tensor, gains: Tensor, stretch: float
 ) -> None:
     """Refuse h unless a mode that grows at the rate λ has γhλ < 1/``stretch``.
 
@@ -127,9 +124,7 @@ def _refuse_to_damp_growth(
     # tells how far that has gone.
     twice = jacobian.read(jacobian.solve(answers[:, :1]))[:, 0, 0]
     left = (twice / gains[:, 0, 0]).nan_to_num(0).clamp(0, 1)
-    system = _MomentSystem(
-        hessian, gains * (stretch / (left + stretch * (1 - left)))[:, None, None]
-    )
+    system.use(gains * (stretch / (left + stretch * (1 - left)))[:, None, None])
     probe = torch.from_numpy(np.random.default_rng(0).standard_normal(gains.shape[:2]))
     system.forces(probe, 0.01 / probe.numel() ** 0.5)
     if system.eigenvalues().real.min() <= 0:
@@ -140,9 +135,14 @@ class _MomentSystem:
     """δM - gains·F″·δM = b, by Arnoldi's method, whose directions serve every later b too."""
 
     def __init__(self, hessian: Callable[[Tensor], Tensor], gains: Tensor) -> None:
-        self._hessian, self._gains = hessian, gains
+        self._hessian, self._gains, self._most = hessian, gains, _MOST_DIRECTIONS
         #: Rows of orthonormal directions, of their images under F″, and under the whole system.
         self._directions = self._forces = self._images = gains.new_zeros(0, gains[:, 0].numel())
+
+    def use(self, gains: Tensor) -> None:
+        """Take other gains. The directions so far are kept, since each cost two calls of DₖF."""
+        self._gains, self._most = gains, len(self._directions) + _MOST_DIRECTIONS
+        self._images = self._directions - self._answered(self._forces)
 
     def forces(self, b: Tensor, accuracy: float) -> Tensor:
         """F″·δM, in b's shape (classes, features), with an RMS residual within ``accuracy``."""
@@ -157,7 +157,7 @@ class _MomentSystem:
             size = float(residual.norm())
             if size <= min(accuracy * len(b) ** 0.5, 0.01 * float(weights.norm())) + floor:
                 return (weights @ self._forces).view(shape)
-            if len(weights) == _MOST_DIRECTIONS or not np.isfinite(size):
+            if len(weights) == self._most or not np.isfinite(size):
                 raise StepTooLong
             self._add((residual / size).view(shape))
 
@@ -166,8 +166,12 @@ class _MomentSystem:
         return torch.linalg.eigvals(self._directions @ self._images.T).numpy()
 
     def _add(self, direction: Tensor) -> None:
-        force = self._hessian(direction.T).T
-        image = direction - (force[:, :, None] * self._gains).sum(dim=1)
-        self._directions = torch.cat([self._directions, direction.reshape(1, -1)])
-        self._forces = torch.cat([self._forces, force.reshape(1, -1)])
-        self._images = torch.cat([self._images, image.reshape(1, -1)])
+        force, direction = self._hessian(direction.T).T.reshape(1, -1), direction.reshape(1, -1)
+        self._directions = torch.cat([self._directions, direction])
+        self._forces = torch.cat([self._forces, force])
+        self._images = torch.cat([self._images, direction - self._answered(force)])
+
+    def _answered(self, forces: Tensor) -> Tensor:
+        """The change of the moments that each row of ``forces`` makes."""
+        by_class = forces.view(len(forces), *self._gains.shape[:2], 1)
+        return (by_class * self._gains).sum(dim=2).view_as(forces)

@@ -89,8 +89,10 @@ class Nodes:
         )
 
     def law(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The nodes, and the signed mass of each."""
-        return self.x, state @ self._to_nodes * self._slopes[:, -2]
+        """The points at which the drift is read, and the signed mass of each."""
+        masses, (few, spread) = state @ self._to_nodes * self._slopes[:, -2], self._few
+        is_smooth = self._classes.field.drift.function in self._classes.kinks.smooth
+        return (few, masses @ spread.T) if is_smooth else (self.x, masses)
 
     def split(self, rows: Tensor, values: NodalValues) -> tuple[Tensor, Tensor | None]:
         """Rows of shape (..., classes, modes + 2) without their atoms, and the atoms' masses."""
