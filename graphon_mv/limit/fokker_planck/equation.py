@@ -11,7 +11,8 @@ with z.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -29,7 +30,8 @@ Rate: TypeAlias = Callable[[float, Tensor], Tensor]
 _ACROSS = torch.linspace(-8 / 9, 8 / 9, 9, dtype=torch.float64, device="cpu")
 
 
-class Point(NamedTuple):
+@dataclass(eq=False)
+class Point:
     """A state of shape (classes, modes + 2), and what the equation makes of it."""
 
     state: Tensor
@@ -87,8 +89,7 @@ class Equation:
         """
         if now.values is None or now.values.diffusion is None:
             decay = exact * self.decay
-            new, fourth, weight = exponential_step(now.state, first, rate, -decay, h)
-            return new, lambda: fourth.sub_(rate(1, new)).mul_(weight), decay
+            return *exponential_step(now.state, first, rate, -decay, h), decay
         assert self.nodes
         diffusion, rests = now.values.diffusion, self.nodes.rests(now.values, now.partials)
         if not (self._splitting and self._splitting.fits(diffusion)):
@@ -100,12 +101,8 @@ class Equation:
 
         start = times(now.state, to)
         first = torch.addcmul(times(first, to), decay, start)
-        new, fourth, weight = exponential_step(start, first, rest, -decay, h)
-        return (
-            times(new, back),
-            lambda: times((fourth - rest(1, new)) * weight, back),
-            0 * self.decay,
-        )
+        new, gap = exponential_step(start, first, rest, -decay, h)
+        return times(new, back), lambda: times(gap(), back), 0 * self.decay
 
     def split(self, rows: Tensor, values: NodalValues | None) -> tuple[Tensor, Tensor | None]:
         """`Nodes.split`, for any problem."""

@@ -20,6 +20,7 @@ from graphon_mv.limit.fokker_planck.boundary_layers import (
 from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_at
 from graphon_mv.limit.fokker_planck.legendre import Basis
 from graphon_mv.limit.fokker_planck.modes import Modes
+from graphon_mv.limit.fokker_planck.step_loop import LONGEST_ROW, StepLoop
 from graphon_mv.limit.fokker_planck.steps import explicit_step, implicit_step
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import Feature
@@ -185,13 +186,15 @@ class Galerkin(Stepper):
         return end
 
     def attempt(self, step: float) -> float:
-        method = implicit_step if self.implicit else explicit_step
-        self._next, gap, error = method(self, self._equation, self._now, step, self._varying)
-        tails = torch.stack([gap, self._next.state]).matmul(self._modes.to_tails).square_()
-        squares = tails.view(2, len(gap), 2, -1).sum(dim=3)
-        squares[0, :, 1] = gap.square_() @ self._equation.error_weights
-        sizes = self.classes.norm_from_squares(squares.transpose(0, 1).reshape(-1, 4))
-        ripples, size, tail, lower_tail = sizes.tolist()
+        now, error, found = self._now, 0.0, None
+        if self._loop and not (self.implicit or self._varying) and len(now.diffusion) == 1:
+            found = self._loop(now, Schedule.within(self.time, self.time + step, 1), step)
+        if found is None:
+            method = implicit_step if self.implicit else explicit_step
+            point, gap, error = method(self, self._equation, now, step, self._varying)
+            found = point, self._error_squares(gap, point.state)
+        self._next, squares = found
+        size, ripples, tail, lower_tail = self.classes.norm_from_squares(squares).tolist()
         self._next_tails = ripples, tail, lower_tail
         # Errors in the last modes hardly count in that norm, so they have a limit of their own.
         # Its floor keeps them from shortening the steps at a fine tolerance.
@@ -219,7 +222,7 @@ class Galerkin(Stepper):
 
     def cost(self, implicit: bool) -> float:
         # Fitted to timings on one core: overheads, passes over the state, and matrix products.
-        rows, size = self._now.state.shape
+        rows, size = self.classes.count, len(self._equation.decay)
         features, forces = len(self._equation.transport.rates), self.classes.cost
         coefficients = self.classes.problem.coefficients
         products = features + 3 * len(coefficients)
@@ -234,6 +237,14 @@ class Galerkin(Stepper):
         solves = rows * size**2 * (1.6e-8 + 2e-11 * size)
         solves *= 1 + 2 * len(coefficients)
         return explicit + 1e-3 + 4 * min(2 * rows * features, 20) * forces / features + solves
+
+    def _error_squares(self, gap: Tensor, state: Tensor) -> Tensor:
+        """In each class, the squared size of a gap, of its tail, and of the state's two tails."""
+        tails = torch.stack([gap, state], dim=1).matmul(self._modes.to_tails).square_()
+        squares = tails.view(len(gap), 4, -1).sum(dim=2)
+        squares[:, 1] = squares[:, 0]
+        squares[:, 0] = gap.square_() @ self._equation.error_weights
+        return squares
 
     def _look_ahead(self) -> None:
         """Give up early if half the present push on a wall would be too much for later noise."""
@@ -253,3 +264,6 @@ class Galerkin(Stepper):
         self.budget.spent += work
         self._equation = self.equation_type(self.classes, self.basis, self.accuracy)
         self._now = self._equation.at(t, torch.column_stack([density, integrals]), None)
+        is_plain = self.equation_type is Equation and not self._equation.nodes
+        suits = is_plain and density.shape[1] <= LONGEST_ROW
+        self._loop = StepLoop(self._equation, self._modes.to_tails) if suits else None
