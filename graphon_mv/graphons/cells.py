@@ -87,6 +87,11 @@ class Cells:
         return self.upper[0] * self.size + self.upper[1]
 
     @cached_property
+    def flat_pairs(self) -> Array:
+        """`flat`, and below it the place of each cell's mirror image."""
+        return np.array([self.flat, self.upper[1] * self.size + self.upper[0]], dtype=np.uint32)
+
+    @cached_property
     def labels(self) -> tuple[Array, Array]:
         """The labels (x, y) of each cell."""
         return self.nodes[self.upper[0]], self.nodes[self.upper[1]]
@@ -113,7 +118,7 @@ class Cells:
     def measures(self) -> Array:
         """The weights of `norm`, of shape (count, measures). Each column has sum 1."""
         sides = [self.widths, np.ones(self.size)] + [self.widths == 0] * bool(self.tracers)
-        return np.column_stack([self._pair_weights(side / side.sum()) for side in sides])
+        return np.stack([self._pair_weights(side / side.sum()) for side in sides]).T
 
     def norm(self, errors: Array) -> Array:
         """The size of an error of shape (..., count), in which every tolerance is meant.
@@ -125,8 +130,13 @@ class Cells:
 
     def norm_from_squares(self, squares: Array) -> Array:
         """`norm` from estimates of the squared errors, some of which may be negative."""
-        return np.sqrt(np.maximum(np.einsum("...c,cm->...m", squares, self.measures).max(-1), 0))
+        return norm_from_squares(squares, self.measures)
 
     def _pair_weights(self, side: Array) -> Array:
         rows, columns = self.upper
         return side[rows] * side[columns] * (2 - (rows == columns))
+
+
+def norm_from_squares(squares: Array, measures: Array) -> Array:
+    """The largest RMS along the last axis, in any of the columns of ``measures``."""
+    return np.sqrt(np.einsum("...c,cm->...m", squares, measures).max(axis=-1, initial=0))

@@ -11,10 +11,10 @@ from graphon_mv.checks import Array
 from graphon_mv.coefficient import Coefficient
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import are_equal
+from graphon_mv.limit.kernel_derivative import KernelDerivative
 from graphon_mv.limit.matrix_layout import MatrixLayout, pack_kernels
 from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
 from graphon_mv.limit.start import Start
-from graphon_mv.objectives.buffered.gradient import Gradient
 from graphon_mv.objectives.entrywise import Entrywise
 from graphon_mv.objectives.evaluation import Entries
 from graphon_mv.objectives.features import IDENTITY, Feature
@@ -47,7 +47,7 @@ class MeanField:
         self.problem, self.cells, self.start = problem, cells, start or Start(problem, cells)
         self.drift, self.device = problem.drift, torch.device(device)
         self.entrywise, self.features = self.drift.entrywise, self.drift.features
-        self._derivatives: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
+        self._derivatives: dict[torch.Size, KernelDerivative] = {}
         self._zero = torch.zeros((), dtype=torch.float64, device=device)
         self._index, self._upper = self._tensor(cells.index.ravel()), self._tensor(cells.flat)
         self._widths = None if are_equal(cells.widths) else self._tensor(cells.widths)
@@ -70,11 +70,21 @@ class MeanField:
 
     def partials(self, moments: Tensor) -> Tensor:
         """DₖF(M), in the shape of ``moments``. It keeps buffers, so it serves one run."""
-        if self.is_separable and self._widths is None and not moments.requires_grad:
-            if (shape := moments.shape) not in self._derivatives:
-                self._derivatives[shape] = self._plain_derivative(moments)
-            return self._derivatives[shape](moments)
-        return self.unbuffered_partials(moments)
+        derivative = self.kernel_derivative(moments)
+        return derivative(moments) if derivative else self.unbuffered_partials(moments)
+
+    def kernel_derivative(self, like: Tensor) -> KernelDerivative | None:
+        """What gives `partials` several times faster, if the forces read Γ alone."""
+        is_followed = like.requires_grad or (
+            self._widths is not None and self._widths.requires_grad
+        )
+        if is_followed or self._interpolates or not self.is_separable:
+            return None
+        if like.shape not in self._derivatives:
+            self._derivatives[like.shape] = KernelDerivative(
+                self._coupled, self._weights, self._index, self._upper, self._widths, like
+            )
+        return self._derivatives[like.shape]
 
     def unbuffered_partials(self, moments: Tensor) -> Tensor:
         """`partials` for an object that may be copied, or shared between threads or processes."""
@@ -151,30 +161,6 @@ class MeanField:
         if self._layout is None:
             self._layout = MatrixLayout(self.cells, user, self.device)
         return self._layout
-
-    def _plain_derivative(self, like: Tensor) -> Callable[[Tensor], Tensor]:
-        """`partials` on equal cells, by the finite system's plan, which is several times faster."""
-        batch, size = (1, *like.shape[1:-1]), self.cells.size
-        constants = [torch.full_like(like[:1], weight) for weight in self._weights]
-        unpack = self._index.expand(*batch, -1)
-        entries = like.new_empty(unpack.shape)
-        matrices = entries.view(-1, size, size)
-        pack = (
-            size**2 * torch.arange(len(matrices), device=like.device).view(*batch, 1) + self._upper
-        )
-        gradient = Gradient(self._coupled, matrices, None, None)
-
-        def derivative(moments: Tensor) -> Tensor:
-            torch.gather(moments[:1], -1, unpack, out=entries)
-            upper, constant, _ = gradient(matrices)
-            assert upper is not None
-            first = upper.take(pack).add_(constant)
-            return torch.cat([first, *constants]) if constants else first
-
-        if not self._coupled.terms:  # The forces are then the same at every Γ.
-            forces = derivative(like)
-            return lambda _: forces.clone()
-        return derivative
 
     def _kernels(self, moments: Tensor) -> dict[Feature, Tensor]:
         batch, size = moments.shape[:-1], self.cells.size

@@ -25,5 +25,7 @@ class Request:
     #: Roughly the seconds of one core past which an engine raises `OverBudgetError`. They are
     #: counted in operations, so the outcome does not depend on the machine.
     most_work: float = math.inf
+    #: Whether a deterministic engine adds what `free_energy` and `velocity` need.
+    diagnostics: bool = False
     #: What `Schedule.of` has found out about σ. A request made by ``replace`` shares it.
     schedules: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)

@@ -16,6 +16,8 @@ from graphon_mv.limit.request import Request
 Errors: TypeAlias = dict[str, Array]
 
 LOCAL_TIMES = "local_time_lo", "local_time_hi"
+#: The fields that only `Request.diagnostics` asks for.
+DIAGNOSTICS = "drift", "wall_lo", "wall_hi", "log_density"
 
 
 @dataclass(eq=False)

@@ -43,7 +43,9 @@ class Call:
         #: The share of the box that the error from the labels may take.
         self.label_goal = share if self.insists else ROUGH_TOLERANCE
         observed = problem.observed | _observed(observe)
-        self.request = Request(saved, share, density_bins(density), observed)
+        # A rough call may be answered by particles, which have no diagnostics to give.
+        diagnostics = bool(bins := density_bins(density)) or default == FINE_TOLERANCE
+        self.request = Request(saved, share, bins, observed, diagnostics=diagnostics)
         self.labels, self.device = _labels(labels), devices.as_device(device)
 
 

@@ -107,7 +107,7 @@ def _on_chosen_cells(call: Call, engine: Engine) -> xr.Dataset:
 
 
 def _measured_choice(call: Call, engine: Engine, grids: Grids, largest: int) -> Measurement:
-    request = replace(call.request, tolerance=_SURROGATE_SHARE * call.label_goal)
+    request = replace(call.request, tolerance=_SURROGATE_SHARE * call.label_goal, diagnostics=False)
 
     def choose_by(solver: Solver) -> Measurement:
         return choose(grids, lambda field: solver(field, request), largest, call.insists)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graphon_mv.checks import Array
 from graphon_mv.coefficient import Coefficient
+from graphon_mv.graphons.cells import norm_from_squares
 from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.deterministic.kinks import Kinks
 from graphon_mv.limit.deterministic.quadrature import start_atoms
@@ -40,7 +41,7 @@ class CellClasses:
 
     def __init__(self, field: MeanField, accuracy: float, merge: bool = True) -> None:
         self.field, self.problem, self.cells = field, field.problem, field.cells
-        self._accuracy = accuracy
+        self._accuracy, self._random = accuracy, np.random.default_rng(0).random(self.cells.count)
         self._assign(np.arange(self.cells.count) * (not merge))
         self._scales = torch.zeros(len(field.features), 1, dtype=torch.float64)
         #: The rough seconds of one call of `partials`, as timed on one core for triangles.
@@ -57,7 +58,7 @@ class CellClasses:
         field, (lo, hi), (values, weights) = self.field, self.problem.box, self._start
         # Laws that agree on three unrelated test functions are taken to be the same.
         shares = (values - lo) / self.problem.width
-        for test in shares, np.cos(3 * shares), np.sin(17 * shares):
+        for test in [shares] + [np.cos(3 * shares), np.sin(17 * shares)] * (values.shape[1] > 1):
             if self.count < self.cells.count:
                 self._split((test * weights).sum(axis=1), _SAME / 10)
         # Split by the forces at an arbitrary state that is constant on each class. That saves most
@@ -75,9 +76,9 @@ class CellClasses:
 
     def shake(self, size: float) -> None:
         """From now on, misread Γ by ``size`` times the box's width, as rounding might."""
-        self._offset = torch.zeros(len(self.field.features), self.count, dtype=torch.float64)
-        self._offset[0] = size * self.problem.width * (self._pattern() + 0.5)
-        self._offset[0, 1::2].neg_()
+        self.offset = torch.zeros(len(self.field.features), self.count, dtype=torch.float64)
+        self.offset[0] = size * self.problem.width * (self._pattern() + 0.5)
+        self.offset[0, 1::2].neg_()
 
     @cached_property
     def kinks(self) -> Kinks:
@@ -99,7 +100,7 @@ class CellClasses:
 
     def partials(self, moments: Tensor) -> Tensor:
         """DₖF(M), of shape (features, classes)."""
-        shaken = moments + self._offset
+        shaken = moments + self.offset
         shaken[0].clamp_(*self.problem.box)
         return self._shared(self.field.partials(self.on_cells(shaken)), self._scales)
 
@@ -153,13 +154,13 @@ class CellClasses:
         levels = self.field.sigma(t, self.on_cells(gamma.clamp(*self.problem.box)))[None]
         return self._shared(levels, levels.new_zeros(1, 1))[0]
 
-    def norm_from_squares(self, squares: Tensor) -> Tensor:
-        """`Cells.norm_from_squares`, for a tensor with classes on its first axis."""
-        return (self._measures @ squares).amax(dim=0).sqrt()
+    def norm_from_squares(self, squares: Tensor) -> Array:
+        """`Cells.norm_from_squares`, for a tensor with classes on its last axis."""
+        return norm_from_squares(squares.numpy(), self._measures)
 
-    def on_cells(self, values: Tensor) -> Tensor:
-        """From classes to cells, along the last axis."""
-        return values if self.count == self.cells.count else values[..., self.of_cell]
+    def on_cells(self, values: Tensor, axis: int = -1) -> Tensor:
+        """From classes to cells."""
+        return values if self.count == self.cells.count else values.index_select(axis, self.of_cell)
 
     def _at_entries(
         self,
@@ -173,8 +174,8 @@ class CellClasses:
         if function.is_local:
             return on_cells(t, x, gamma)
         # A step that has blown up will be rejected, and the function is not to blame.
-        shaken = (gamma + self._offset[0]).nan_to_num().clamp(*self.problem.box)
-        values = on_cells(t, x if x.ndim == 1 else self.on_cells(x.T).T, self.on_cells(shaken))
+        shaken = (gamma + self.offset[0]).nan_to_num().clamp(*self.problem.box)
+        values = on_cells(t, x if x.ndim == 1 else self.on_cells(x, 0), self.on_cells(shaken))
         return self._shared(values.T, values.new_full((1, 1), function.scale)).T
 
     def _shared(self, values: Tensor, scales: Tensor) -> Tensor:
@@ -194,7 +195,8 @@ class CellClasses:
 
     def _split(self, values: Array, gap: float) -> None:
         of_cell = self.of_cell.numpy()
-        order = np.lexsort((values, of_cell))
+        order = values.argsort()
+        order = order[of_cell[order].argsort(kind="stable")]
         cuts = (np.diff(of_cell[order]) != 0) | (np.diff(values[order]) > gap)
         finer = np.empty_like(of_cell)
         finer[order] = np.concatenate([[0], np.cumsum(cuts)])
@@ -202,13 +204,13 @@ class CellClasses:
         self._assign(finer if finer.max() + 1 < len(finer) else np.arange(len(finer)))
 
     def _assign(self, of_cell: Array) -> None:
-        first = np.unique(of_cell, return_index=True)[1]
-        self.count = len(first)
+        self.count = int(of_cell.max()) + 1
+        first = np.full(self.count, len(of_cell))
+        np.minimum.at(first, of_cell, np.arange(len(of_cell)))
         self.of_cell, self.first = torch.from_numpy(of_cell), torch.from_numpy(first)
         self.area = torch.from_numpy(np.bincount(of_cell, self.cells.areas))
-        measures = [np.bincount(of_cell, measure) for measure in self.cells.measures.T]
-        self._measures = torch.from_numpy(np.stack(measures))
+        self._measures = np.stack([np.bincount(of_cell, each) for each in self.cells.measures.T]).T
 
     def _pattern(self) -> Tensor:
         """A fixed number in (0, 1) for each class, with no structure."""
-        return torch.from_numpy(np.random.default_rng(0).random(self.count))
+        return torch.from_numpy(self._random[: self.count])

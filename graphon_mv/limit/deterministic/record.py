@@ -4,18 +4,20 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.request import Request
-from graphon_mv.limit.solution import Solution
+from graphon_mv.limit.solution import DIAGNOSTICS, Solution
+from graphon_mv.objectives.evaluation import distinct
 from graphon_mv.objectives.features import IDENTITY, Feature
 
 #: φ ↦ E φ(X) in each class.
 MeanOf: TypeAlias = Callable[[Feature], Tensor]
+#: Objectives are evaluated at many times at once, until a product of matrices takes this much work.
+_BATCH = 2**20
 
 
 class Record:
@@ -30,36 +32,48 @@ class Record:
         )
         self._classes, self._request = classes, request
         self._fields: dict[str, list[Tensor]] = defaultdict(list)
-        self._values: dict[str, list[float]] = defaultdict(list)
+        self._values: dict[str, list[Tensor]] = defaultdict(list)
+        #: The observed objectives' moments, at the times whose values are still to be computed.
+        self._waiting: list[dict[Feature, Tensor]] = []
+        self._features = distinct(f for each in request.observed.values() for f in each.features)
 
     def add(self, mean_of: MeanOf, fields: Mapping[str, Tensor]) -> None:
         """Record the next time."""
         classes = self._classes
         gamma = mean_of(IDENTITY).clamp(*classes.problem.box)
         for name, packed in {"gamma": gamma, **fields}.items():
-            self._fields[name].append(packed.clone())
+            if self._request.diagnostics or name not in DIAGNOSTICS:
+                self._fields[name].append(packed.clone())
         if self._request.keeps_moments:
             moments = [gamma, *map(mean_of, classes.field.entrywise)]
             self._fields["moments"].append(torch.stack(moments, dim=1))
-        observed = classes.field.values(
-            self._request.observed,
-            lambda feature: classes.on_cells(gamma if feature is IDENTITY else mean_of(feature)),
-        )
-        for name, value in observed.items():
-            self._values[name].append(float(value))
+        self._waiting.append({f: gamma if f is IDENTITY else mean_of(f) for f in self._features})
+        if len(self._waiting) * classes.cells.size**3 > _BATCH:
+            self._observe()
 
     def solution(self, law: tuple[Tensor, Tensor], **effort: Any) -> Solution:
         """The run on all cells, with its last ``law`` and what it needed."""
-        of_cell = self._classes.of_cell.numpy()
-        atoms, weights = (a.numpy()[of_cell] if a.ndim == 2 else a.numpy().copy() for a in law)
+        self._observe()
+        on_cells = self._classes.on_cells
+        atoms, weights = (on_cells(a, 0).numpy() if a.ndim == 2 else a.numpy().copy() for a in law)
         return Solution(
             self._classes.field,
             self._request,
-            {name: torch.stack(rows).numpy()[:, of_cell] for name, rows in self._fields.items()},
-            {name: np.array(values) for name, values in self._values.items()},
+            {name: on_cells(torch.stack(rows), 1).numpy() for name, rows in self._fields.items()},
+            {name: torch.cat(values).numpy() for name, values in self._values.items()},
             (atoms, weights),
             attrs=effort,
         )
+
+    def _observe(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if waiting:
+            observed = self._classes.field.values(
+                self._request.observed,
+                lambda f: self._classes.on_cells(torch.stack([each[f] for each in waiting])),
+            )
+            for name, values in observed.items():
+                self._values[name].append(values.expand(len(waiting)))
 
 
 def atom_fields(

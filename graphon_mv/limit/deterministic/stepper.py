@@ -53,6 +53,8 @@ class Stepper(ABC):
     step: float
     #: One over the time in which the start changes.
     rate: float
+    #: Whether the push of the walls is read at the saved times.
+    reads_walls = True
 
     def __init__(
         self, classes: CellClasses, accuracy: float, level: int, time: float, budget: Budget | None
@@ -104,16 +106,18 @@ class Stepper(ABC):
                     # Enough steps also let a growing mode be seen while it is below the accuracy.
                     longest = min(end - self.time, (self.horizon - self.start_time) / 8)
                     while self.time < end:
-                        self._advance(end, longest / (self.level + 1), end == saved)
+                        self._advance(
+                            end, longest / (self.level + 1), end == saved and self.reads_walls
+                        )
                         self._choose_method()
                         self._refuse_if_hopeless(len(times))
                         bar.update(self.time - bar.n)
                 yield saved
 
-    def _advance(self, end: float, longest: float, is_saved: bool) -> None:
+    def _advance(self, end: float, longest: float, reads_walls: bool) -> None:
         pieces = max(math.ceil((end - self.time) / min(self.step, longest) - 1e-9), 1)
         step = (end - self.time) / pieces
-        if is_saved and pieces == 1 and self.level and step > self.step / 3:
+        if reads_walls and pieces == 1 and self.level and step > self.step / 3:
             # The density at a wall remembers only the last step, so a short one makes it accurate.
             pieces, step = 2, 0.8 * step
         try:

@@ -6,12 +6,14 @@ later stages, the new state and its gap from a step of third order are weighted 
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.native.compiling import inlined
 
 #: The share of the step at which each term after the first two is evaluated.
 SHARES = 0.5, 0.5, 1, 1
@@ -26,14 +28,15 @@ _TABLEAU = (
     {0: _E, 1: _1 - 3 * _2 + 4 * _3, 2: 2 * _2 - 4 * _3, 3: 2 * _2 - 4 * _3, 4: 4 * _3 - _2},
     {4: 4 * _3 - _2, 5: _2 - 4 * _3},
 )
-#: For each sum, its terms, each with the place of its weight among the `weights`.
+#: For each sum, its terms, each with the place of its weight among all weights.
 _places = iter(range(sum(map(len, _TABLEAU))))
 SUMS = [[(term, next(_places)) for term in row] for row in _TABLEAU]
-_MIXING = np.array([weight for row in _TABLEAU for weight in row.values()])
+#: From the eight functions to those weights.
+MIXING = np.array([weight for row in _TABLEAU for weight in row.values()])
 
 #: Within this of 0 the recurrence for φ₃ loses over three digits, and nine Taylor terms lose none.
 _NEAR = 0.15
-_SERIES = np.array([1 / math.factorial(k + 3) for k in reversed(range(9))])
+_SERIES = tuple(1 / math.factorial(k + 3) for k in reversed(range(9)))
 
 
 def exponential_step(
@@ -44,7 +47,7 @@ def exponential_step(
     ``rate(share, u)`` is evaluated at that share of the step, and ``first`` is its value at the
     start. ``linear`` is the diagonal of L, which is taken exactly.
     """
-    terms, factors = [u, first], torch.from_numpy(weights(linear.numpy(), h)).unbind()
+    terms, factors = [u, first], _weights(linear.numpy(), h).unbind()
 
     def next_sum() -> Tensor:
         (term, place), *others = SUMS[len(terms) - 2]
@@ -64,19 +67,27 @@ def exponential_step(
     return new, gap
 
 
-def weights(linear: Array, h: float) -> Array:
-    """The weights of `SUMS`, along a new first axis. Here φ₀ = exp z and φₖ = 1/k! + z·φₖ₊₁."""
-    z = np.multiply.outer((h / 2, h), linear)
-    phis = np.empty((2, 4, *linear.shape))
-    zero, one, two, three = phis.swapaxes(0, 1)
-    np.exp(np.maximum(z, -200), out=zero)  # Subnormal numbers would be slow.
-    far, small = np.minimum(z, -_NEAR), z > -_NEAR
-    np.divide(np.expm1(far), far, out=one)
-    np.divide(one - 1, far, out=two)
-    np.divide(two - 0.5, far, out=three)
-    near = z[small]
-    three[small] = series = np.einsum("ij,j", np.vander(near, len(_SERIES)), _SERIES)
-    two[small] = series = 0.5 + near * series
-    one[small] = 1 + near * series
-    phis[:, 1:] *= h
-    return np.einsum("wf,f...->w...", _MIXING, phis.reshape(8, *linear.shape))
+def _weights(linear: Array, h: float) -> Tensor:
+    """The weights of `SUMS`, along a new first axis."""
+    phis = np.stack(phi_functions(np.multiply.outer((h / 2, h), linear), h), axis=1)
+    return torch.from_numpy(np.einsum("wf,f...->w...", MIXING, phis.reshape(8, *linear.shape)))
+
+
+@inlined
+def phi_functions(z: Any, h: float) -> tuple[Any, Any, Any, Any]:
+    """φ₀ = exp z, and h·φₖ for φₖ = 1/k! + z·φₖ₊₁ up to k = 3, at a number or an array z ≤ 0."""
+    near, far = np.maximum(z, -_NEAR), np.minimum(z, -_NEAR)
+    near_3 = _SERIES[0]
+    for coefficient in _SERIES[1:]:
+        near_3 = near_3 * near + coefficient
+    near_2 = 0.5 + near * near_3
+    far_1 = np.expm1(far) / far
+    far_2 = (far_1 - 1) / far
+    if_near = h * (z > -_NEAR)
+    if_far = h - if_near
+    return (
+        np.exp(np.maximum(z, -200)),  # Subnormal numbers would be slow.
+        if_near * (1 + near * near_2) + if_far * far_1,
+        if_near * near_2 + if_far * far_2,
+        if_near * near_3 + if_far * (far_2 - 0.5) / far,
+    )

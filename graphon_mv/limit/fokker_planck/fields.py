@@ -17,17 +17,18 @@ _CLOSE = 0.03
 
 def density_fields(solver: Galerkin, bins: int) -> tuple[MeanOf, dict[str, Tensor]]:
     """The arguments of `Record.add` for a density."""
-    basis, radius, density = solver.basis, solver.radius, solver.density
-    mean, square = (density @ basis.powers).T
-    at_nodes, weights = basis.quadrature
-    p = (density @ at_nodes).clamp_(min=1e-300)
-    fields = {
-        "variance": radius**2 * (square - mean**2).clamp_(min=0),
-        "drift": solver.drift,
-        "log_density": p.log().mul_(p) @ weights - math.log(radius),
-    }
+    basis, radius = solver.basis, solver.radius
+    mean, square = solver.position().T
+    fields = {"variance": radius**2 * (square - mean**2).clamp_(min=0)}
     fields["local_time_lo"], fields["local_time_hi"] = solver.local_times
-    fields["wall_lo"], fields["wall_hi"] = (radius * solver.pushes.clamp(min=0)).T
+    if solver.reads_walls:
+        at_nodes, weights = basis.quadrature
+        p = (solver.density @ at_nodes).clamp_(min=1e-300)
+        fields["drift"], fields["log_density"] = (
+            solver.drift,
+            p.log().mul_(p) @ weights - math.log(radius),
+        )
+        fields["wall_lo"], fields["wall_hi"] = (radius * solver.pushes.clamp(min=0)).T
     if bins:
         inner, on_walls = solver.parts
         masses = inner @ basis.bin_masses(bins, bool(on_walls.any()))
@@ -79,7 +80,7 @@ def law_of(solver: Galerkin, fewest: int) -> tuple[Tensor, Tensor]:
         nodes = torch.cat([nodes.new_tensor([-1]), nodes, nodes.new_tensor([1])])
         masses = torch.column_stack([on_walls[:, 0], masses, on_walls[:, 1]])
     # A density too sharp for the modes has true moments, but is far from positive.
-    sharp = masses.clamp(max=0).sum(dim=1) < -3e-4
+    sharp = masses.norm(p=1, dim=1) > 1 + 6e-4
     if sharp.any():
         atoms = nodes.repeat(len(masses), 1)
         atoms[sharp], masses[sharp] = _positive_rule(nodes, masses[sharp])

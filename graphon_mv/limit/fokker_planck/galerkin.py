@@ -23,7 +23,7 @@ from graphon_mv.limit.fokker_planck.modes import Modes
 from graphon_mv.limit.fokker_planck.step_loop import LONGEST_ROW, StepLoop
 from graphon_mv.limit.fokker_planck.steps import explicit_step, implicit_step
 from graphon_mv.limit.schedule import Schedule
-from graphon_mv.objectives.features import Feature
+from graphon_mv.objectives.features import IDENTITY, Feature
 
 #: The entries of all classes' matrices, past which implicit steps are not taken: 400 MB.
 _MOST_ENTRIES = 5e7
@@ -60,6 +60,7 @@ class Galerkin(Stepper):
         *,
         tolerance: float = math.inf,
         bins: int = 0,
+        reads_walls: bool = False,
         start: tuple[Tensor, Tensor] | None = None,
         time: float = 0.0,
         schedule: Schedule | None = None,
@@ -68,7 +69,7 @@ class Galerkin(Stepper):
         super().__init__(classes, accuracy, level, time, budget)
         problem, times = classes.problem, np.atleast_1d(times)
         self.centre, self.radius = sum(problem.box) / 2, problem.width / 2
-        self._schedule = schedule
+        self._schedule, self.reads_walls = schedule, reads_walls
         self._is_additive = not problem.diffusion.depends_on_entry
         #: The schedule if an additive D may change before the next break, and else None.
         self._varying = schedule if self._is_additive else None
@@ -102,7 +103,7 @@ class Galerkin(Stepper):
             density = self.basis.project(z, self.weights)
         density = density @ self.basis.to_legendre.T
         self._load(density, density.new_zeros(classes.count, 2), early[0])
-        self._start_powers = self.position()
+        self._start_powers = self.position().T
         # A run takes 20 steps or more, and is checked by a finer one.
         self.budget.require(20 * self.cost(False), time)
 
@@ -133,6 +134,8 @@ class Galerkin(Stepper):
 
     def mean_of(self, feature: Feature) -> Tensor:
         """E φ(X) in each class, for any feature."""
+        if feature is IDENTITY:
+            return self.moments[0]
         inner, on_walls = self.parts
         mean = inner @ self._equation.transport.to_mean_of(feature)
         if on_walls.any():
@@ -163,11 +166,11 @@ class Galerkin(Stepper):
     @property
     def local_times(self) -> tuple[Tensor, Tensor]:
         """E L⁻ and E L⁺, from Itô's formula for Z and Z²."""
-        net, total = (self.position() - self._start_powers - self._now.state[:, -2:]).T
-        return self.radius * (net - total / 2) / 2, self.radius * (-net - total / 2) / 2
+        net, total = self.position().T - self._start_powers - self._now.state[:, -2:].T
+        return self.radius / 2 * (net - total / 2), -self.radius / 2 * (net + total / 2)
 
     def position(self) -> Tensor:
-        return self.density @ self.basis.powers
+        return (self.basis.powers.T @ self.density.T).T
 
     def next_break(self) -> float:
         if self._schedule is None:
@@ -240,10 +243,10 @@ class Galerkin(Stepper):
 
     def _error_squares(self, gap: Tensor, state: Tensor) -> Tensor:
         """In each class, the squared size of a gap, of its tail, and of the state's two tails."""
-        tails = torch.stack([gap, state], dim=1).matmul(self._modes.to_tails).square_()
-        squares = tails.view(len(gap), 4, -1).sum(dim=2)
-        squares[:, 1] = squares[:, 0]
-        squares[:, 0] = gap.square_() @ self._equation.error_weights
+        tails = (self._modes.to_tails.T @ torch.stack([gap, state]).mT).square_()
+        squares = tails.view(4, -1, len(gap)).sum(dim=1)
+        squares[1] = squares[0]
+        squares[0] = gap.square_() @ self._equation.error_weights
         return squares
 
     def _look_ahead(self) -> None:

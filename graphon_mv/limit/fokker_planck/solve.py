@@ -29,7 +29,8 @@ def solve(field: MeanField, request: Request) -> Solution:
     """The densities on the cells of ``field``, to the request's tolerance."""
     classes, run = prepared(field, request)
     coarse, fine, *_ = to_tolerance(classes, run, request.tolerance, first_accuracy(request))
-    fine.variables["density_error"] = "time", _diagnostic_gaps(coarse, fine)
+    if request.diagnostics:
+        fine.variables["density_error"] = "time", _diagnostic_gaps(coarse, fine)
     return fine
 
 
@@ -102,6 +103,7 @@ def _run(
                 stops,
                 tolerance=request.tolerance,
                 bins=bins,
+                reads_walls=request.diagnostics,
                 start=law,
                 time=start,
                 schedule=phases.schedule,
@@ -121,8 +123,9 @@ def _run(
             law = solver.law()
             continue
         modes = max(modes, solver.most_modes)
-        if end == times[-1]:
-            law = law_of(solver, 128 if classes.cells.size < 200 else 64)
+        if end == times[-1]:  # The first run is only ever compared with, so its law is not read.
+            nodes = 128 if classes.cells.size < 200 else 64
+            law = law_of(solver, nodes) if level else (torch.empty(0), torch.empty(0))
         else:
             values, weights = law_of(solver, min(20 * atoms_for(accuracy), _MOST_ATOMS))
             law = values.expand_as(weights).contiguous(), weights

@@ -32,7 +32,11 @@ _STATE, _RATE, _NEW_RATE, _GAP, _SUM = 0, 1, 2, 3, 5
 _SLOT_OF_TERM = np.array([_STATE, _RATE, 2, 3, 4, _NEW_RATE])
 _SLOT_OF_WEIGHT = _SLOT_OF_TERM[[term for row in etdrk4.SUMS for term, _ in row]]
 _FIRST_WEIGHTS = np.cumsum([0, *map(len, etdrk4.SUMS)])
-_LAST = len(etdrk4.SUMS) - 1
+#: The new state and its rate become the first two terms.
+_NEXT_SLOTS = np.array([_SUM, _NEW_RATE, _RATE, _GAP, 4, _STATE])
+#: The pass that only computes the weights, and the one that forms the gap.
+_WEIGH, _LAST = -1, len(etdrk4.SUMS) - 1
+_NO_MATRIX = np.empty((0, 0, 0))
 #: Symmetry makes half of each matrix 0, but for rounding of this relative size.
 _ROUNDING = 1e-15
 
@@ -63,9 +67,9 @@ class StepLoop:
     """
 
     def __init__(self, equation: Equation, to_tails: Tensor) -> None:
-        self._classes, self._decay = equation.classes, equation.decay.numpy()
-        count, size, transport = equation.classes.count, len(self._decay), equation.transport
-        parts = -(-count // _LANES)
+        self._classes = classes = equation.classes
+        count, size, transport = classes.count, len(equation.decay), equation.transport
+        parts, cells = -(-count // _LANES), classes.cells
         # torch aligns an array with the cache's lines.
         self._work = torch.empty(parts, _SUM + 1, size, _LANES, dtype=torch.float64).numpy()
         self._work[-1] = 0
@@ -73,19 +77,27 @@ class StepLoop:
         #: The points at the two ends of the last step.
         self._before: Point | None = None
         self._after: Point | None = None
-        self._moments = torch.empty(len(transport.rates), count, dtype=torch.float64)
+        self._readings = np.empty((2, len(transport.rates), count))
+        self._moments, self._partials = torch.from_numpy(self._readings)
         self._squares = self._moments.new_empty(4, count)
         rates = np.array([rate.numpy().T for rate in transport.rates], order="C")
         rates[np.abs(rates) < _ROUNDING * np.abs(rates).max(axis=(1, 2), keepdims=True)] = 0
+        # Where it can, the loop itself carries Γ to a matrix, and the forces back.
+        is_direct = count == cells.count
+        self._derivative = classes.field.kernel_derivative(self._moments) if is_direct else None
         self._fixed = (
             self._work,
             self._slots,
+            np.empty((len(etdrk4.MIXING), size)),
+            np.array([equation.decay.numpy(), equation.error_weights.numpy()]),
             rates,
-            transport.moments.numpy().T.copy(),
-            to_tails.numpy().T.copy(),
-            equation.error_weights.numpy(),
-            self._moments.numpy(),
+            np.concatenate([transport.moments.numpy().T, to_tails.numpy().T]).copy(),
+            self._readings,
             self._squares.numpy(),
+            self._derivative.matrices.numpy() if self._derivative else _NO_MATRIX,
+            cells.flat_pairs,
+            classes.offset.numpy(),
+            *classes.problem.box,
         )
         # As measured on one core: what torch's calls and passes add to a step.
         loss = 4e-4 + 2e-8 * count * size
@@ -94,29 +106,37 @@ class StepLoop:
 
     def __call__(self, now: Point, t: float, h: float) -> tuple[Point, Tensor] | None:
         """The point at t, a step h later, and the squares of its errors; None if not compiled."""
-        slots, diffusion = self._slots, float(now.diffusion)
+        slots, diffusion, slope = self._slots, float(now.diffusion), (_NO_MATRIX, 0.0)
+        if self._loop(_WEIGH, h, diffusion, *slope, *self._fixed):
+            return None
         if now is self._after:
-            slots[:] = slots[[_SUM, _NEW_RATE, _RATE, _GAP, 4, _STATE]]
+            slots[:] = slots[_NEXT_SLOTS]
         elif now is not self._before:
             self._load(now)
-        weights = etdrk4.weights(-diffusion * self._decay, h)
-        self._before, self._after, partials = now, None, now.partials
         for stage in range(_LAST + 1):
-            if stage:
-                partials = self._classes.partials(self._moments)
-            if self._loop(stage, weights, partials.contiguous().numpy(), diffusion, *self._fixed):
-                return None
-        self._after = _Tiled(
-            (self._work[:, slots[_SUM]], self._work[:, slots[_NEW_RATE]]),
-            moments=self._moments.clone(),
-            partials=partials,
-            diffusion=now.diffusion,
-            time=t,
-            values=None,
+            if stage and self._derivative:
+                upper, constant = self._derivative.of_matrices()
+                slope = upper.numpy(), constant
+            elif stage:
+                self._partials.copy_(self._classes.partials(self._moments))
+            self._loop(stage, h, diffusion, *slope, *self._fixed)
+        moments, partials = map(torch.from_numpy, self._readings.copy())
+        tiles = self._work[:, slots[_SUM]], self._work[:, slots[_NEW_RATE]]
+        self._before, self._after = (
+            now,
+            _Tiled(
+                tiles,
+                moments=moments,
+                partials=partials,
+                diffusion=now.diffusion,
+                time=t,
+                values=None,
+            ),
         )
-        return self._after, self._squares.T
+        return self._after, self._squares
 
     def _load(self, point: Point) -> None:
+        self._partials.copy_(point.partials)
         whole, rest = divmod(len(point.state), _LANES)
         for slot, given in zip(self._slots, (point.state, point.rate), strict=False):
             rows, tiles = given.numpy(), self._work[:, slot].swapaxes(1, 2)
@@ -131,21 +151,34 @@ def _stage(
     thread: int,
     part: int,
     stage: int,
-    weights: Array,
-    partials: Array,
+    h: float,
     diffusion: float,
+    slope: Array,
+    constant: float,
     work: Array,
     slots: Array,
+    weights: Array,
+    by_mode: Array,
     rates: Array,
-    to_moments: Array,
-    to_tails: Array,
-    error_weights: Array,
-    moments: Array,
+    columns: Array,
+    readings: Array,
     squares: Array,
+    gamma: Array,
+    places: Array,
+    offset: Array,
+    lo: float,
+    hi: float,
 ) -> float:
-    """One pass over one tile of classes."""
-    tile, size, count, first = work[part], work.shape[2], moments.shape[1], part * _LANES
+    """One pass over one tile of classes. ``columns`` lead to the moments, and then to the tails."""
+    decay, error_weights, moments, partials = by_mode[0], by_mode[1], readings[0], readings[1]
+    if stage == _WEIGH:
+        if not part:
+            _weigh(decay, diffusion, h, weights)
+        return 0.0
+    tile, size, count, first = work[part], len(decay), moments.shape[1], part * _LANES
     present, nothing = min(count - first, _LANES), zeros(_LANES, np.float64)
+    for cell in range(first, first + present * len(slope)):
+        partials[0, cell] = slope.flat[places[0, cell]] + constant
     state, new_term = tile[slots[_SUM]], tile[slots[_SLOT_OF_TERM[stage + 1]]]
     for k in range(size if stage else 0):
         rate = nothing + (2 * diffusion if k == size - 1 else 0.0)
@@ -165,9 +198,13 @@ def _stage(
 
     if stage < _LAST:
         for feature in range(len(moments)):
-            store(moments, feature * count + first, product(to_moments[feature], state), present)
+            store(moments, feature * count + first, product(columns[feature], state), present)
+        for cell in range(first, first + present * len(gamma)):
+            read = min(max(moments[0, cell] + offset[0, cell], lo), hi)
+            gamma.flat[places[0, cell]] = gamma.flat[places[1, cell]] = read
         return 0.0
     store(squares, first, weighted_squares, present)
+    to_tails = columns[len(moments) :]
     half = len(to_tails) // 2
     for row in range(1, 4):
         total = nothing
@@ -176,6 +213,17 @@ def _stage(
             total = total + tail * tail
         store(squares, row * count + first, total, present)
     return 0.0
+
+
+@contracted
+def _weigh(decay: Array, diffusion: float, h: float, weights: Array) -> None:
+    for k in range(len(decay)):
+        z = -diffusion * decay[k] * h
+        phis = etdrk4.phi_functions(z / 2, h) + etdrk4.phi_functions(z, h)
+        for place in range(len(weights)):
+            weights[place, k] = 0
+            for function, phi in enumerate(phis):
+                weights[place, k] += etdrk4.MIXING[place, function] * phi
 
 
 @contracted

@@ -32,7 +32,8 @@ class Gradient:
     """W ↦ the upper triangle of DR(W), or with ``batch`` an unbiased estimate drawn from ``rng``.
 
     Every W is contiguous and symmetric, with the shape (replicas, n, n), dtype and device of
-    ``like``. Each result holds only until the next call.
+    ``like``. Each result holds only until the next call. Without a batch, the rows may be blocks
+    of unequal ``widths``.
 
     A term that ends in a matrix product is added to the buffer by that product, scaled, unless
     it is a sample so thin that it is left as `Factors`. The others go through
@@ -40,7 +41,12 @@ class Gradient:
     """
 
     def __init__(
-        self, objective: Objective, like: Tensor, batch: int | None, rng: np.random.Generator | None
+        self,
+        objective: Objective,
+        like: Tensor,
+        batch: int | None,
+        rng: np.random.Generator | None,
+        widths: Tensor | None = None,
     ) -> None:
         if batch is not None:
             _require_sampler(objective, batch)
@@ -48,7 +54,8 @@ class Gradient:
             None if batch is None else Vertices(like, batch, np.random.default_rng(rng))
         )
         self._out = torch.zeros_like(like, memory_format=torch.contiguous_format)
-        self._buffers = ProductBuffers(self._out) if worth_halving(like) else None
+        self._widths, halves = widths, widths is None and worth_halving(like)
+        self._buffers = ProductBuffers(self._out) if halves else None
         self._constant = 0.0
         self._products: list[tuple[float, plan.Orbit]] = []
         self._others: list[tuple[float, Callable[[Kernels, float, Partials], None]]] = []
@@ -66,7 +73,7 @@ class Gradient:
     def __call__(self, matrix: Tensor) -> Slope:
         entries = Entries({IDENTITY: matrix})
         if self._buffers is None:
-            kernels = Kernels(entries, None, self._vertices)
+            kernels = Kernels(entries, self._widths, self._vertices)
         else:
             kernels = BufferedKernels(entries, self._vertices, self._buffers)
         if self._others:
@@ -127,7 +134,10 @@ class Gradient:
             buffers[None].add(*node.rows(kernels), keep, weight)
         else:
             left, right = node.factors(kernels)
-            out.baddbmm_(left, right, beta=keep, alpha=weight / right.size(1))
+            if self._widths is not None and isinstance(node, Chain):
+                out.baddbmm_(left * self._widths, right, beta=keep, alpha=weight)
+            else:
+                out.baddbmm_(left, right, beta=keep, alpha=weight / right.size(1))
 
 
 def _require_sampler(objective: Objective, batch: int) -> None:
