@@ -16,8 +16,8 @@ from graphon_mv.objectives.features import IDENTITY, Feature
 
 #: φ ↦ E φ(X) in each class.
 MeanOf: TypeAlias = Callable[[Feature], Tensor]
-#: Objectives are evaluated at many times at once, until a product of matrices takes this much work.
-_BATCH = 2**20
+#: Objectives are evaluated at this many times at once, if the kernels have at most this size.
+_BATCH, _LARGEST_IN_BATCH = 8, 128
 
 
 class Record:
@@ -48,7 +48,7 @@ class Record:
             moments = [gamma, *map(mean_of, classes.field.entrywise)]
             self._fields["moments"].append(torch.stack(moments, dim=1))
         self._waiting.append({f: gamma if f is IDENTITY else mean_of(f) for f in self._features})
-        if len(self._waiting) * classes.cells.size**3 > _BATCH:
+        if len(self._waiting) == _BATCH or classes.cells.size > _LARGEST_IN_BATCH:
             self._observe()
 
     def solution(self, law: tuple[Tensor, Tensor], **effort: Any) -> Solution:

@@ -1,11 +1,12 @@
 """Krogstad's fourth-order exponential Runge-Kutta step, for u′ = L·u + rate(t, u), L diagonal.
 
-A step has six *terms*: u, the rates of its four stages, and the rate at the new state. The three
-later stages, the new state and its gap from a step of third order are weighted sums of those.
+Its three later stages, the new state, and that state's gap from a step of third order are each a
+weighted sum of four terms: u, the first rate, the latest rate, and what is *kept* of the others.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,24 +16,26 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.native.compiling import inlined
 
-#: The share of the step at which each term after the first two is evaluated.
-SHARES = 0.5, 0.5, 1, 1
-
-#: exp z and h·φₖ(z), at z = hL/2 and then at z = hL.
+#: The `phi_functions` at hL/2, and then at hL.
 _HALF_E, _HALF_1, _HALF_2, _, _E, _1, _2, _3 = np.eye(8)
-#: The weight of each term in each sum.
-_TABLEAU = (
-    {0: _HALF_E, 1: _HALF_1 / 2},
-    {0: _HALF_E, 1: _HALF_1 / 2 - _HALF_2, 2: _HALF_2},
-    {0: _E, 1: _1 - 2 * _2, 3: 2 * _2},
-    {0: _E, 1: _1 - 3 * _2 + 4 * _3, 2: 2 * _2 - 4 * _3, 3: 2 * _2 - 4 * _3, 4: 4 * _3 - _2},
-    {4: 4 * _3 - _2, 5: _2 - 4 * _3},
+_NONE = 0 * _E
+#: For each sum, the weights of u, first, kept and latest, in those functions.
+TABLEAU = np.array(
+    [
+        [_HALF_E, _HALF_1 / 2, _NONE, _NONE],
+        [_HALF_E, _HALF_1 / 2 - _HALF_2, _NONE, _HALF_2],
+        [_E, _1 - 2 * _2, _NONE, 2 * _2],
+        [_E, _1 - 3 * _2 + 4 * _3, 2 * _2 - 4 * _3, 4 * _3 - _2],
+        [_NONE, _NONE, 4 * _3 - _2, _2 - 4 * _3],
+    ]
 )
-#: For each sum, its terms, each with the place of its weight among all weights.
-_places = iter(range(sum(map(len, _TABLEAU))))
-SUMS = [[(term, next(_places)) for term in row] for row in _TABLEAU]
-#: From the eight functions to those weights.
-MIXING = np.array([weight for row in _TABLEAU for weight in row.values()])
+#: After this sum the latest rate is added to what is kept. After any other, it takes its place.
+ADDS_TO_KEPT = 2
+#: The share of the step at which each sum but the last is a state.
+_SHARES = 0.5, 0.5, 1, 1
+_IS_USED = TABLEAU.any(axis=2)
+_TERMS = [np.flatnonzero(row).tolist() for row in _IS_USED]
+_USED = TABLEAU[_IS_USED]
 
 #: Within this of 0 the recurrence for φ₃ loses over three digits, and nine Taylor terms lose none.
 _NEAR = 0.15
@@ -47,30 +50,30 @@ def exponential_step(
     ``rate(share, u)`` is evaluated at that share of the step, and ``first`` is its value at the
     start. ``linear`` is the diagonal of L, which is taken exactly.
     """
-    terms, factors = [u, first], _weights(linear.numpy(), h).unbind()
+    sums = _sums(u, first, rate, iter(_weights(linear.numpy(), h)))
+    *_, new = islice(sums, len(_SHARES))
+    return new, lambda: next(sums)
 
-    def next_sum() -> Tensor:
-        (term, place), *others = SUMS[len(terms) - 2]
-        total = terms[term] * factors[place]
-        for term, place in others:
-            total.addcmul_(terms[term], factors[place])
-        return total
 
-    for share in SHARES[:-1]:
-        terms.append(rate(share, next_sum()))
-    new = next_sum()
-
-    def gap() -> Tensor:
-        terms.append(rate(SHARES[-1], new))
-        return next_sum()
-
-    return new, gap
+def _sums(
+    u: Tensor, first: Tensor, rate: Callable[[float, Tensor], Tensor], weights: Iterator[Tensor]
+) -> Iterator[Tensor]:
+    kept = latest = first
+    for row, used in enumerate(_TERMS):
+        terms = u, first, kept, latest
+        leading, *others = (terms[term] for term in used)
+        total = leading * next(weights)
+        for term in others:
+            total.addcmul_(term, next(weights))
+        yield total
+        kept = kept + latest if row == ADDS_TO_KEPT else latest
+        latest = rate(_SHARES[row], total)
 
 
 def _weights(linear: Array, h: float) -> Tensor:
-    """The weights of `SUMS`, along a new first axis."""
+    """The weights that the `TABLEAU` uses, along a new first axis."""
     phis = np.stack(phi_functions(np.multiply.outer((h / 2, h), linear), h), axis=1)
-    return torch.from_numpy(np.einsum("wf,f...->w...", MIXING, phis.reshape(8, *linear.shape)))
+    return torch.from_numpy(np.einsum("wf,f...->w...", _USED, phis.reshape(8, *linear.shape)))
 
 
 @inlined

@@ -101,8 +101,9 @@ class Galerkin(Stepper):
             density = without_ringing(self.basis, z, self.weights, fades)
         else:
             density = self.basis.project(z, self.weights)
-        density = density @ self.basis.to_legendre.T
-        self._load(density, density.new_zeros(classes.count, 2), early[0])
+        density = (self.basis.to_legendre @ density.T).T
+        state = self._take_up_basis(density, density.new_zeros(classes.count, 2))
+        self._now = self._equation.at(early[0], state.contiguous(), None)
         self._start_powers = self.position().T
         # A run takes 20 steps or more, and is checked by a finer one.
         self.budget.require(20 * self.cost(False), time)
@@ -190,8 +191,8 @@ class Galerkin(Stepper):
 
     def attempt(self, step: float) -> float:
         now, error, found = self._now, 0.0, None
-        if self._loop and not (self.implicit or self._varying) and len(now.diffusion) == 1:
-            found = self._loop(now, Schedule.within(self.time, self.time + step, 1), step)
+        if loop := self._loop_for(now):
+            found = loop.step(now, Schedule.within(self.time, self.time + step, 1), step)
         if found is None:
             method = implicit_step if self.implicit else explicit_step
             point, gap, error = method(self, self._equation, now, step, self._varying)
@@ -218,7 +219,9 @@ class Galerkin(Stepper):
         self._modes.note_walls(now.values)
         if change:
             density = self._modes.move(change, self.density, now.time)
-            self._load(density, now.state[:, -2:], now.time)
+            state = self._take_up_basis(density, now.state[:, -2:])
+            point = loop.at(state, now) if (loop := self._loop_for(now)) else None
+            self._now = point or self._equation.at(now.time, state.contiguous(), None)
         if self.steps % 50 == 49:
             self._look_ahead()
         return is_kept
@@ -258,15 +261,18 @@ class Galerkin(Stepper):
             diffusion = max(float(diffusion_at(self.classes, t, gamma).min()) for t in stretch)
             refuse_thin_layers(self.classes, speed, diffusion, stretch[0], self.horizon)
 
-    def _load(self, density: Tensor, integrals: Tensor, t: float) -> None:
-        """Take up a new basis."""
+    def _loop_for(self, now: Point) -> StepLoop | None:
+        return None if self.implicit or self._varying or len(now.diffusion) > 1 else self._loop
+
+    def _take_up_basis(self, density: Tensor, integrals: Tensor) -> Tensor:
+        """Make the equation on a new basis, and give its state."""
         # As measured: the matrices of an entrywise term cost more than hundreds of steps.
         terms = len(self.classes.field.entrywise) + len(self.classes.problem.coefficients)
         work = 1.5e-9 * terms * density.shape[1] ** 3
         self.budget.require(work, self.time)
         self.budget.spent += work
         self._equation = self.equation_type(self.classes, self.basis, self.accuracy)
-        self._now = self._equation.at(t, torch.column_stack([density, integrals]), None)
         is_plain = self.equation_type is Equation and not self._equation.nodes
         suits = is_plain and density.shape[1] <= LONGEST_ROW
         self._loop = StepLoop(self._equation, self._modes.to_tails) if suits else None
+        return torch.cat([density.T, integrals.T]).T

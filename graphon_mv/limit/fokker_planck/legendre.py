@@ -49,6 +49,13 @@ class Basis:
         self.mass[1:] = 0
         #: To the density at the two walls.
         self.at_walls = self.to_legendre @ ends[[0, -1]].T
+        #: To E f′(Z) for f = ψ₀, ψ₁, …, z, z².
+        self.all_slopes = padded(
+            torch.column_stack([self.slopes, self.mass, 2 * self.powers[:, 0]])
+        )
+        self.all_slopes[:, 0] = 0  # No rounding in the total mass.
+        self._from: dict[int, Tensor] = {}
+        self._tails: dict[int, Tensor] = {}
 
     def counts_for(self, modes: int) -> list[int]:
         """The polynomials on each element. A layer at its end needs the root of its length."""
@@ -90,17 +97,30 @@ class Basis:
         """The Legendre coefficients of atoms of shape (cells, atoms)."""
         rows = max(2**21 // (z.shape[1] * sum(self.counts)), 1)
         pieces = zip(z.split(rows), weights.split(rows), strict=True)
-        return torch.cat([(self.legendre_at(v) * w[..., None]).sum(dim=1) for v, w in pieces])
+        sums = [(self.legendre_at(v).permute(2, 0, 1) * w).sum(dim=2) for v, w in pieces]
+        return torch.cat(sums, dim=1).T
 
     def adopt(self, density: Tensor, old: "Basis") -> Tensor:
         """Rows of coefficients in another basis with the same cuts, in this one."""
-        shared = np.minimum(old.counts, self.counts).tolist()
-        before, after = (
-            b.to_legendre[:, b.columns([0] * len(shared), shared)] for b in (old, self)
-        )
-        moved = density @ (before @ after.T)
-        moved[:, 0] = density[:, 0]  # No rounding in the total mass.
-        return moved
+        if old.modes not in self._from:
+            shared = np.minimum(old.counts, self.counts).tolist()
+            before, after = (
+                b.to_legendre[:, b.columns([0] * len(shared), shared)] for b in (old, self)
+            )
+            self._from[old.modes] = matrix = after @ before.T
+            matrix[0] = torch.eye(1, len(before))  # No rounding in the total mass.
+        return (self._from[old.modes] @ density.T).T
+
+    def to_tails(self, lower: int) -> Tensor:
+        """To each element's last two Legendre coefficients, and to those of ``lower`` modes."""
+        if lower not in self._tails:
+            columns = [
+                column
+                for counts in (self.counts, self.counts_for(lower))
+                for column in self.columns([n - 2 for n in counts], counts)
+            ]
+            self._tails[lower] = padded(self.to_legendre[:, columns])
+        return self._tails[lower]
 
     def rule(self, fewest: int) -> tuple[Tensor, Tensor]:
         """Gauss nodes and weights on each element: twice its polynomials, and ``fewest`` in all."""
@@ -160,10 +180,16 @@ class Basis:
 basis_of = lru_cache(maxsize=32)(Basis)
 
 
+def padded(matrix: Tensor, rows: int = 2) -> Tensor:
+    """With rows of zeros added; by default for a state's two integrals, which act on nothing."""
+    return torch.nn.functional.pad(matrix, (0, 0, 0, rows))
+
+
 def _polynomials(z: Tensor, modes: int) -> Tensor:
     """The orthonormal Legendre polynomials eₖ at points z, along a new last axis."""
     values = np.polynomial.legendre.legvander(z.numpy(), modes - 1)
-    return torch.from_numpy(values * np.sqrt(np.arange(modes) + 0.5))
+    values *= np.sqrt(np.arange(modes) + 0.5)
+    return torch.from_numpy(values)
 
 
 def _derivative(modes: int) -> Tensor:

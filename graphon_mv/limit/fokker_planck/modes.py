@@ -135,14 +135,9 @@ class Modes:
                 "Lower it, or loosen tolerance.",
             )
         self._index, self.most = index, max(self.most, modes)
-        self.basis = basis = basis_of(modes, self._cuts)
-        columns = [
-            column
-            for counts in (basis.counts, basis.counts_for(lower))
-            for column in basis.columns([n - 2 for n in counts], counts)
-        ]
+        self.basis = basis_of(modes, self._cuts)
         #: From a row of a state to its tail, and then to that of the next smaller size.
-        self.to_tails = torch.nn.functional.pad(basis.to_legendre[:, columns], (0, 0, 0, 2))
+        self.to_tails = self.basis.to_tails(lower)
 
 
 def element_cuts(classes: CellClasses) -> tuple[float, ...]:

@@ -124,7 +124,7 @@ def _run(
             continue
         modes = max(modes, solver.most_modes)
         if end == times[-1]:  # The first run is only ever compared with, so its law is not read.
-            nodes = 128 if classes.cells.size < 200 else 64
+            nodes = 128 if classes.cells.size <= 64 else 64
             law = law_of(solver, nodes) if level else (torch.empty(0), torch.empty(0))
         else:
             values, weights = law_of(solver, min(20 * atoms_for(accuracy), _MOST_ATOMS))
@@ -135,7 +135,9 @@ def _run(
         budget.most = max(budget.most, 5 * budget.spent)
     run = record.solution(law, steps=steps, modes=modes)
     for name in LOCAL_TIMES:
-        run.fields[name] = np.maximum.accumulate(run.fields[name].clip(min=0))
+        highest = 0
+        for row in run.fields[name]:  # np.maximum.accumulate is many times slower on this axis.
+            highest = np.maximum(row, highest, out=row)
     return run
 
 

@@ -1,6 +1,7 @@
 """The matrices by which the drift acts on a density's coefficients."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from graphon_mv.checks import Array
 from graphon_mv.errors import UndefinedError
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.quadrature import adaptive_rule
-from graphon_mv.limit.fokker_planck.legendre import Basis
+from graphon_mv.limit.fokker_planck.legendre import Basis, padded
 from graphon_mv.objectives.features import Feature
 
 
@@ -21,8 +22,6 @@ class Transport:
     ----------
     moments : tensor of shape (modes + 2, features)
         To Mₖ = E φₖ(X).
-    wall_moments : tensor of shape (2, features)
-        φₖ at the walls.
     rates : list of tensors of shape (modes + 2, modes + 2)
         For each feature, to E[b·f′(Z)] for f = ψ₀, ψ₁, …, z, z², where b = -φₖ′/radius.
     """
@@ -31,21 +30,21 @@ class Transport:
         self._classes, self._basis, self._accuracy = classes, basis, accuracy
         box = classes.problem.box
         self._centre, self._radius = centre, radius = sum(box) / 2, classes.problem.width / 2
-        mean = basis.powers[:, :1]
-        moments = [(centre * basis.mass + radius * mean)[:, 0]]
-        rates = [torch.column_stack([basis.slopes, basis.mass, 2 * mean]) / -radius]
+        moments = [torch.add(centre * basis.mass[:, 0], basis.powers[:, 0], alpha=radius)]
+        self.rates = [basis.all_slopes / -radius]
         for feature in classes.field.entrywise:
             z, x, at_nodes = self._rule(feature.slope, str(feature))
             tests = torch.column_stack([basis.slopes_at(z).T, torch.ones_like(z), 2 * z])
+            tests[:, 0] = 0  # No rounding in the total mass.
             moments.append(at_nodes @ feature(x))
-            rates.append((at_nodes * (feature.slope(x) / -radius)) @ tests)
-        # The two integrals at the end of a row act on nothing.
-        self.moments = torch.nn.functional.pad(torch.stack(moments, dim=1), (0, 0, 0, 2))
-        self.rates = [torch.nn.functional.pad(rate, (0, 0, 0, 2)) for rate in rates]
-        walls = mean.new_tensor(box)
-        self.wall_moments = torch.stack([phi(walls) for phi in classes.field.features], dim=1)
-        for rate in self.rates:
-            rate[:, 0] = 0  # No rounding in the total mass.
+            self.rates.append(padded((at_nodes * (feature.slope(x) / -radius)) @ tests))
+        self.moments = padded(torch.stack(moments, dim=1))
+
+    @cached_property
+    def wall_moments(self) -> Tensor:
+        """φₖ at the walls, of shape (2, features)."""
+        walls = self.moments.new_tensor(self._classes.problem.box)
+        return torch.stack([phi(walls) for phi in self._classes.field.features], dim=1)
 
     def to_mean_of(self, feature: Feature) -> Tensor:
         """From a density's coefficients to E φ(X), for any feature."""

@@ -73,7 +73,6 @@ def test_a_tight_tolerance_keeps_the_plain_cells_and_a_later_run_knows_what_they
     problem, settings = turan(lambda x, y: np.exp(-x - y)), {"tolerance": 1e-6}
     first, whole = (gmv.solve_limit(problem, t, labels=[0.3, 0.5], **settings) for t in (0.5, 1))
     np.testing.assert_array_equal(first.x, (np.arange(32) + 0.5) / 32)
-    assert np.isfinite(gmv.free_energy(problem, whole)).all()
     second = gmv.solve_limit(turan(first), 0.5, **settings)
     assert (
         1e-6 < worst_rms(second.gamma.values - whole.gamma.values) < second.estimated_error < 3e-4
@@ -213,3 +212,11 @@ def test_a_sigma_that_reads_the_labels_only_for_a_moment_splits_the_blocks():
     problem = gmv.Problem(0 * gmv.edge(), 0, sigma=sigma, box=(-1, 1))
     limit = gmv.solve_limit(problem, 0.1, observe={"square": gmv.entrywise(2)}, rng=0)
     assert limit.square.item() == pytest.approx(0.01 / 9, rel=0.01)
+
+
+def test_the_variables_are_those_that_particles_could_give_unless_the_density_is_asked_for():
+    problem = turan(TWO)
+    assert set(gmv.solve_limit(problem, 1)) <= set(gmv.simulate_limit(problem, 1, rng=0))
+    energy = gmv.free_energy(problem, gmv.solve_limit(problem, 1, density=True)).item()
+    exact = gmv.free_energy(problem, gmv.solve_fokker_planck(problem, 1)).item()
+    assert energy == pytest.approx(exact, abs=1e-3)
