@@ -16,7 +16,7 @@ from graphon_mv.native.loops import Loop
 from graphon_mv.native.threads import threads_for
 
 #: BLAS was measured to be faster on longer rows.
-LONGEST_ROW = 140
+LONGEST_ROW = 200
 #: An entry of a matrix that is smaller than this share of the largest is a rounded 0.
 _ROUNDING = 1e-15
 _NO_MATRIX = np.empty((0, 0, 0))
