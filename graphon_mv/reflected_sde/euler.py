@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from graphon_mv.reflected_sde.state_dependent_noise import (
-    AdditiveNoiseTest,
     Coefficient,
     noise_at_walls,
     step_beside_wall,
     with_finite_slope,
 )
 from graphon_mv.reflected_sde.torchsde_protocol import Coefficients
+from graphon_mv.reflected_sde.wall_noise import FLAT, SILENT, WallNoise, is_faint, is_noisy_on
 from graphon_mv.reflected_sde.walls import Box, Index, is_near, lost_to_rounding, nearer_wall
 from graphon_mv.stepping.noise.brownian import Increments
 from graphon_mv.stepping.noise.laws import (
@@ -43,40 +43,37 @@ class ReflectedEuler:
         *,
         increments: Increments | None,
         rng: np.random.Generator,
-        time_dtype: torch.dtype,
+        longest_step: float,
         local_times: bool,
     ) -> None:
         self.y, self.t = box.admit(y0), t0
         widest = widest_dtype(y0.device)
         self.local_times = [y0.new_zeros(y0.shape, dtype=widest) for _ in range(2 * local_times)]
         self._coefficients, self._box, self._increments = coefficients, box, increments
-        self._time_dtype, self._is_additive = time_dtype, AdditiveNoiseTest(box)
         self._generator, self._clips = torch_generator(rng, y0.device), box.rule.step is projection
         #: What float32 has rounded off the state, as in Kahan's summation, while that matters.
         self._remainder: Tensor | None = None
-        self._steps, self._device = 0, y0.device
+        self._steps, self._wall_noise = 0, WallNoise(box, longest_step)
 
-    def step_to(self, end: float) -> None:
-        """One step, in as many pieces as the wall rule needs."""
+    def step(self, now: Tensor, end: float) -> None:
+        """One step from ``now``, which is ``t`` as f and g see it, in the wall rule's pieces."""
         while self.t < end:
-            now = torch.scalar_tensor(self.t, dtype=self._time_dtype, device=self._device)
             self._advance(now, *self._coefficients.both(now, self.y), end)
-
-    def snapshot(self) -> list[Tensor]:
-        """Copies of ``y`` and of the local times, in the dtype of ``y``."""
-        return [values.to(self.y.dtype, copy=True) for values in (self.y, *self.local_times)]
+            now = now.new_tensor(self.t) if self.t < end else now
 
     def _advance(self, now: Tensor, drift: Tensor, diffusion: Tensor, end: float) -> None:
         """The next piece of a step to ``end``."""
         y, box, g = self.y, self._box, partial(self._coefficients.diffusion, now)
-        recorded = drift.requires_grad or diffusion.requires_grad
-        additive = (self._clips and not recorded) or self._is_additive(g, y, diffusion)
-        if recorded and not (additive and diffusion.all()):
+        if (drift.requires_grad or diffusion.requires_grad) and box.on_wall(y.detach()).any():
             drift = with_finite_slope(partial(self._coefficients.drift, now), box, y, drift)
             diffusion = with_finite_slope(g, box, y, diffusion)
         stop = self._end_of_piece(drift, diffusion, end)
-        self._review_rounding(diffusion, stop - self.t)
-        self._move(drift, diffusion, None if additive or self._clips else g, stop)
+        if self._steps % _STEPS_PER_REVIEW == 0:
+            if not self._needs_remainder(diffusion, stop - self.t):
+                self._remainder = None
+            elif self._remainder is None:
+                self._remainder = torch.zeros_like(y)
+        self._move(drift, diffusion, g, stop)
 
     def _noise(self) -> tuple[Tensor, Tensor]:
         """A normal and an exponential for each entry."""
@@ -94,17 +91,15 @@ class ReflectedEuler:
             )
         return stop
 
-    def _review_rounding(self, diffusion: Tensor, dt: float) -> None:
-        """Keep a remainder unless the noise of every entry makes its rounding errors cancel."""
-        if self.y.dtype == torch.float32 and self._steps % _STEPS_PER_REVIEW == 0:
-            noise, size = diffusion.detach().abs() * math.sqrt(dt), self.y.detach().abs()
-            if is_dithered(noise, size, self.y.dtype).all():
-                self._remainder = None
-            elif self._remainder is None:
-                self._remainder = torch.zeros_like(self.y)
+    def _needs_remainder(self, diffusion: Tensor, dt: float) -> bool:
+        """Whether some entry has too little noise to make float32's rounding errors cancel."""
+        if self.y.dtype != torch.float32:
+            return False
+        noise, size = diffusion.detach().abs() * math.sqrt(dt), self.y.detach().abs()
+        return not is_dithered(noise, size, self.y.dtype).all()
 
-    def _move(self, drift: Tensor, diffusion: Tensor, g: Coefficient | None, end: float) -> None:
-        """Y ← rule(Y + f·dt + g·ΔB). ``g`` is given if the rule needs its value on the walls."""
+    def _move(self, drift: Tensor, diffusion: Tensor, g: Coefficient, end: float) -> None:
+        """Y ← rule(Y + f·dt + g·ΔB)."""
         dt, x, box, (normal, extremes) = end - self.t, self.y, self._box, self._noise()
         if self._increments is None:
             noise = diffusion * (normal * math.sqrt(dt))
@@ -121,22 +116,33 @@ class ReflectedEuler:
         extremes = extremes * (2 * dt * box.rule.uses_spread)
         with torch.no_grad():
             # A wall without noise cuts g·ΔB on both sides, so then both directions count.
-            reach = increment.abs() if g is None else noise.abs() + (drift * dt).abs()
+            reach = increment.abs() if self._clips else noise.abs() + (drift * dt).abs()
             spread = diffusion.square().mul_(extremes)
             near = is_near(x, reach, spread, box.lo, box.hi).nonzero(as_tuple=True)
         if len(near[0]):
             start, increment, here = x[near], increment[near], diffusion[near]
-            if g is None:
-                variance = here.square()
-            else:
-                pull, lo = drift[near] * dt, box.lo[near]
-                wall = nearer_wall((start + pull).detach(), lo, box.hi[near])
-                there = noise_at_walls(g, box, x, near, wall, here, dt)
+            variance, pull, lo = here.square(), drift[near] * dt, box.lo[near]
+            wall = nearer_wall((start + pull).detach(), lo, box.hi[near])
+            if (there := self._on_walls(g, diffusion, near, wall, here, dt)) is not here:
                 start, increment, variance = step_beside_wall(
                     start, increment, pull, noise[near], here, there, wall, lo
                 )
             self._reflect(y, near, start, increment, variance * extremes[near])
         self.y, self.t, self._steps = y, end, self._steps + 1
+
+    def _on_walls(
+        self, g: Coefficient, diffusion: Tensor, near: Index, wall: Tensor, here: Tensor, dt: float
+    ) -> Tensor:
+        """g on the ``wall`` of each entry ``near`` one, or ``here`` if that can stand for it."""
+        known = self._wall_noise
+        kind = known.kind(self._steps)
+        if self._clips or (kind == FLAT and not is_faint(here, known.floor).any()):
+            return here
+        if kind == SILENT and not is_noisy_on(wall, self.y[near], here).any():
+            return torch.zeros_like(wall)
+        moved = self.y.index_put(near, wall)
+        level = known.call(g, moved, diffusion, self._steps)
+        return noise_at_walls(g, self._box, moved, level, near, here, dt)
 
     def _reflect(
         self, y: Tensor, near: Index, x: Tensor, increment: Tensor, spread: Tensor

@@ -1,7 +1,7 @@
 """The compiled twin of `ReflectedEuler`'s step: noise, wall rule and checks in one pass.
 
 Tensors come as addresses. Each task takes one block of the flat state, and ends with a `Layout`.
-A block's noise depends only on the key, the block and the step, so all three tasks see the same.
+A block's noise depends only on the key, the block and the step, so both tasks see the same.
 Called from Python, with `Draws` for ``fill``, a task is its own twin, and takes the whole state.
 """
 
@@ -13,17 +13,22 @@ import torch
 from graphon_mv.checks import Array
 from graphon_mv.native.addresses import array_at
 from graphon_mv.native.compiling import inlined
-from graphon_mv.native.lanes import convert, first, total, zeros
+from graphon_mv.native.lanes import convert, first, may_hold, total, zeros
 from graphon_mv.native.load_store import load, store
 from graphon_mv.native.twins import in_python
 from graphon_mv.reflected_sde.state_dependent_noise import may_be_rounding, step_beside_wall
+from graphon_mv.reflected_sde.wall_noise import FLAT, SILENT, UNKNOWN, is_faint, is_noisy_on
 from graphon_mv.reflected_sde.walls import is_near, lost_to_rounding, nearer_wall
 from graphon_mv.stepping.noise.draws import Draws
 from graphon_mv.stepping.noise.laws import fill_exponential
+from graphon_mv.stepping.rounding import DITHER
 
 #: Entries that move together: few enough that their noise never leaves the L1 cache.
-BLOCK = 1024
-_LANES = 16
+BLOCK = 2048
+_LANES = 32
+
+#: Beside the kinds of `WallNoise`: g has been called on the walls.
+GIVEN = UNKNOWN + 1
 
 #: The number of entries, the noise's key, whether the rule reads a spread, the walls, and working
 #: space for the noise. The walls are those of `Box.flat_walls`, in the state's dtype.
@@ -35,38 +40,11 @@ def draw(
     _: Any, fill: Any, thread: int, part: int, z: int, e: int, step: int, layout: Layout
 ) -> float:
     """Write the step's normals to ``z``, and its exponentials to ``e``, in the state's dtype."""
-    span, _, _, normal, exponential = _block(fill, thread, part, step, layout)
+    span, _, _, normal, exponential = _block(fill, thread, part, step, True, layout)
     normals, exponentials = _pair((z, e), span, layout[3].dtype)
     _copy(normal, normals)
     _copy(exponential, exponentials)
     return 0.0
-
-
-@inlined
-def locate(
-    _: Any,
-    fill: Any,
-    thread: int,
-    part: int,
-    y: int,
-    f: int,
-    g: int,
-    moved: int,
-    dt: float,
-    step: int,
-    layout: Layout,
-) -> float:
-    """Count the entries whose step could feel a wall. ``moved`` is ``y`` with those on it."""
-    block, dtype = _block(fill, thread, part, step, layout), layout[3].dtype
-    x, out = _pair((y, moved), block[0], dtype)
-    given = x, _pair((f, g), block[0], dtype), block, dt
-    count, found = len(x), zeros(_LANES, out.dtype.type)
-    whole = _in_whole_lanes(count)
-    for k in range(0, whole, _LANES):
-        found = found + _locate_lanes(given, out, k, _LANES)
-    if whole < count:
-        found = found + _locate_lanes(given, out, whole, count - whole)
-    return total(found)
 
 
 @inlined
@@ -75,44 +53,51 @@ def move(
     fill: Any,
     thread: int,
     part: int,
+    kind: int,
+    at_walls: int,
     y: int,
     f: int,
     g: int,
-    g_on_wall: int,
     new_y: int,
     dt: float,
     step: int,
-    side: int,
-    remainders: tuple[int, int],
-    local_times: tuple[tuple[int, int], tuple[int, int]],
-    limits: tuple[float, float, float],
+    most_noise: float,
+    floor: float,
+    remainders: int,
+    local_times: int,
+    scale: float,
     precision: Any,
     layout: Layout,
 ) -> float:
-    """One step. It gives NaN if that is not finite, 0 if all is well, and else a positive number.
+    """One step. It gives 0 if all is well, NaN if the step is not finite, and ∞ if it is in doubt.
 
-    That means that the step may have to be split, or that ``g_on_wall`` may be mere rounding.
-    ``g_on_wall`` is g at the ``moved`` of `locate`, or 0 for additive noise. The float32
-    ``remainders`` and the float64 ``local_times``, or 0s, are read on one ``side`` and written on
-    the other, so that a step can be discarded. ``limits`` are the rule's ``most_noise``, the box's
-    scale and the dtype's epsilon. The rule runs in the type of the number ``precision``.
+    Then it may have to be split, or need a remainder, or g on a wall may be mere rounding. Any
+    other number counts the entries that need g called on their wall: those that speak against the
+    ``kind`` of noise or, if that is `UNKNOWN`, all that could feel a wall. In that case
+    ``at_walls`` gets y with them moved onto their walls. For the kind `GIVEN`, it holds g of that.
+
+    The float32 ``remainders`` and the float64 ``local_times``, unless 0, have a leading axis of
+    length 2. Steps read one side and write the other in turn, so that they can be discarded.
+    ``most_noise`` is the rule's, ``floor`` that of `WallNoise`, and ``scale`` the box's. The rule
+    runs in the type of the number ``precision``.
     """
-    block, dtype = _block(fill, thread, part, step, layout), layout[3].dtype
-    (x, out), (there, _) = (
-        _pair((y, new_y), block[0], dtype),
-        _pair((g_on_wall, 0), block[0], dtype),
+    block, dtype = _block(fill, thread, part, step, kind != SILENT, layout), layout[3].dtype
+    span, size, old, new = block[0], layout[0], step % 2, 1 - step % 2
+    tensors = _pair((y, f), span, dtype) + _pair((g, at_walls), span, dtype)
+    out = _pair((new_y, 0), span, dtype)[0]
+    kept = _rows(remainders, (old, new), size, span, dtype)
+    totals = (
+        _rows(local_times, (2 * old, 2 * new), size, span, np.float64),
+        _rows(local_times, (2 * old + 1, 2 * new + 1), size, span, np.float64),
     )
-    given = x, _pair((f, g), block[0], dtype), block, dt
-    kept = _pair((remainders[side], remainders[1 - side]), block[0], dtype)
-    old, new = local_times[side], local_times[1 - side]
-    totals = _pair(old, block[0], np.float64) + _pair(new, block[0], np.float64)
-    rest = there, out, kept, totals, limits, precision, layout[2]
-    count, doubts = len(x), zeros(_LANES, out.dtype.type)
+    limits = most_noise, floor, scale, float(np.finfo(dtype).eps)
+    given = rule, tensors, block, out, kept, totals, kind, dt, limits, precision, layout[2]
+    count, doubts = len(out), zeros(_LANES, out.dtype.type)
     whole = _in_whole_lanes(count)
     for k in range(0, whole, _LANES):
-        doubts = doubts + _move_lanes(rule, given, *rest, k, _LANES)
+        doubts = doubts + _move_lanes(*given, k, _LANES)
     if whole < count:
-        doubts = doubts + _move_lanes(rule, given, *rest, whole, count - whole)
+        doubts = doubts + _move_lanes(*given, whole, count - whole)
     return total(doubts)
 
 
@@ -129,20 +114,24 @@ def _copy(source: Array, out: Array) -> None:
         out[k] = source[k]
 
 
-def _whole_state(draws: Draws, _: int, __: int, step: int, layout: Layout) -> tuple[Any, ...]:
+def _whole_state(
+    draws: Draws, _: int, __: int, step: int, ___: bool, layout: Layout
+) -> tuple[Any, ...]:
     size, walls = layout[0], layout[3][:, :-BLOCK]
-    walls = np.tile(walls, size // walls.shape[1])
+    walls = np.tile(walls, -(-size // walls.shape[1]))[:, :size]
     return (0, size), *walls, *draws.at(step).reshape(2, -1)[:, :size]
 
 
 @in_python(_whole_state)
 @inlined
-def _block(fill: Any, thread: int, part: int, step: int, layout: Layout) -> tuple[Any, ...]:
-    """A block's span, its walls lo and hi, its normals, and its exponentials or else zeros."""
+def _block(
+    fill: Any, thread: int, part: int, step: int, bridges: bool, layout: Layout
+) -> tuple[Any, ...]:
+    """A block's span, its walls lo and hi, its normals, and exponentials if it has ``bridges``."""
     size, key, uses_spread, walls, noise = layout
     count, phase = min(BLOCK, size - part * BLOCK), part * BLOCK % (walls.shape[1] - BLOCK)
     fill(noise[thread, 0], count, key, part, step, 0)
-    if uses_spread:
+    if uses_spread and bridges:
         fill_exponential(noise[thread, 1], count, key, part, step, 1)
     span = part * BLOCK, part * BLOCK + count
     return span, walls[0, phase:], walls[1, phase:], noise[thread, 0], noise[thread, 1]
@@ -156,68 +145,128 @@ def _pair(addresses: tuple[int, int], span: tuple[int, int], dtype: Any) -> tupl
 
 
 @inlined
-def _read(given: tuple[Any, ...], k: int, present: int) -> tuple[Any, ...]:
-    """Y, g, f·dt, g·ΔB, 2·dt·E and the walls."""
-    y, (f, g), (_, lo, hi, normal, exponential), dt = given
-    real, here = y.dtype.type, load(g, k, _LANES, present)
-    noise = here * (convert(load(normal, k, _LANES, _LANES), real) * np.sqrt(dt))
-    extremes = convert(load(exponential, k, _LANES, _LANES), real) * (2 * dt)
-    x, pull = load(y, k, _LANES, present), load(f, k, _LANES, present) * dt
-    return x, here, pull, noise, extremes, load(lo, k, _LANES, _LANES), load(hi, k, _LANES, _LANES)
-
-
-@inlined
-def _locate_lanes(given: tuple[Any, ...], moved: Array, k: int, present: int) -> Any:
-    x, here, pull, noise, extremes, lo, hi = _read(given, k, present)
-    near = is_near(x, abs(noise) + abs(pull), here * here * extremes, lo, hi)
-    store(moved, k, torch.where(near, nearer_wall(x + pull, lo, hi), x), present)
-    return first(torch.where(near, 1.0, zeros(_LANES, moved.dtype.type)), present)
+def _rows(
+    address: int, rows: tuple[int, int], size: int, span: tuple[int, int], dtype: Any
+) -> tuple[Array, Array]:
+    """A block of each of two rows of one tensor."""
+    (begin, end), one, other = span, rows[0] * size, rows[1] * size
+    flat = array_at(address, max(one, other) + end, dtype)
+    return flat[one + begin : one + end], flat[other + begin : other + end]
 
 
 @inlined
 def _move_lanes(
     rule: Any,
-    given: tuple[Any, ...],
-    g_on_wall: Array,
+    tensors: tuple[Array, ...],
+    block: tuple[Any, ...],
     out: Array,
     remainders: tuple[Array, Array],
-    totals: tuple[Array, ...],
-    limits: tuple[float, float, float],
+    totals: tuple[tuple[Array, Array], tuple[Array, Array]],
+    kind: int,
+    dt: float,
+    limits: tuple[float, ...],
     precision: Any,
     uses_spread: bool,
     k: int,
     present: int,
 ) -> Any:
-    x, here, pull, noise, extremes, lo, hi = _read(given, k, present)
-    real, wide, dt, (most_noise, scale, eps) = out.dtype.type, type(precision), given[3], limits
-    start, increment, spread = x, pull + noise, here * here * extremes
+    (y, f, g, at_walls), (_, lower, upper, normal, exponential) = tensors, block
+    real, wide, (most_noise, _, _, eps) = out.dtype.type, type(precision), limits
+    x, here = load(y, k, _LANES, present), load(g, k, _LANES, present)
+    lo, hi = load(lower, k, _LANES, _LANES), load(upper, k, _LANES, _LANES)
+    pull = load(f, k, _LANES, present) * dt
+    noise = here * (convert(load(normal, k, _LANES, _LANES), real) * np.sqrt(dt))
+    increment, deviation = pull + noise, abs(here) * np.sqrt(dt)
     if len(remainders[0]):
         increment = increment + load(remainders[0], k, _LANES, present)
-    length = torch.where(here == 0, 0.0, torch.clamp_min(abs(pull), abs(here) * np.sqrt(dt)))
-    doubts = torch.relu(length - (hi - lo) * most_noise) + (x + increment) * 0
-    if len(g_on_wall):
-        near = is_near(x, abs(noise) + abs(pull), spread, lo, hi)
-        there, wall = load(g_on_wall, k, _LANES, present), nearer_wall(x + pull, lo, hi)
-        there = torch.where(near & (abs(there) < np.inf), there, here)
-        doubts = doubts + torch.where(
-            near & may_be_rounding(there, wall, dt, scale, eps), 1.0, x * 0
+    is_long = (here != 0) & (torch.clamp_min(abs(pull), deviation) > (hi - lo) * most_noise)
+    doubts = (x + increment) * 0  # NaN unless the step is finite.
+    doubts = torch.where(is_long, doubts + np.inf, doubts)
+
+    entries = x, increment, pull, noise, here, lo, hi
+    if kind == SILENT:
+        start, increment, doubts = _at_silent_walls(*entries, doubts)
+        spread = zeros(_LANES, real)
+    else:
+        extremes = convert(load(exponential, k, _LANES, _LANES), real) * (2 * dt)
+        start, increment, spread, doubts = _at_other_walls(
+            *entries, doubts, extremes, kind, at_walls, dt, limits, k, present
         )
-        beside = step_beside_wall(x, increment, pull, noise, here, there, wall, lo)
-        start, increment = torch.where(near, beside[0], x), torch.where(near, beside[1], increment)
-        spread = beside[2] * extremes
-    a, b = convert(start, wide), convert(increment, wide)
-    end, up, down = rule(a, b, convert(spread, wide), convert(lo, wide), convert(hi, wide))
-    pushes = convert(up + down, real)
-    # As in `Box.step`, an entry that is not pushed or has no noise escapes the rule's rounding.
-    is_plain = (pushes == 0) | (spread == 0) if uses_spread else pushes == 0
-    end = torch.where(is_plain, torch.clamp(start + increment, lo, hi), convert(end, real))
+
+    free, up, down = start + increment, zeros(_LANES, wide), zeros(_LANES, wide)
+    end = torch.clamp(free, lo, hi)
+    needs_rule = (end != free) | (spread != 0)
+    if may_hold(needs_rule):
+        a, b, c = convert(start, wide), convert(increment, wide), convert(spread, wide)
+        ruled, up, down = rule(a, b, c, convert(lo, wide), convert(hi, wide))
+        up, down = torch.where(needs_rule, up, 0.0), torch.where(needs_rule, down, 0.0)
+        pushes = convert(up + down, real)
+        # As in `Box.step`, an entry that is not pushed or has no noise escapes the rule's rounding.
+        is_plain = (pushes == 0) | (spread == 0) if uses_spread else pushes == 0
+        end, doubts = torch.where(is_plain, end, convert(ruled, real)), doubts + pushes * 0
     store(out, k, end, present)
+    lost = lost_to_rounding(start, end, increment, convert(up - down, real))
+    is_exposed = deviation < DITHER * eps * abs(x)
     if len(remainders[0]):
-        lost = lost_to_rounding(start, end, increment, convert(up - down, real))
         store(remainders[1], k, lost, present)
-    if len(totals[0]):
-        store(totals[2], k, load(totals[0], k, _LANES, present) + convert(up, np.float64), present)
-        store(
-            totals[3], k, load(totals[1], k, _LANES, present) + convert(down, np.float64), present
-        )
-    return first(doubts + pushes * 0, present)
+    elif out.itemsize == 4 and may_hold(is_exposed):
+        # An entry that leaves a wall rounds only once, and may find noise beside it.
+        leaves = ((x == lo) | (x == hi)) & (end != x)
+        doubts = torch.where(is_exposed & ~leaves & (lost != 0), doubts + np.inf, doubts)
+    if len(totals[0][0]):
+        _add(totals[0], up, k, present)
+        _add(totals[1], down, k, present)
+    return first(doubts, present)
+
+
+@inlined
+def _at_silent_walls(
+    x: Any, increment: Any, pull: Any, noise: Any, here: Any, lo: Any, hi: Any, doubts: Any
+) -> tuple[Any, Any, Any]:
+    """The start and the increment for the wall rule, and the doubts."""
+    near = is_near(x, abs(noise) + abs(pull), 0.0, lo, hi)
+    if not may_hold(near):
+        return x, increment, doubts
+    wall, there = nearer_wall(x + pull, lo, hi), torch.where(near, 0.0, here)
+    start, cut, _ = step_beside_wall(x, increment, pull, noise, here, there, wall, lo)
+    return start, cut, torch.where(near & is_noisy_on(wall, x, here), doubts + 1, doubts)
+
+
+@inlined
+def _at_other_walls(
+    x: Any,
+    increment: Any,
+    pull: Any,
+    noise: Any,
+    here: Any,
+    lo: Any,
+    hi: Any,
+    doubts: Any,
+    extremes: Any,
+    kind: int,
+    at_walls: Array,
+    dt: float,
+    limits: tuple[float, ...],
+    k: int,
+    present: int,
+) -> tuple[Any, Any, Any, Any]:
+    """The start, the increment and the spread for the wall rule, and the doubts."""
+    (_, floor, scale, eps), spread = limits, here * here * extremes
+    if kind == FLAT and not may_hold(is_faint(here, floor)):
+        return x, increment, spread, doubts
+    near, wall = is_near(x, abs(noise) + abs(pull), spread, lo, hi), nearer_wall(x + pull, lo, hi)
+    if kind == FLAT:
+        return x, increment, spread, torch.where(near & is_faint(here, floor), doubts + 1, doubts)
+    if kind == UNKNOWN:  # The step stands only if no entry is near, and then none needs a spread.
+        store(at_walls, k, torch.where(near, wall, x), present)
+        return x, increment, x * 0, torch.where(near, doubts + 1, doubts)
+    there = load(at_walls, k, _LANES, present)
+    there = torch.where(near & (abs(there) < np.inf), there, here)
+    is_small = near & may_be_rounding(there, wall, dt, scale, eps)
+    start, cut, variance = step_beside_wall(x, increment, pull, noise, here, there, wall, lo)
+    return start, cut, variance * extremes, torch.where(is_small, doubts + np.inf, doubts)
+
+
+@inlined
+def _add(sides: tuple[Array, Array], push: Any, k: int, present: int) -> None:
+    store(sides[1], k, load(sides[0], k, _LANES, present) + convert(push, np.float64), present)

@@ -1,7 +1,7 @@
 """``torchsde.sdeint`` with reflecting walls."""
 
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Iterator, Mapping
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from graphon_mv.native.twins import job_of
 from graphon_mv.progress import progress
 from graphon_mv.reflected_sde.euler import ReflectedEuler
 from graphon_mv.reflected_sde.fused import FusedEuler
-from graphon_mv.reflected_sde.torchsde_protocol import coefficients, refuse_other_options
+from graphon_mv.reflected_sde.torchsde_protocol import Coefficients, refuse_other_options
 from graphon_mv.reflected_sde.walls import Box
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.clock import steps_between
@@ -74,36 +74,76 @@ def sdeint(
         Or, with ``local_times``, a tuple of three such tensors: Y, L⁻ and L⁺.
     """
     refuse_other_options(method, options)
-    f_and_g, start = coefficients(sde, names), _state(y0)
+    start = _state(y0)
+    coefficients = Coefficients(sde, names, start)
     times, longest = _times(ts, dt), checks.positive("dt", dt)
     steps = [steps_between(a, b, longest) for a, b in pairwise(times)]
     checks.require_memory(
-        (2 * len(times) * (3 if local_times else 1) + 16) * start.nbytes * start.is_cpu,
+        (len(times) * (3 if local_times else 1) + 16) * start.nbytes * start.is_cpu,
         f"Saving {len(times):,} times of a state of shape {tuple(start.shape)}",
         "Save fewer times, or lower the batch.",
     )
     state = (FusedEuler if devices.has_loops(start.device) else ReflectedEuler)(
-        f_and_g,
+        coefficients,
         Box(box, WALL_RULES[checks.choice("scheme", scheme, WALL_RULES)], start),
         start,
         times[0],
         increments=None if bm is None else Increments(bm, start, times[0], times[-1]),
         rng=np.random.default_rng(checks.seed_from(rng)),
-        time_dtype=torch.promote_types(ts.dtype, start.dtype)
-        if torch.is_tensor(ts)
-        else start.dtype,
+        longest_step=max(np.diff(times) / steps, default=0),
         local_times=bool(local_times),
     )
-    saved = [state.snapshot()]
-    in_all = sum(steps)
+    time_dtype = torch.promote_types(ts.dtype, start.dtype) if torch.is_tensor(ts) else start.dtype
+    clock, in_all = _clock(times, steps, time_dtype, start.device), sum(steps)
+    paths = [_Path(start, len(times)) for _ in range(3 if local_times else 1)]
     with progress("sdeint", in_all) as bar, job_of(in_all):
-        for (a, b), count in zip(pairwise(times), steps, strict=True):
-            for k in range(1, count + 1):
-                state.step_to(b if k == count else a + (b - a) * k / count)
+        for count in 0, *steps:
+            for now, end in islice(clock, count):
+                state.step(now, end)
                 bar.update()
-            saved.append(state.snapshot())
-    paths = tuple(torch.stack(path) for path in zip(*saved, strict=True))
-    return paths if local_times else paths[0]
+            for path, values in zip(paths, (state.y, *state.local_times), strict=True):
+                path.append(values)
+    return tuple(path.stacked() for path in paths) if local_times else paths[0].stacked()
+
+
+def _clock(
+    times: list[float], steps: list[int], dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[Tensor, float]]:
+    """The start of each step as a tensor, and its end. Tensors are cheaper many at a time."""
+    ends = (
+        b if k == count else a + (b - a) * k / count
+        for (a, b), count in zip(pairwise(times), steps, strict=True)
+        for k in range(1, count + 1)
+    )
+    start = times[0]
+    while some := list(islice(ends, 256)):
+        starts = torch.tensor([start, *some[:-1]], dtype=dtype, device=device)
+        yield from zip(starts.unbind(), some, strict=True)
+        start = some[-1]
+
+
+class _Path:
+    """Saved values, written straight into the result until autograd records them.
+
+    From then on they are stacked at the end, since each write would cost a copy of the whole result
+    in the backward pass.
+    """
+
+    def __init__(self, like: Tensor, times: int) -> None:
+        self._out, self._written = like.new_empty((times, *like.shape)), 0
+        self._recorded: list[Tensor] = []
+
+    def append(self, values: Tensor) -> None:
+        if values.requires_grad or self._recorded:
+            self._recorded.append(values.to(self._out.dtype, copy=True))
+        else:
+            self._out[self._written] = values
+            self._written += 1
+
+    def stacked(self) -> Tensor:
+        if not self._recorded:
+            return self._out
+        return torch.stack([*self._out[: self._written], *self._recorded])
 
 
 def _state(y0: Any) -> Tensor:

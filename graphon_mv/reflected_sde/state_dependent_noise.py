@@ -11,46 +11,6 @@ from graphon_mv.stepping.walls import mean_preserving_step
 
 #: g(t, ·) or f(t, ·) at one time.
 Coefficient = Callable[[Tensor], Tensor]
-#: Up to this many entries, comparing all of g costs less than slicing out two paths.
-_FEW = 4096
-#: To deny additive noise is always safe, so a denial stands for this many steps.
-_PAUSE = 15
-
-
-class AdditiveNoiseTest:
-    """Tells from step to step whether g ignores the state, which spares calls of g on the walls.
-
-    It does if it is the same on both walls as at the state. That answer stands while g stays as it
-    is. Unless g had a zero, it also stands while g is the same for the first and the last path.
-    """
-
-    def __init__(self, box: Box) -> None:
-        self._box = box
-        self._last: Tensor | None = None
-        self._answer: bool | None = None
-        self._had_zero, self._pause = False, 0
-
-    def __call__(self, g: Coefficient, y: Tensor, diffusion: Tensor) -> bool:
-        level = diffusion.detach() if diffusion.requires_grad else diffusion
-        last, self._last = self._last, level
-        if self._pause:
-            self._pause -= 1
-            return False
-        if self._answer and level.numel() <= _FEW and last is not None and torch.equal(level, last):
-            return True
-        is_shared = len(level) > 1 and torch.equal(level[0], level[-1])
-        stands = (is_shared and not self._had_zero) or (
-            last is not None and torch.equal(level, last)
-        )
-        if not stands:
-            self._answer = None
-        if self._answer is None and (stands or is_shared):
-            with torch.no_grad():
-                walls = self._box.on_each_wall(y)
-                self._answer = all(torch.equal(g(wall), level) for wall in walls)
-            self._had_zero = self._answer and not level.all()
-        self._pause = 0 if self._answer or last is None else _PAUSE
-        return bool(self._answer)
 
 
 @inlined
@@ -70,9 +30,9 @@ def step_beside_wall(
     """
     inwards = torch.where(wall == lo, 1.0, here * 0 - 1)
     start, cut = mean_preserving_step(x, pull, noise, wall, inwards)
-    is_silent = there == 0
+    is_cut = (there == 0) & (cut != pull + noise)
     variance = torch.relu(here * there)
-    return torch.where(is_silent, start, x), torch.where(is_silent, cut, increment), variance
+    return torch.where(is_cut, start, x), torch.where(is_cut, cut, increment), variance
 
 
 @inlined
@@ -93,19 +53,17 @@ def without_rounding(g: Coefficient, box: Box, moved: Tensor, level: Tensor) -> 
 
 
 def noise_at_walls(
-    g: Coefficient, box: Box, y: Tensor, near: Index, wall: Tensor, here: Tensor, dt: float
+    g: Coefficient, box: Box, moved: Tensor, level: Tensor, near: Index, here: Tensor, dt: float
 ) -> Tensor:
-    """g with the entries ``near`` moved onto their ``wall``, at those entries.
+    """``level`` = g(``moved``) at the entries ``near``, which were moved onto their walls.
 
     ``here`` is g at the entries themselves, and stands in where g is undefined on the wall.
     """
-    moved = y.index_put(near, wall)
-    level = g(moved)
     there = level.detach()[near]
     if not there.any():
         return there
     level = with_finite_slope(g, box, moved, level)
-    if may_be_rounding(there, wall, dt, box.scale, torch.finfo(y.dtype).eps).any():
+    if may_be_rounding(there, moved[near], dt, box.scale, torch.finfo(moved.dtype).eps).any():
         level = without_rounding(g, box, moved, level)
     return torch.where(there.isfinite(), level[near], here)
 
@@ -116,14 +74,14 @@ def with_finite_slope(coefficient: Coefficient, box: Box, y: Tensor, value: Tens
     There autograd would meet 0·∞. So an entry on a wall at which the slope is not finite counts as
     a constant just inside it. An entry that a wall has stopped has the derivative 0 in any case.
     """
-    if not value.requires_grad or not (on_wall := box.on_wall(y.detach())).any():
+    if not value.requires_grad:
         return value
     leaf = y.detach().requires_grad_()
     total = coefficient(leaf).sum()
     if not total.requires_grad:
         return value
     (slope,) = torch.autograd.grad(total, leaf, allow_unused=True, retain_graph=True)
-    if slope is None or not (singular := on_wall & ~slope.isfinite()).any():
+    if slope is None or not (singular := box.on_wall(y.detach()) & ~slope.isfinite()).any():
         return value
     beside = coefficient(torch.where(singular, box.just_inside(y.detach()), y))
     return value.detach() + (beside - beside.detach())

@@ -1,20 +1,11 @@
 """Reading an SDE object, and its options, as torchsde defines them."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from graphon_mv import checks
-
-
-class Coefficients(NamedTuple):
-    """f, g and the pair (f, g), as functions of (t, y)."""
-
-    drift: Callable[[Tensor, Tensor], Tensor]
-    diffusion: Callable[[Tensor, Tensor], Tensor]
-    both: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
 
 _METHODS = {"drift": "f", "diffusion": "g", "drift_and_diffusion": "f_and_g"}
 #: torchsde's options that are switched off by default. Left off, they ask for nothing.
@@ -22,37 +13,66 @@ _SWITCHES = "adaptive", "logqp", "extra", "options"
 _OTHER_OPTIONS = "rtol", "atol", "dt_min", "extra_solver_state"
 
 
-def coefficients(sde: Any, names: Mapping[str, str] | None) -> Coefficients:
-    """The coefficients of an Itô SDE with diagonal noise."""
-    _require_diagonal_ito(sde)
-    if not isinstance(names, Mapping | None):
-        raise TypeError(
-            f"names must be a dict such as {{'drift': 'h'}}, got {checks.brief(names)}."
-        )
-    names = dict(names or {})
-    for role, name in names.items():
-        checks.choice("Each key of names", role, _METHODS)
-        if not callable(getattr(sde, str(name), None)):
-            raise ValueError(f"names gives {name!r} as the {role}, but sde has no such method.")
-    f: Any
-    g: Any
-    both: Any
-    f, g, both = (getattr(sde, names.get(role, name), None) for role, name in _METHODS.items())
-    joint = callable(both) and ("drift_and_diffusion" in names or not names)
-    if not joint and not (callable(f) and callable(g)):
-        raise TypeError("sde must have the methods f(t, y) and g(t, y), or f_and_g(t, y).")
+class Coefficients:
+    """f and g of an Itô SDE with diagonal noise, as functions of (t, y).
 
-    def drift(t: Tensor, y: Tensor) -> Tensor:
-        return _like_state("drift", both(t, y)[0] if joint else f(t, y), y)
+    Results outlive the next call, so they are copied until ``sde`` shows that it reuses no buffer.
+    """
 
-    def diffusion(t: Tensor, y: Tensor) -> Tensor:
-        return _like_state("diffusion", both(t, y)[1] if joint else g(t, y), y)
+    def __init__(self, sde: Any, names: Mapping[str, str] | None, y0: Tensor) -> None:
+        _require_diagonal_ito(sde)
+        if not isinstance(names, Mapping | None):
+            raise TypeError(
+                f"names must be a dict such as {{'drift': 'h'}}, got {checks.brief(names)}."
+            )
+        names = dict(names or {})
+        for role, name in names.items():
+            checks.choice("Each key of names", role, _METHODS)
+            if not callable(getattr(sde, str(name), None)):
+                raise ValueError(f"names gives {name!r} as the {role}, but sde has no such method.")
+        methods: Any = [getattr(sde, names.get(role, own), None) for role, own in _METHODS.items()]
+        self._f, self._g, self._f_and_g = methods
+        self._joint = callable(self._f_and_g) and ("drift_and_diffusion" in names or not names)
+        if not self._joint and not (callable(self._f) and callable(self._g)):
+            raise TypeError("sde must have the methods f(t, y) and g(t, y), or f_and_g(t, y).")
+        self._shape, self._dtype, self._device = y0.shape, y0.dtype, y0.device
+        self._is_cpu, self._copies = y0.is_cpu, True
+        self._last: tuple[Tensor, ...] = ()
 
-    def pair(t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        first, second = both(t, y) if joint else (f(t, y), g(t, y))
-        return _like_state("drift", first, y), _like_state("diffusion", second, y)
+    def drift(self, t: Tensor, y: Tensor) -> Tensor:
+        """f."""
+        value = self._like_state("drift", self._f_and_g(t, y)[0] if self._joint else self._f(t, y))
+        return value.clone() if self._copies else value
 
-    return Coefficients(drift, diffusion, pair)
+    def diffusion(self, t: Tensor, y: Tensor) -> Tensor:
+        """g."""
+        given = self._f_and_g(t, y)[1] if self._joint else self._g(t, y)
+        value = self._like_state("diffusion", given)
+        return value.clone() if self._copies else value
+
+    def both(self, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """f and g."""
+        f, g = self._f_and_g(t, y) if self._joint else (self._f(t, y), self._g(t, y))
+        f, g = self._like_state("drift", f), self._like_state("diffusion", g)
+        if not self._copies:
+            return f, g
+        self._copies = not self._last or any(map(Tensor.is_set_to, (f, g), self._last))
+        self._last = (f, g) * self._copies
+        return f.clone(), g.clone()
+
+    def _like_state(self, role: str, value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"sde gave a {type(value).__name__} as its {role}. Return a tensor in the shape "
+                "of y, such as torch.full_like(y, 0.5)."
+            )
+        if value.shape != self._shape:
+            raise ValueError(
+                f"sde gave a {role} of shape {tuple(value.shape)} for y of shape "
+                f"{tuple(self._shape)}. Return it in the shape of y, as .expand_as(y) does."
+            )
+        fits = value.dtype is self._dtype and value.is_cpu is self._is_cpu
+        return value if fits else value.to(self._device, self._dtype)
 
 
 def refuse_other_options(method: str | None, options: Mapping[str, Any]) -> None:
@@ -91,17 +111,3 @@ def _require_diagonal_ito(sde: Any) -> None:
             f"sde.sde_type is {sde.sde_type!r}, but sdeint integrates Itô equations. "
             "Add g·∂g/∂y / 2 to the drift, and use 'ito'."
         )
-
-
-def _like_state(role: str, value: Any, y: Tensor) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(
-            f"sde gave a {type(value).__name__} as its {role}. Return a tensor in the shape of y, "
-            "such as torch.full_like(y, 0.5)."
-        )
-    if value.shape != y.shape:
-        raise ValueError(
-            f"sde gave a {role} of shape {tuple(value.shape)} for y of shape {tuple(y.shape)}. "
-            "Return it in the shape of y, as .expand_as(y) does."
-        )
-    return value if value.dtype is y.dtype and value.is_cpu is y.is_cpu else value.to(y)

@@ -34,9 +34,7 @@ class Box:
         self.wall_step = _mirror if rule.step is walls.mirror else rule.step
         self._walls = lower, upper = _rounded_inwards(lo, hi, y0)
         self.lo, self.hi = lower.expand_as(y0), upper.expand_as(y0)
-        plain = y0.detach()
-        if not (math.isfinite(plain.sum()) and torch.equal(plain.clamp(lower, upper), plain)):
-            require_inside("y0", y0.numpy(force=True), lo, hi)  # It allows for rounding.
+        self._exact = lo, hi
         self._inverse_width, self._narrowest = 1 / (upper - lower), float((hi - lo).min())
         #: The largest finite size among the walls and the widths.
         self.scale = float(np.nan_to_num(np.abs([lo, hi, hi - lo]), posinf=0).max())
@@ -47,7 +45,11 @@ class Box:
 
     def admit(self, y0: Tensor) -> Tensor:
         """``y0`` with its rounding errors moved inside, and its gradient left whole."""
-        return y0.detach().clamp(*self._walls).add_(y0 - y0.detach())
+        plain = y0.detach()
+        inside = plain.clamp(*self._walls)
+        if not (math.isfinite(plain.sum()) and torch.equal(inside, plain)):
+            require_inside("y0", y0.numpy(force=True), *self._exact)  # It allows for rounding.
+        return inside.add_(y0 - plain)
 
     def pieces(self, drift: Tensor, diffusion: Tensor, dt: float) -> int:
         """How many parts of ``dt`` it takes for no noisy coordinate to feel both walls in one."""
@@ -65,14 +67,15 @@ class Box:
         return self.rule.pieces(dt, _largest(noise), 1, speed)
 
     def flat_walls(self, extra: int) -> Array:
-        """Rows lo and hi along the flattened state: one period of them, and ``extra`` entries."""
-        shape = self.lo.shape[self.lo.ndim - self._walls[0].ndim :]
-        periods = np.stack([wall.expand(shape).numpy().ravel() for wall in self._walls])
-        return periods.take(np.arange(math.prod(shape) + extra) % math.prod(shape), axis=1)
+        """Rows lo and hi along the flattened state: whole periods of them, and ``extra`` entries.
 
-    def on_each_wall(self, x: Tensor) -> list[Tensor]:
-        """``x`` moved onto its lower walls, and onto its upper ones, wherever it has them."""
-        return [torch.where(wall.isfinite(), wall, x) for wall in self._walls]
+        Short periods are repeated, so that the loop's vectors never straddle two cache lines.
+        """
+        shape = self.lo.shape[self.lo.ndim - self._walls[0].ndim :]
+        periods = torch.stack([wall.expand(shape).flatten() for wall in self._walls])
+        period = periods.size(1)
+        length = (math.lcm(period, 16) if 16 * period <= extra else period) + extra
+        return periods.repeat(1, -(-length // period))[:, :length].contiguous().numpy()
 
     def on_wall(self, x: Tensor) -> Tensor:
         """Which entries are on a wall."""

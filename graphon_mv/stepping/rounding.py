@@ -8,14 +8,16 @@ import torch
 #: The share of the box that rounding may add up to. It is a bound that needs every error to have
 #: one sign, and it lets 84,000 steps without noise pass in the box (0, 1).
 _MOST_LOST = 0.005
+#: The least noise that dithers, in epsilons of the state: ten times its largest rounding error.
+DITHER = 5
 
 
 def is_dithered(noise: Any, size: Any, dtype: torch.dtype) -> Any:
-    """Whether a step's ``noise`` σ·√τ is ten times the rounding of a state of this ``size``.
+    """Whether a step's ``noise`` σ·√τ outweighs the rounding of a state of this ``size``.
 
     The rounding errors are then independent, with mean 0. Otherwise they can all add up.
     """
-    return noise > 5 * torch.finfo(dtype).eps * size
+    return noise > DITHER * torch.finfo(dtype).eps * size
 
 
 def loses_steps(

@@ -123,9 +123,12 @@ def test_particles(each_way, sampling, particles):
     ],
 )
 def test_sdeint(each_way, dtype, scheme, box, recorded):
-    sde = SimpleNamespace(
-        noise_type="diagonal", sde_type="ito", f=lambda t, y: 0.3 - y, g=lambda t, y: y.sqrt()
-    )
+    """g is silent on the wall of a half-line, and later flat, in part without noise."""
+
+    def g(t, y):
+        return y.sqrt() if t < 0.5 else torch.tensor([0.3, 0.1, 0]).expand_as(y)
+
+    sde = SimpleNamespace(noise_type="diagonal", sde_type="ito", f=lambda t, y: 0.3 - y, g=g)
     y0 = torch.full((401, 3), 0.3, dtype=dtype, requires_grad=recorded)
     options = {"box": box, "dt": 0.05, "scheme": scheme, "local_times": True, "rng": 0}
     assert_same_bits(each_way(lambda: torch.stack(gmv.sdeint(sde, y0, [0, 1], **options)).detach()))

@@ -26,6 +26,7 @@ def pull(t, y):
 NOISES = {
     "additive": (lambda t, y: (0.3 + t).expand_as(y), ([0, 0.1, 0.2], [1, 0.8, 5])),
     "one wall": (lambda t, y: 0.3 + y.abs(), ([0.25, None, None], [None, 0.75, None])),
+    "smooth": (lambda t, y: 0.3 + y / (9 - 20 * t), (0.3, 0.7)),
     "vanishing": (lambda t, y: (y * (1 - y)).sqrt() / 2, (0, 1)),
     "vanishing to rounding": (lambda t, y: (math.pi * y).sin().abs().sqrt() / 2, (0, 1)),
     "coupled": (lambda t, y: y.roll(1, -1) * y / 2 + y.std() / 4, (0, 1)),
@@ -34,8 +35,8 @@ NOISES = {
 }
 
 
-def start(paths=347, dtype=F64):
-    """Its 1,041 entries fill a block and a vector and leave one, and are not contiguous."""
+def start(paths=699, dtype=F64):
+    """Its 2,097 entries fill a block and a vector and leave some, and are not contiguous."""
     return torch.linspace(0.31, 0.69, 3 * paths, dtype=dtype).view(3, paths).T
 
 
@@ -94,6 +95,6 @@ def test_threads_change_nothing():
 
 def test_paths_in_different_blocks_have_independent_noise():
     sde = SDE(lambda t, y: 0 * y, lambda t, y: torch.ones_like(y))
-    steps = run(sde, torch.zeros(8, 4096, dtype=F64), (None, None), dt=1)[0].diff(dim=0)
-    correlations = steps.reshape(64, 1024).corrcoef() - torch.eye(64)
-    assert correlations.abs().max() < 5.5 / 32
+    steps = run(sde, torch.zeros(8, 8192, dtype=F64), (None, None), dt=1)[0].diff(dim=0)
+    correlations = steps.reshape(64, 2048).corrcoef() - torch.eye(64)
+    assert correlations.abs().max() < 5.5 / 2048**0.5

@@ -93,11 +93,70 @@ def test_noise_that_is_undefined_on_the_wall_is_taken_beside_it():
     torch.testing.assert_close(ys, run(torch.zeros_like, torch.ones_like, 0.1, (0, None), 100))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_additive_noise_is_called_on_the_walls_only_once(scheme):
+@pytest.mark.parametrize("scheme", ["bridge", "mirror"])
+@pytest.mark.parametrize(
+    ("g", "is_spared"),
+    [
+        (lambda y: 0 * y + 0.5, True),
+        (lambda y: 0.3 + y / 5, True),
+        (wright_fisher, True),
+        (lambda y: (y + 1e-3).sqrt(), False),
+        (lambda y: 0.4 * (y < 1), False),
+    ],
+    ids=["additive", "smooth", "silent", "steep", "absorbing at the far wall"],
+)
+def test_g_is_called_on_the_walls_only_where_that_can_matter(g, is_spared, scheme):
     calls = []
-    run(torch.neg, lambda y: calls.append(0) or 0 * y + 0.5, 0.0, (0, 1), 50, scheme=scheme)
-    assert 50 <= len(calls) <= 52
+    run(lambda y: 0.1 - y, lambda y: calls.append(0) or g(y), 0.0, (0, 1), 500, scheme=scheme)
+    assert len(calls) <= 56 if is_spared else len(calls) >= 99
+
+
+def test_smooth_noise_reflects_without_calls_on_the_wall():
+    ys = run(lambda y: (y + 0.2) / 8, lambda y: (y + 0.2) / 2, 0.0, (0, None), dt=0.005)
+    assert errors_off(((ys[-1] + 0.2) / 0.2).log(), math.sqrt(0.5 / math.pi)) < 4.5
+
+
+def switching(before, after, y0, dt):
+    sde = SDE(torch.zeros_like, None)
+    sde.g = lambda t, y: (before if t < 0.499 else after)(y)
+    return gmv.sdeint(sde, y0, [0, 0.5, 1], box=(0, None), dt=dt, local_times=True, rng=0)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_wall_that_falls_silent_stops_pushing_at_once(recorded):
+    y0 = torch.zeros(2000, 1, dtype=F64, requires_grad=recorded)
+    _, up, _ = switching(torch.ones_like, torch.sqrt, y0, 0.02)
+    assert up[1].mean() > 0.5
+    assert (up[2] - up[1]).mean() < 1e-3
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_silent_wall_that_turns_noisy_reflects(recorded):
+    y0 = torch.full((4000, 1), 1e-3, dtype=F64, requires_grad=recorded)
+    ys, _, _ = switching(torch.sqrt, torch.ones_like, y0, 0.05)
+    assert errors_off(ys[-1], math.sqrt(1 / math.pi), bias=1e-3) < 4.5
+
+
+def test_absorption_that_begins_later_is_found_by_the_next_call():
+    y0 = torch.zeros(200, 1, dtype=F64)
+    ys, up, _ = switching(torch.ones_like, lambda y: 1.0 * (y > 0), y0, 1 / 640)
+    assert (up[2] - up[1]).mean() < 0.1  # Reflection would give 0.23.
+    assert (ys[-1] == 0).double().mean() > 0.3
+
+
+def test_noise_that_vanishes_only_on_the_wall_of_another_coordinate():
+    """On all walls at once g is 0, but the second coordinate is reflected Brownian motion."""
+    y0, mask = torch.tensor([[1.0, 0]], dtype=F64).expand(4000, 2), torch.tensor([0, 1])
+    ys = run(torch.zeros_like, lambda y: y[:, :1] * mask, y0, (0, None), dt=0.25)
+    assert errors_off(ys[-1, :, 1], math.sqrt(2 / math.pi)) < 4.5
+
+
+def test_f_and_g_may_write_into_buffers():
+    f, g = lambda y: 0.04 - y, lambda y: (y + 1e-3).sqrt()
+    out = torch.empty(2, 100, 1, dtype=F64)
+    reusing = lambda y: out[0].copy_(f(y)), lambda y: out[1].copy_(g(y))
+    paths = (run(*pair, 0.04, (0, 1), 100, kind=Joint) for pair in ((f, g), reusing))
+    assert torch.equal(*paths)
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(F32, SDE), (F64, Joint)])
