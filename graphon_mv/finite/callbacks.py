@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
+from graphon_mv.native.transposes import add_transpose
 from graphon_mv.objectives.buffered.parts import Slope
 from graphon_mv.objectives.objective import Objective
 from graphon_mv.objectives.user_function import UserFunction
@@ -47,8 +48,7 @@ def user_gradient(
                 f"gradient gave shape {tuple(slope.shape)} for W of shape {tuple(matrix.shape)}. "
                 "Return an estimate of DR = n²·∇R, in the shape of W."
             )
-        slope = slope.expand_as(matrix)
-        slope = (slope + slope.T) / 2
+        slope = add_transpose(slope.expand_as(matrix), 0.5)
         if not checked:
             _refuse_plain_gradient(in_float64(slope), objective.derivative(matrix))
             checked = True

@@ -125,6 +125,7 @@ def pnsgd(
             own = places if places.ndim == 1 else places[these]
             w = torch.from_numpy(start_matrices(problem, starts[these], own, for_start))
             w = w.to(device, dtype).contiguous()
+            devices.keep_freed_memory(w)
             if first == 0 and iterations[0]:
                 record.rehearse(w, observers if iterations[0] > _FEW_ITERATIONS else observe or ())
             increments = None if bm is None else Increments(bm, w, 0, end)

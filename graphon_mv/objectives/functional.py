@@ -10,6 +10,7 @@ from torch import Tensor
 from graphon_mv.checks import brief
 from graphon_mv.graphons.functions import function_name
 from graphon_mv.graphons.step import equal_refinement
+from graphon_mv.native.transposes import add_transpose
 from graphon_mv.objectives.entrywise import Entrywise
 from graphon_mv.objectives.evaluation import Kernels, Partials, Weight, distinct
 from graphon_mv.objectives.features import IDENTITY, Feature, as_feature
@@ -32,14 +33,14 @@ class Functional(Objective):
         moments = [kernels.moments[feature] for feature in self.features]
         gradients = self._user.gradients(lambda *at: self._values(at, kernels.widths), moments)
         for feature, gradient in zip(self.features, gradients, strict=True):
-            # torch transposes in cache-sized tiles, three times faster, only to copy one matrix.
-            matrices = gradient.squeeze(0) if gradient.ndim > 2 else gradient
-            doubled = matrices.mT.clone(memory_format=torch.contiguous_format).view(gradient.shape)
-            doubled += gradient
-            if kernels.widths is None:  # One area, which spares two passes over the matrix.
-                partials.add(feature, weight * gradient.size(-1) ** 2 / 2, doubled)
-            else:
-                partials.add(feature, weight / 2, doubled / kernels.areas())
+            if kernels.widths is not None:
+                partials.add(feature, weight / 2, add_transpose(gradient) / kernels.areas())
+                continue
+            scale = weight * gradient.size(-1) ** 2 / 2
+            if feature in partials or isinstance(scale, Tensor):
+                partials.add(feature, scale, add_transpose(gradient))
+            else:  # This spares a pass over the matrix.
+                partials[feature] = add_transpose(gradient, scale)
 
     def __repr__(self) -> str:
         return self._user.name

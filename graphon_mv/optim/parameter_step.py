@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,19 +9,13 @@ import torch
 from torch import Tensor
 
 from graphon_mv.box import require_inside
-from graphon_mv.checks import Array
 from graphon_mv.graphons.symmetry import worst_asymmetry
-from graphon_mv.native.compiling import deferred
+from graphon_mv.native.transposes import add_transpose
 from graphon_mv.objectives.buffered.parts import Slope
-from graphon_mv.stepping import devices
 from graphon_mv.stepping.entry_step import Entries
 from graphon_mv.stepping.matrix_step import MatrixScheme, matrices_at
 from graphon_mv.stepping.walls import inner_walls
 from graphon_mv.tensors import in_float64
-
-#: The side of the tiles of a transposition. Two of them, in float64, are 4 kB of the L1 cache.
-_TILE = 16
-
 
 NO_WALLS = -math.inf, math.inf
 #: The axes of a network's parameter that run over neurons. None marks symmetric matrices.
@@ -62,23 +55,6 @@ def require_parameter(
         )
 
 
-@partial(deferred, price=1.0, reorders=True)
-def _add_transpose(gradient: Array, doubled: Array) -> float:
-    """Write the upper triangle of G + Gᵀ, in tiles that stay in the cache, and give its sum."""
-    n, total = gradient.shape[-1], 0.0
-    for k in range(len(gradient)):
-        for top in range(0, n, _TILE):
-            for left in range(top, n, _TILE):
-                for i in range(top, min(top + _TILE, n)):
-                    columns = slice(max(i, left), left + _TILE)
-                    row, across = doubled[k, i, columns], gradient[k, i, columns]
-                    down = gradient[k, columns, i]
-                    for j in range(len(row)):
-                        row[j] = across[j] + down[j]
-                        total += row[j]
-    return total
-
-
 class _Symmetric:
     """Symmetric matrices, whose g is n²·(G + Gᵀ)/2."""
 
@@ -88,18 +64,11 @@ class _Symmetric:
         self._matrices = matrices_at(self._w, scheme, rng)
         self._scale, self._level = w.new_zeros(len(self._w), 1, 1), 0.0
         self._doubled = torch.zeros_like(self._w)
-        self._buffer = self._doubled.numpy() if devices.has_loops(w.device) else None
 
     def read(self, gradient: Tensor) -> float:
         """Keep g / `factor` for the next steps, and give a sum that is finite if it is."""
-        if self._buffer is not None:
-            values = np.ascontiguousarray(gradient.numpy(force=True), self._buffer.dtype)
-            loss = 5e-5 + 2e-9 * values.size  # Measured, in seconds, for torch's lines below.
-            total = _add_transpose(loss, values.reshape(self._buffer.shape), self._buffer)
-            if total is not None:
-                return total
         matrices = gradient.reshape(self._w.shape).to(self._w)
-        return float(torch.add(matrices, matrices.mT, out=self._doubled).sum())
+        return float(add_transpose(matrices, out=self._doubled).sum())
 
     def advance(self, step: int, rate: float, level: float) -> None:
         if level != self._level:

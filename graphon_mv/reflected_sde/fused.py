@@ -47,9 +47,6 @@ class FusedEuler(ReflectedEuler):
         # Forward-mode autograd sets no flag on a tensor, but makes this a view while it is on.
         self._fuses = self._increments is None and forward_ad.unpack_dual(self.y).primal is self.y
         self._is_calm, self._blanks = True, _blanks(self.y)
-        # glibc keeps free memory up to twice the largest block, below 32 MB, that it has seen
-        # freed. Without this one, the temporaries of f and g can fault in afresh on every step.
-        torch.empty(min(8 * self.y.nbytes, 30 * 2**20), dtype=torch.uint8, device="cpu")
 
         self._remainders = self.y.new_empty(0)  # Until the loop asks for them.
         shape = 2, len(self.local_times) * self._fuses, *self.y.shape

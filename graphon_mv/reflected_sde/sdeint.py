@@ -83,6 +83,7 @@ def sdeint(
         f"Saving {len(times):,} times of a state of shape {tuple(start.shape)}",
         "Save fewer times, or lower the batch.",
     )
+    devices.keep_freed_memory(start)
     state = (FusedEuler if devices.has_loops(start.device) else ReflectedEuler)(
         coefficients,
         Box(box, WALL_RULES[checks.choice("scheme", scheme, WALL_RULES)], start),

@@ -31,6 +31,14 @@ def steps_between_checks(device: torch.device) -> int:
     return 1 if has_loops(device) else _STEPS_BETWEEN_SYNCS
 
 
+def keep_freed_memory(like: torch.Tensor) -> None:
+    """Let temporaries of this size reuse memory, and not fault in afresh on every step.
+
+    glibc keeps free memory up to twice the largest block, below 32 MB, that it has seen freed.
+    """
+    torch.empty(min(16 * like.nbytes, 31 * 2**20), dtype=torch.uint8, device="cpu")
+
+
 def require_memory(device: torch.device, size: float, request: str, remedy: str) -> None:
     """Refuse a request for ``size`` bytes that ``device`` cannot hold."""
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
