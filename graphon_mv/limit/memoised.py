@@ -6,7 +6,6 @@ share its memory, raises TypeError.
 """
 
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,8 +29,6 @@ class Memoised:
         self._results: dict[Hashable, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
-        if callable(method := getattr(Tensor, name)):
-            return partial(self._apply, method, self)
         return self._apply(getattr, self, name)
 
     def __len__(self) -> int:
@@ -57,7 +54,8 @@ class Memoised:
         return self._results[key]
 
     def _wrapped(self, result: Any, is_shape: bool) -> Any:
-        if isinstance(result, Tensor):
+        # Autograd would write gradients into a result that is kept.
+        if isinstance(result, Tensor) and not result.requires_grad:
             return Memoised(result, self._reads)
         if type(result) is tuple:
             return tuple(self._wrapped(each, is_shape) for each in result)
@@ -78,7 +76,7 @@ def _key(value: Any) -> Hashable:
     if (kind := type(value)) in _IMMUTABLE:
         return kind, value
     if kind is slice:
-        return kind, _key((value.start, value.stop, value.step))
+        return kind, _key(value.start), _key(value.stop), _key(value.step)
     return (kind, *map(_key, value)) if kind in (tuple, list) else object()
 
 
@@ -107,9 +105,10 @@ def _operator(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _general(method: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *others: self._apply(method, self, *others)
+    return lambda self, *others, **keywords: self._apply(method, self, *others, **keywords)
 
 
+# Python looks operators up on the class, so each needs a method. The named ones follow.
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
 for _name in "matmul", "getitem", "lt", "le", "gt", "ge", "eq", "ne", *_ARITHMETIC:
     setattr(Memoised, f"__{_name}__", _operator(getattr(Tensor, f"__{_name}__")))
@@ -118,3 +117,6 @@ for _name in _ARITHMETIC:
     setattr(Memoised, f"__i{_name}__", _general(getattr(Tensor, f"__i{_name}__")))
 for _name in "neg", "pos", "abs", "invert", "bool", "float", "int":
     setattr(Memoised, f"__{_name}__", _general(getattr(Tensor, f"__{_name}__")))
+for _name in dir(Tensor):
+    if _name == _name.strip("_") and callable(_member := getattr(Tensor, _name)):
+        setattr(Memoised, _name, _general(_member))

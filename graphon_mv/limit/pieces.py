@@ -39,14 +39,20 @@ class Piece(NamedTuple):
 
 
 def pieces_of(
-    function: Function, start: float, end: float, points: Array, name: str
+    function: Function,
+    start: float,
+    end: float,
+    points: Array,
+    name: str,
+    values: Array | None = None,
 ) -> list[Piece]:
     """Split (start, end) until a polynomial on each piece agrees with f at all ``points`` in it.
 
     A piece that fails is split at a jump or a kink if it has one, and otherwise in the middle.
-    ``start`` is at least 0, and ``name`` is what an error calls the function.
+    ``start`` is at least 0, and ``name`` is what an error calls the function. ``values`` are
+    those at the points, if they are known.
     """
-    values, pieces = function(points), list[Piece]()
+    values, pieces = function(points) if values is None else values, list[Piece]()
     floor = _NEGLIGIBLE * end * np.abs(values).max(initial=0)
     left, right = np.array([start]), np.array([end])
     while len(left):

@@ -17,11 +17,8 @@ from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.pieces import SLIVER, Function, Piece, pieces_of
 from graphon_mv.limit.request import Request
-from graphon_mv.limit.time_scan import TimeScan
+from graphon_mv.limit.time_scan import SCAN, TimeScan
 
-#: Where σ is read, as shares of the horizon. Every pulse of 1/4096 of the horizon holds one of the
-#: first kind, and every pulse that lasts 3% of the time at which it starts one of the second.
-_SCAN = np.append(np.linspace(0, 1, 4201), np.geomspace(1e-6, 1e-2, 330))
 #: A σ that reads Γ is scanned in this many stretches, each with the Γ at its start.
 _STRETCHES = 16
 #: Exact for the polynomial of a piece.
@@ -37,7 +34,7 @@ class Schedule:
 
     def __init__(self, times: Array, known: dict[Any, Any] | None = None) -> None:
         self._horizon = float(times[-1])
-        self._times = np.unique(np.append(self._horizon * _SCAN, times))
+        self._times = np.union1d(self._horizon * SCAN, times)
         self._pieces: list[Piece] = []
         self._ends: list[float] = []
         #: What the call has found out already.
@@ -92,6 +89,8 @@ class Schedule:
             return torch.full_like(gamma, constant**2)
         if self.is_tabulated:
             return torch.full_like(gamma, self.tabulated_mean_square(start, end))
+        if self._pieces and len(self._piece_at((start + end) / 2).series) == 1:
+            return field.sigma((start + end) / 2, gamma).square()
         # Gauss's rule with two nodes, which is of fourth order.
         early, late = (
             field.sigma(start + (end - start) * (0.5 + side / 12**0.5), gamma) for side in (-1, 1)
@@ -137,7 +136,7 @@ class Schedule:
             with suppress(Exception):
                 values = squares(self._times)
             if values is not None and (values >= 0).all() and np.isfinite(values).all():
-                self._pieces = pieces_of(squares, 0, self._horizon, self._times, "sigma")
+                self._pieces = pieces_of(squares, 0, self._horizon, self._times, "sigma", values)
                 self.is_tabulated = True
         if not self.is_tabulated:
             end = self._horizon * min(

@@ -14,6 +14,9 @@ from graphon_mv.coefficient import Coefficient, Unreadable
 from graphon_mv.dynamics import Diffusion
 from graphon_mv.limit.memoised import Memoised
 
+#: When a function is read, as shares of the horizon. Every pulse of 1/4096 of the horizon holds one
+#: of the first kind, and every pulse that lasts 3% of the time of its start one of the second.
+SCAN = np.union1d(np.linspace(0, 1, 4201), np.geomspace(1e-7, 1e-2, 412))
 #: The most values that one operation gives for all times of a batch: 8 MB.
 _MOST_VALUES = 2**20
 _as_tensor = partial(torch.as_tensor, dtype=torch.float64)

@@ -25,6 +25,13 @@ def through_numpy(t, x, gamma):
     return values
 
 
+def by_autograd(t, x, gamma):
+    with torch.enable_grad():
+        leaf = x.clone().requires_grad_()
+        (leaf.sum() * (2 if 0.4 < t < 0.6 else 1)).backward()
+    return leaf.grad
+
+
 def degrees(t, x, gamma):
     d = gamma.mean(dim=1)
     return torch.stack([x, x * np.cos(float(t))]).sum(0) * (d[:, None] + d) / len(gamma @ gamma.T)
@@ -39,6 +46,7 @@ DRIFTS = {
     "a test of the type": lambda t, x, gamma: x * math.cos(t) * (1 + torch.is_tensor(x)),
     "in place": in_place,
     "through NumPy": through_numpy,
+    "by autograd": by_autograd,
     "degrees": degrees,
 }
 

@@ -23,11 +23,10 @@ from graphon_mv.limit.labels.rules import (
 from graphon_mv.limit.labels.survey import Survey
 from graphon_mv.limit.mean_field import holds_users_function
 from graphon_mv.limit.probe.subjects import Function
-from graphon_mv.limit.probe.times import SCAN
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.limit.start import Start
-from graphon_mv.limit.time_scan import TimeScan
+from graphon_mv.limit.time_scan import SCAN, TimeScan
 from graphon_mv.objectives.motifs import plan
 from graphon_mv.objectives.motifs.density import HomDensity
 from graphon_mv.objectives.motifs.tiling import tiling

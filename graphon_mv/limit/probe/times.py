@@ -8,11 +8,9 @@ from graphon_mv.checks import Array
 from graphon_mv.coefficient import Coefficient
 from graphon_mv.limit.probe.experiments import BLOCKS, LEVELS, bases, blow_up, cancelling_signs
 from graphon_mv.limit.probe.subjects import Function, in_box
-from graphon_mv.limit.time_scan import TimeScan
+from graphon_mv.limit.time_scan import SCAN, TimeScan
 from graphon_mv.problem import Problem
 
-#: Shares of the horizon, as close together as those at which the engines look for pulses.
-SCAN = np.union1d(np.linspace(0, 1, 4201), np.geomspace(1e-7, 1e-2, 100))
 #: Relative changes below this may be float32's rounding.
 _SAME = 1e-6
 #: A function of the entry makes tens of torch calls. If its times cannot be batched, as with
