@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv import parameters
 from graphon_mv.checks import ROUNDING
 from graphon_mv.errors import CallError, UndefinedError
 from graphon_mv.graphons.symmetry import worst_asymmetry
@@ -18,6 +19,24 @@ from graphon_mv.objectives.user_function import UserFunction
 _LEVELS = 0.03, 0.19, 0.37, 0.53, 0.68, 0.84, 0.98
 #: `torch.vmap` costs about three calls, and gains nothing on matrices of more entries than this.
 _MAPPED_FROM, _MAPPED_ENTRIES = 4, 64**2
+
+
+class OverRuns:
+    """Calls a function on each run's matrices: at once by `torch.vmap`, until that has failed."""
+
+    def __init__(self) -> None:
+        self._maps = True
+
+    def __call__(self, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
+        """The stacked results for ``stacks`` that have the runs on their first axis."""
+        graphons = stacks[-1]
+        is_small = graphons[0].numel() <= _MAPPED_ENTRIES or not graphons.is_cpu
+        if self._maps and len(graphons) >= _MAPPED_FROM and is_small:
+            try:
+                return torch.vmap(function)(*stacks)
+            except CallError:  # It branches on a value, or leaves torch. A true fault recurs below.
+                self._maps = False
+        return torch.stack([function(*each) for each in zip(*stacks, strict=True)])
 
 
 class Coefficient:
@@ -38,7 +57,9 @@ class Coefficient:
         self.user_function = UserFunction(
             function, name, f"a function {name}(t, x, gamma) of torch tensors"
         )
-        self.scale, self._maps = 0.0, True
+        self.scale, self._over_runs = 0.0, OverRuns()
+        #: Whether it has needed ``gamma`` in any call that tried without.
+        self._reads_graphon = False
         #: A size at which it works.
         self._size = 4
 
@@ -49,15 +70,16 @@ class Coefficient:
     def of_matrices(self, t: float, w: Tensor, x: Tensor | None = None) -> Tensor:
         """Its values with each of ``w``, (runs, n, n), as ``gamma``, and by default as ``x``."""
         x = w if x is None else x
-        is_small = w[0].numel() <= _MAPPED_ENTRIES or not w.is_cpu
-        if self._maps and len(w) >= _MAPPED_FROM and is_small:
+        # Runs that share x can share one call, unless it reads gamma.
+        if not (x.stride(0) or self._reads_graphon or parameters.reader().follows):
             try:
-                values = torch.vmap(partial(self.unchecked, t))(x, w)
-            except CallError:  # It branches on a value, or leaves torch. A true fault recurs below.
-                self._maps = False
+                values = self.user_function.call(as_time(t), x[0], Unreadable())
+                values = values.to(x).expand_as(x[0]).detach()
+            except Exception:  # If the function itself is at fault, the calls below will say so.
+                self._reads_graphon = True
             else:
-                return self._checked(t, x, values)
-        return torch.stack([self(t, *pair) for pair in zip(x, w, strict=True)])
+                return self._checked(t, x[0], values).expand_as(x)
+        return self._checked(t, x, self._over_runs(partial(self.unchecked, t), x, w))
 
     def _checked(self, t: float, x: Tensor, values: Tensor) -> Tensor:
         if values.is_cpu:

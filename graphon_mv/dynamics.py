@@ -1,5 +1,6 @@
 """The two coefficients of dX = b dt + σ dB + dL⁻ - dL⁺, each of which says what it depends on."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from graphon_mv import checks, parameters
 from graphon_mv.checks import Array
-from graphon_mv.coefficient import Coefficient, Unreadable, as_time, takes_entry
+from graphon_mv.coefficient import Coefficient, OverRuns, Unreadable, as_time, takes_entry
 from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.functions import FunctionGraphon, function_name
 from graphon_mv.graphons.step import StepGraphon
@@ -128,6 +129,7 @@ class Diffusion:
             "sigma",
             "a number, or a function sigma(t, gamma) or sigma(t, x, gamma) of torch tensors",
         )
+        self._over_runs = OverRuns()
         self.depends_on_graphon = self.function is not None and not self.function.is_local
 
     @property
@@ -164,7 +166,7 @@ class Diffusion:
             return self.function.of_matrices(t, gamma)
         if (level := self.without_graphon(t)) is not None:
             return gamma.new_full((len(gamma), 1, 1), level)
-        levels = torch.stack([self.unchecked(t, kernel) for kernel in gamma])
+        levels = self._over_runs(partial(self.unchecked, t), gamma)
         if levels.is_cpu:
             _check_level(levels.detach().numpy(), t)
             return levels
