@@ -16,19 +16,20 @@ from graphon_mv.limit.solution import Solution
 def solve(field: MeanField, request: Request) -> Solution:
     """The flow on the cells of ``field``, whose problem has σ = 0, to the request's tolerance."""
     classes, tolerance = CellClasses(field, request.tolerance / 10), request.tolerance
-    run = partial(_run, classes, request, Budget(request.most_work))
+    run = partial(_run, classes, request, Budget(request))
     return to_tolerance(classes, run, tolerance, min(tolerance / 4, 1e-4)).fine
 
 
 def solve_once(field: MeanField, request: Request) -> Solution:
     """One run that aims at the request's tolerance, with no check that it got there."""
-    classes, budget = CellClasses(field, request.tolerance / 10), Budget(request.most_work)
+    classes, budget = CellClasses(field, request.tolerance / 10), Budget(request)
     return shaken(classes, 1, partial(_run, classes, request, budget, request.tolerance, 0))
 
 
 def _run(
     classes: CellClasses, request: Request, budget: Budget, accuracy: float, level: int
 ) -> Solution:
+    budget.begin_run(level)
     record, schedule = Record(classes, request), Schedule.of(classes.field, request)
     flow = Flow(classes, accuracy, level, schedule=schedule, budget=budget)
     for _ in flow.visit(request.times, "Gradient flow"):

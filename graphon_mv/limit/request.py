@@ -1,7 +1,7 @@
 """What a call asks of a limit engine, whatever the cells are."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,5 +27,7 @@ class Request:
     most_work: float = math.inf
     #: Whether a deterministic engine adds what `free_energy` and `velocity` need.
     diagnostics: bool = False
+    #: A deterministic engine tells it how much work seems left. It may end the run by raising.
+    rival: Callable[[float], None] | None = field(default=None, compare=False, repr=False)
     #: What `Schedule.of` has found out about σ. A request made by ``replace`` shares it.
     schedules: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)

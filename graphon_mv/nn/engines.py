@@ -155,7 +155,7 @@ def _prepared(
     accuracy = min(request.tolerance / 4, 1e-4) if is_flow else first_accuracy(request)
     if request.tolerance > _LOOSE:
         accuracy = request.tolerance
-    return classes, partial(_run, classes, request, Budget(request.most_work)), accuracy
+    return classes, partial(_run, classes, request, Budget(request)), accuracy
 
 
 def _run(

@@ -1,29 +1,18 @@
 """The limit by whichever engine gets there soonest."""
 
-import math
-from dataclasses import replace
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import xarray as xr
 
 from graphon_mv.checks import Seed
-from graphon_mv.errors import EngineLimitError, OverBudgetError, UnstableStateError
 from graphon_mv.limit.calls.arguments import ROUGH_TOLERANCE, Call
 from graphon_mv.limit.calls.driver import Engine, run, run_block_model
 from graphon_mv.limit.calls.engines import FLOW, FOKKER_PLANCK, particle_engine
-from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.calls.race import race
 from graphon_mv.limit.particles.simulate import ParticleEngine
-from graphon_mv.limit.request import Request
-from graphon_mv.limit.solution import Solution
 from graphon_mv.problem import Problem
 from graphon_mv.tensors import plain_torch
-
-#: The seconds of work in each turn, on up to a thousand cells at the default tolerance. Most
-#: problems need under half of the first. Particles, which go second, know their cost beforehand and
-#: so waste little of a larger budget.
-_TURNS = 0.35, 0.6, 1.5, 12, 12, 100, 100, math.inf, math.inf
 
 
 @plain_torch()
@@ -108,39 +97,9 @@ def solve_block_model(
 
 def _soonest(call: Call, rng: Seed) -> Engine:
     particles = particle_engine(ParticleEngine(call.request.times, rng=rng))
-    engines, surrogates = [FOKKER_PLANCK, particles], particles.surrogates
-    if call.problem.diffusion.is_zero:  # The flow has no density to give.
-        engines = [particles] if call.request.bins else [FLOW, particles]
-        surrogates = surrogates[1:]  # The first is Fokker-Planck, which needs noise.
-    return Engine("solve_limit", partial(in_turns, engines), particles.bytes_per_cell, surrogates)
-
-
-def in_turns(engines: list[Engine], field: MeanField, request: Request) -> Solution:
-    """Nothing foretells which engine is sooner, so they take turns with growing budgets."""
-    # Particles cost 1/tolerance in number, and about its root in steps.
-    scale = max(1, field.cells.count / 1000) * max(ROUGH_TOLERANCE / request.tolerance, 1) ** 1.5
-    faults: dict[str, str] = {}
-    # A user's coefficients make both engines too dear for the two short turns.
-    turns = _TURNS[2:] if field.problem.coefficients else _TURNS
-    for seconds, engine in zip(turns, cycle(engines)):
-        if engine.name in faults:
-            continue
-        has_rival = len(faults) < len(engines) - 1
-        try:
-            solution = engine.solve(
-                field, replace(request, most_work=seconds * scale if has_rival else math.inf)
-            )
-        except OverBudgetError:
-            continue
-        except EngineLimitError as error:
-            # What rounding decides, sampling noise decides too.
-            if isinstance(error, UnstableStateError) and engine.name != "simulate_limit":
-                raise
-            faults[engine.name] = error.fault
-            continue
-        solution.attrs["engine"] = engine.name
-        return solution
-    raise EngineLimitError(
-        "No engine reaches this tolerance. " + " ".join(f"{k}: {v}" for k, v in faults.items()),
-        "Loosen tolerance, or ask for earlier times.",
-    )
+    first, surrogates = FOKKER_PLANCK, particles.surrogates
+    if call.problem.diffusion.is_zero:
+        first, surrogates = FLOW, surrogates[1:]  # The first is Fokker-Planck, which needs noise.
+    # The flow has no density to give.
+    solve = partial(race, None if first is FLOW and call.request.bins else first, particles)
+    return Engine("solve_limit", solve, particles.bytes_per_cell, surrogates)

@@ -10,6 +10,7 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.errors import EngineLimitError, OverBudgetError
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.request import Request
 from graphon_mv.progress import progress
 
 #: What to do about any limit of these engines.
@@ -18,6 +19,9 @@ WAY_OUT = "Loosen tolerance, or use solve_limit, which turns to particles."
 _TRIAL = 6
 #: Attempts in one run, beyond the few that each saved time needs: a minute or more of work.
 _MOST_ATTEMPTS = 100_000
+#: From the stress runs: the work of a second run over that of the first, and the most that the
+#: rest of a run is expected to take over what it has taken.
+_FINER_RUN, _MOST_AHEAD = 2, 1.5
 
 
 class StepTooLong(Exception):
@@ -27,11 +31,24 @@ class StepTooLong(Exception):
 class Budget:
     """The work that the runs of one call may do, in rough seconds that `Stepper.cost` counts."""
 
-    def __init__(self, most: float = math.inf) -> None:
-        self.most, self.spent = most, 0.0
+    def __init__(self, request: Request | None = None) -> None:
+        self.most, self.spent = request.most_work if request else math.inf, 0.0
+        self._rival = request.rival if request else None
+        #: The last time of the call, the level of the present run, and what was spent before it.
+        self._horizon, self._level, self._before = request.times[-1] if request else 0, 0, 0.0
+
+    def begin_run(self, level: int) -> None:
+        """Note that a run starts, which at level 0 will be followed by a finer one."""
+        self._level, self._before = level, self.spent
 
     def require(self, work: float, time: float) -> None:
-        """Refuse unless ``work`` is left."""
+        """Refuse unless ``work`` is left at ``time``, and tell the rival how much lies ahead."""
+        if self._rival:
+            # Steps tend to grow in proportion to t, so the work goes like log t.
+            done = self.spent - self._before
+            ahead = work + done * min(math.log(self._horizon / time) if time else 0, _MOST_AHEAD)
+            ahead += _FINER_RUN * (done + ahead) * (not self._level)
+            self._rival(max(ahead, self.spent / 2))  # More runs may follow.
         if self.spent + work > self.most:
             raise OverBudgetError(
                 f"At t = {time:.3g}, the run would take over {self.most:g} seconds of work.",
@@ -63,6 +80,8 @@ class Stepper(ABC):
         self.budget = budget or Budget()
         self.time = self.start_time = self.horizon = time
         self.steps, self.implicit = 0, False
+        #: Whether no function of (t, x, gamma) changes by itself before the next break.
+        self.is_steady = not any(each.reads_time for each in classes.problem.coefficients)
         self._attempts, self._recent = 0, deque([time], maxlen=_TRIAL + 1)
         #: During a trial: the time that the other method covered for its work, and its next step.
         self._rival: tuple[float, float] | None = None

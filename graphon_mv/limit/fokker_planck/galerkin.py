@@ -181,6 +181,7 @@ class Galerkin(Stepper):
             classes.field, self.time, classes.on_cells(gamma.clamp(*classes.problem.box))
         )
         ahead = self.time, min(end, self.horizon)
+        self.is_steady = self._schedule.is_steady(classes.field, *ahead)
         may_vary = self._is_additive and classes.problem.diffusion.depends_on_time
         self._varying = (
             self._schedule if may_vary and not self._schedule.is_constant(*ahead) else None
@@ -229,20 +230,21 @@ class Galerkin(Stepper):
     def cost(self, implicit: bool) -> float:
         # Fitted to timings on one core: overheads, passes over the state, and matrix products.
         rows, size = self.classes.count, len(self._equation.decay)
-        features, forces = len(self._equation.transport.rates), self.classes.cost
-        coefficients = self.classes.problem.coefficients
-        products = features + 3 * len(coefficients)
-        forces = features * forces + (self._equation.nodes.cost() if self._equation.nodes else 0)
-        explicit = 5e-4 * (1 + len(coefficients)) + 4 * forces
-        explicit += size * (3e-8 * rows + 4e-10 * products * size * (rows + 8 * len(coefficients)))
-        explicit *= 1 + any(each.reads_time for each in coefficients)
+        classes, nodes = self.classes, self._equation.nodes
+        features, coefficients = len(classes.field.features), len(classes.problem.coefficients)
+        forces = features * classes.cost + (nodes.cost() if nodes else 0)
+        if self._varying:  # Each stage calls σ.
+            forces += 6e-4 if classes.problem.diffusion.depends_on_graphon else 2e-4
+        products = (features + 3 * coefficients) * size * (rows + 8 * coefficients)
+        stages = 4 * forces + size * (3e-8 * rows + 4e-10 * products)
         if not implicit:
-            return explicit
+            overhead = 0 if self._loop and not self._varying else 5e-4 * (1 + coefficients)
+            return (overhead + stages) * (1 if self.is_steady else 2)
         if rows * size**2 > _MOST_ENTRIES:
             return math.inf
-        solves = rows * size**2 * (1.6e-8 + 2e-11 * size)
-        solves *= 1 + 2 * len(coefficients)
-        return explicit + 1e-3 + 4 * min(2 * rows * features, 20) * forces / features + solves
+        jacobian = min(rows * features, 10) * (3e-4 + 2 * forces / features)
+        solves = rows * size**2 * (3e-8 + 6e-11 * size) * (1 + coefficients)
+        return 3e-3 + stages + jacobian + solves
 
     def _error_squares(self, gap: Tensor, state: Tensor) -> Tensor:
         """In each class, the squared size of a gap, of its tail, and of the state's two tails."""

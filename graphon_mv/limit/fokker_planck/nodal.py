@@ -16,7 +16,7 @@ from torch import Tensor
 
 from graphon_mv.coefficient import Coefficient
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
-from graphon_mv.limit.fokker_planck.legendre import Basis
+from graphon_mv.limit.fokker_planck.legendre import Basis, padded
 
 #: D vanishes at a wall if it is below this share of its largest value: the square of rounding.
 _VANISHES = 1e-14
@@ -49,25 +49,25 @@ class Nodes:
         spread[:, -2:] = np.eye(len(few))[:, [0, -1]]  # A zero on a wall stays one.
         self._few = nodes_on_box(classes, torch.from_numpy(few)), torch.from_numpy(spread)
         #: From a row of a state to the density at the nodes.
-        self._to_nodes = _padded(basis.at(points))
+        self._to_nodes = padded(basis.at(points))
         slopes = torch.column_stack([basis.slopes_at(z).T, torch.ones_like(z), 2 * z])
-        self._slopes = _padded(weights[:, None] * slopes, len(ends))
+        self._slopes = padded(weights[:, None] * slopes, len(ends))
         bends = torch.column_stack([basis.slopes_at(z, 2).T, 0 * z, 2 + 0 * z])
-        self._bends = torch.cat([weights[:, None] * bends, _padded(jumps).T])
+        self._bends = torch.cat([weights[:, None] * bends, padded(jumps).T])
 
         walls, forces = ends[-2:], torch.eye(len(classes.field.features), dtype=torch.float64)
         #: From the partials to the gradient's drift at the two walls.
         self._to_walls = classes.field.drift(forces, self.x[-2:]).expand(-1, 2) / self._radius
         self._inward = -walls
         #: The rows of an atom on each wall; their rates for a drift of 1; and for a wall's push.
-        self.atoms = _padded(basis.at_walls).T
-        self._pushes = _padded(basis.slopes_at(walls)).T
+        self.atoms = padded(basis.at_walls).T
+        self._pushes = padded(basis.slopes_at(walls)).T
         self._moves = self._pushes.clone()
         self._moves[:, -2], self._moves[:, -1] = 1, 2 * walls
         # A smooth density has no tail, so the last coefficients tell the atoms' masses.
         total = sum(basis.counts)
         tail = basis.to_legendre[:, [basis.counts[0] - 1, total - 1 - (len(basis.counts) == 1)]]
-        self.to_atoms = _padded(tail @ torch.linalg.inv(basis.at_walls.T @ tail))
+        self.to_atoms = padded(tail @ torch.linalg.inv(basis.at_walls.T @ tail))
 
     def values(self, t: float, gamma: Tensor) -> NodalValues:
         """The coefficients at one time."""
@@ -151,8 +151,3 @@ def nodes_on_box(classes: CellClasses, z: Tensor) -> Tensor:
 def vanishes_at_walls(diffusion: Tensor) -> Tensor:
     """Whether D is 0 at each wall, from rows of its values that end with those two."""
     return diffusion[:, -2:] <= _VANISHES * diffusion.amax(dim=1, keepdim=True)
-
-
-def _padded(matrix: Tensor, rows: int = 2) -> Tensor:
-    """With rows of zeros added; by default for the two integrals, which act on nothing."""
-    return torch.nn.functional.pad(matrix, (0, 0, 0, rows))

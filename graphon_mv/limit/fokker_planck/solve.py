@@ -57,7 +57,7 @@ def prepared(
         raise too_little_noise("it is 0, so there is no density", "gradient_flow")
     classes = CellClasses(field, request.tolerance / 10)
     return classes, partial(
-        _run, classes, request, Phases(classes, request), Budget(request.most_work), galerkin
+        _run, classes, request, Phases(classes, request), Budget(request), galerkin
     )
 
 
@@ -71,6 +71,7 @@ def _run(
     level: int,
 ) -> Solution:
     """One run through all phases. Each hands its law on to the next as weighted atoms."""
+    budget.begin_run(level)
     record, times, bins = Record(classes, request), request.times, request.bins
     law: tuple[Tensor, Tensor] | None = None
     pushed = dict.fromkeys(LOCAL_TIMES, torch.zeros(classes.count, dtype=torch.float64))
@@ -130,9 +131,6 @@ def _run(
             values, weights = law_of(solver, min(20 * atoms_for(accuracy), _MOST_ATOMS))
             law = values.expand_as(weights).contiguous(), weights
     assert law is not None
-    if not level and classes.problem.coefficients:
-        # The second run costs two to four times the first, which is less than starting anew.
-        budget.most = max(budget.most, 5 * budget.spent)
     run = record.solution(law, steps=steps, modes=modes)
     for name in LOCAL_TIMES:
         highest = 0

@@ -38,7 +38,7 @@ def explicit_step(
     _, gap_at_end, decay = equation.step(now, exact, first, rate, h)
     gap = gap_at_end()
     # The gap compares two states at one time, so it is blind to an error in an integral over t.
-    if any(function.reads_time for function in classes.problem.coefficients):
+    if not stepper.is_steady:
         rates = [
             equation.at(Schedule.within(start, end, s), now.state, exact).rate for s in _SHARES
         ]

@@ -1,0 +1,76 @@
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import graphon_mv as gmv
+from graphon_mv.errors import EngineLimitError, OverBudgetError, UnstableStateError
+from graphon_mv.limit.calls.driver import Engine
+from graphon_mv.limit.calls.race import race
+from graphon_mv.limit.deterministic.stepper import Budget
+from graphon_mv.limit.request import Request
+
+FIELD = SimpleNamespace(cells=SimpleNamespace(count=3))
+REQUEST = Request(np.array([1.0]), 1e-3)
+
+
+def raced(steps, needed, first_fails=None, particles_fail=None):
+    """The winner, the first engine's steps of 0.01 s, and the offers to particles."""
+    taken, offers = [], []
+
+    def stepping(field, request):
+        budget = Budget(request)
+        for t in np.linspace(0, 1, steps + 1)[1:]:
+            taken.append(t)
+            budget.spent += 0.01
+            budget.require(0, t)
+        if first_fails:
+            raise first_fails
+        return SimpleNamespace(attrs={})
+
+    def sampling(field, request):
+        offers.append(request.most_work)
+        if particles_fail or request.most_work < needed:
+            raise particles_fail or OverBudgetError("Too long.")
+        return SimpleNamespace(attrs={})
+
+    engines = Engine("steps", stepping, 0, ()), Engine("particles", sampling, 0, ())
+    return race(*engines, FIELD, REQUEST).attrs["engine"], len(taken), offers
+
+
+def test_a_quick_run_meets_no_rival():
+    assert raced(5, needed=0) == ("steps", 5, [])
+
+
+def test_particles_overtake_a_long_run_early():
+    winner, steps, _ = raced(10_000, needed=1)
+    assert winner == "particles"
+    assert steps < 50
+
+
+def test_a_run_goes_on_where_it_was_after_a_few_failed_tries():
+    winner, steps, offers = raced(1000, needed=math.inf)
+    assert (winner, steps) == ("steps", 1000)
+    assert 1 < len(offers) < 7
+
+
+def test_an_engine_that_refuses_leaves_the_problem_to_the_other():
+    assert raced(1, 1e9, first_fails=EngineLimitError("Too sharp."))[0] == "particles"
+    winner, _, offers = raced(1000, 0, particles_fail=UnstableStateError("Replicas split."))
+    assert (winner, len(offers)) == ("steps", 1)
+    with pytest.raises(EngineLimitError, match=r"steps: Too sharp\. particles: Too many\."):
+        raced(1, 0, EngineLimitError("Too sharp."), EngineLimitError("Too many."))
+
+
+def test_particles_are_not_asked_what_rounding_decides():
+    with pytest.raises(UnstableStateError):
+        raced(1, 0, first_fails=UnstableStateError("Rounding decides."))
+
+
+def test_particles_take_over_a_law_that_is_sharp_for_long():
+    """An Ornstein-Uhlenbeck process that stays far from the walls."""
+    problem = gmv.Problem(None, 0.2, drift=lambda t, x, gamma: 0.7 - x, sigma=0.02, box=(0, 1))
+    limit = gmv.solve_limit(problem, 2, density=16, rng=0)
+    assert limit.attrs["engine"] == "simulate_limit"
+    assert limit.gamma.item() == pytest.approx(0.7 - 0.5 * math.exp(-2), abs=1e-3)
