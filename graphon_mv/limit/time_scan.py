@@ -71,7 +71,9 @@ class TimeScan:
         self._times: list[float] = []
         self._results: list[Any] = []
         self._reads: list[Any] = []
-        #: Whether those are all the times so far.
+        #: The times at which the function has only repeated an earlier time's operations.
+        self._repeats: list[float] = []
+        #: Whether the stand-ins have served at all times so far.
         self._is_complete = False
 
     @torch.no_grad()
@@ -79,6 +81,13 @@ class TimeScan:
         batches = torch.from_numpy(times.flatten()).split(self._batch)
         found = torch.cat([self._first_way(batch) for batch in batches if len(batch)] or batches)
         return found.to("cpu", torch.float64).numpy().reshape(times.shape)
+
+    def beside(self, other: "TimeScan", times: Array) -> tuple[Array, Array, Array]:
+        """The ``times`` at which the function does something new, and both scans' values there."""
+        self._repeats.clear()
+        values = self(times)
+        is_new = ~np.isin(times, [] if self._reads else self._repeats)
+        return times[is_new], values[is_new], other(times[is_new])
 
     def is_batched(self) -> bool:
         """Whether the function takes all times in one call."""
@@ -104,7 +113,7 @@ class TimeScan:
             with suppress(Exception):
                 return self._ways[0](self, times)
             del self._ways[0]
-            self._is_complete, self._times = False, []
+            self._is_complete, self._times, self._repeats = False, [], []
         return self._ways[0](self, times)
 
     def _batched(self, times: Tensor) -> Tensor:
@@ -123,6 +132,7 @@ class TimeScan:
         self._times += times.tolist()
         self._results += results
         _, first, which = np.unique([*map(id, results)], return_index=True, return_inverse=True)
+        self._repeats += np.delete(times.numpy(), first).tolist()
         distinct = [r.value if type(r := results[k]) is Memoised else r for k in first.tolist()]
         found = self._means(self._stacked(distinct))[which]
         if is_new and not torch.allclose(found[-1], self._one_by_one(times[-1:])[0], 1e-12, 0):

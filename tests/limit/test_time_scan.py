@@ -88,3 +88,14 @@ def test_a_function_is_steady_only_if_it_is_so_at_every_graphon(drift, expected)
     scan = scan_of(drift)
     scan(TIMES)
     assert scan.is_steady(np.array([0, 0.5]), np.array([0.5, 1])).tolist() == expected
+
+
+def test_a_second_scan_skips_only_the_times_that_repeat_an_earlier_one():
+    def pulse(t, x, gamma):
+        return x * gamma.mean() * (2 if 0.51 < t < 0.56 else 1)
+
+    def pulse_if_dense(t, x, gamma):
+        return 2 * x if gamma.mean() > 0.9 and 0.51 < t < 0.56 else x
+
+    for drift, expected in (pulse, [0, 0.525]), (pulse_if_dense, TIMES):
+        np.testing.assert_allclose(scan_of(drift).beside(scan_of(drift), TIMES)[0], expected)

@@ -165,8 +165,9 @@ def reads_labels(problem: Problem, request: Request) -> bool:
 def _function_reads_labels(problem: Problem, function: Function, times: Array) -> bool:
     """Whether, at any of ``times``, it fails to follow the vertices into another order."""
     matrix, order = _shuffle(problem, 16)
+    shuffled = TimeScan(function, matrix, order=order)
     try:
-        plain, other = (TimeScan(function, matrix, order=each)(times) for each in (None, order))
+        _, plain, other = TimeScan(function, matrix).beside(shuffled, times)
     except CALL_FAILURES:  # It cannot be told, and midpoints suit every function.
         return True
     return bool((np.abs(plain - other) > _SAME * np.abs(plain)).any())

@@ -65,9 +65,9 @@ def _among_equals_and_others(
     return [stack(layers[:-1, :4, :4]), stack((layers + rows + columns) % len(layers))]
 
 
-def _noticed(times: Array, *scans: TimeScan) -> list[float]:
+def _noticed(times: Array, plain: TimeScan, changed: TimeScan) -> list[float]:
     try:
-        before, after = (scan(times) for scan in scans)
+        times, before, after = plain.beside(changed, times)
     except Exception:  # It is undefined at some time or size, which the run may never meet.
         return np.linspace(0, times[-1], 11).tolist()
     with np.errstate(all="ignore"):
