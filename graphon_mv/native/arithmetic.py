@@ -123,9 +123,17 @@ _teach(torch.minimum, 2, _extreme(">"))
 
 
 def fma(x: Any, y: Any, z: Any) -> Any:
-    """x·y + z in float32, rounded once. In float64 the product is exact."""
-    x, y, z = map(np.float32, (x, y, z))
-    return (np.float64(x) * y + z).astype(np.float32)
+    """x·y + z in float32, rounded once. It is a tensor if ``x`` is."""
+    a, b, c = (np.asarray(each, np.float32) for each in (x, y, z))
+    product = a.astype(np.float64) * b  # It is exact.
+    total = product + c
+    # A sum that was rounded to halfway between two float32 must leave that tie on its true side.
+    if (is_tie := total.view(np.int64) & 2**29 - 1 == 2**28).any():
+        share = total - product
+        lost = (product - (total - share)) + (c - share)  # Knuth's two-sum.
+        total = total + is_tie * np.sign(lost) * np.abs(total) * 2.0**-40
+    total = total.astype(np.float32)
+    return torch.from_numpy(total) if torch.is_tensor(x) else total
 
 
 _teach(fma, 3, _function("fma"))

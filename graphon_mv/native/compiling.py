@@ -21,8 +21,12 @@ INLINE = _FLAGS | {"forceinline": True, "_nrt": False}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class _Compiled(CPUDispatcher):
-    """It compiles under ``NUMBA_DISABLE_JIT=1`` too: lanes mean nothing to the interpreter."""
+class _UncompiledError(Exception):
+    """There is no code in this process for the argument types that it carries."""
+
+
+class _Deferred(CPUDispatcher):
+    """It compiles only when told, and then under ``NUMBA_DISABLE_JIT=1`` too."""
 
     def __init__(self, function: Callable[..., Any], flags: dict[str, Any]) -> None:
         super().__init__(function, targetoptions=flags | {"nopython": True})
@@ -37,19 +41,8 @@ class _Compiled(CPUDispatcher):
         finally:
             numba.config.DISABLE_JIT = disabled
 
-
-class _UncompiledError(Exception):
-    """There is no code in this process for the argument types that it carries."""
-
-
-class _Deferred(_Compiled):
     def _compile_for_args(self, *arguments: Any) -> Any:
         raise _UncompiledError(*map(self.typeof_pyval, arguments))
-
-
-def compiled(function: Callable[..., Any]) -> Any:
-    """Compile ``function`` on its first call, and keep the code on disk for later processes."""
-    return _Compiled(function, _FLAGS)
 
 
 def deferred(function: Callable[..., Any], price: float, reorders: bool = False) -> Any:

@@ -102,6 +102,7 @@ def zeros(_: Any, count: types.IntegerLiteral, dtype: Any) -> Any:
     return result(count, dtype), lambda context, *_: context.get_value_type(result)(None)
 
 
+@in_python(lambda _: 1)
 @intrinsic
 def width(_: Any, x: Lanes) -> Any:
     """The number of lanes, as a constant."""
@@ -145,11 +146,12 @@ def total(_: Any, x: Lanes) -> Any:
 
 
 def may_hold(mask: Any) -> bool:
-    """Whether any lane is true. For a tensor it is True unseen, since a look would stall a GPU."""
+    """Whether a bool or any lane is true. For an array it is True: a look would stall a GPU."""
     return True
 
 
 type_callable(may_hold)(lambda _: lambda mask: types.boolean)
+lower_builtin(may_hold, types.Boolean)(lambda context, builder, signature, values: values[0])
 
 
 @lower_builtin(may_hold, Lanes)

@@ -1,6 +1,6 @@
 """Piecewise polynomials on lanes. Their tables fit a vector register, so nothing is gathered."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,11 +8,26 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from graphon_mv.checks import Array
-from graphon_mv.native.compiling import contracted, inlined
-from graphon_mv.native.lanes import Lanes, call, integers, view
+from graphon_mv.native.arithmetic import fma
+from graphon_mv.native.compiling import inlined
+from graphon_mv.native.lanes import Lanes, call, integers, width, zeros
 from graphon_mv.native.load_store import load
+from graphon_mv.native.twins import in_python
 
 MOST_PIECES = 16
+
+
+class Table(NamedTuple):
+    """Float32 functions on [0, 1]: one for each row of lanes, or one for all.
+
+    On each piece they are polynomials in a t that runs from 0 to 1. A single piece has t = x.
+    Otherwise the outer pieces have t = 0 on the ends of [0, 1].
+    """
+
+    #: Shape (1, 3, MOST_PIECES): the left ends, padded with ∞, and the origins and slopes of t.
+    pieces: Array
+    #: Shape (rows or 1, terms, pieces), from the highest power of t.
+    series: Array
 
 
 @intrinsic
@@ -48,36 +63,70 @@ def _permuted(builder: Any, features: list[str], table: ir.Value, index: ir.Valu
     return builder.shuffle_vector(*parts, integers(range(count)))
 
 
+@in_python(lambda array, row, k, piece: torch.from_numpy(array)[row, k, piece])
 @inlined
-def _locate(pieces: Array, count: int, x: Any) -> tuple[Any, Any, Any]:
-    """The piece of each float32 ``x``, its place t in that piece, and dt/dx.
+def _of_piece(array: Array, row: Any, k: int, piece: Any) -> Any:
+    """``array[row, k, piece]``, for lanes of ``piece``."""
+    _, terms, count = array.shape
+    return _pick(load(array, (row * terms + k) * count, MOST_PIECES, count), piece)
 
-    The rows of ``pieces`` hold their left ends, padded with ∞, and the origins and slopes of t.
-    """
-    index, half = view(x, np.int32) & 0, MOST_PIECES // 2
+
+@in_python(lambda value, _: torch.from_numpy(value))
+@inlined
+def repeated(value: Any, like: Any) -> Any:
+    """A row's ``value`` in each of float32 lanes ``like`` these."""
+    return zeros(width(like), np.float32) + value
+
+
+@inlined
+def _of_only_piece(array: Array, row: Any, k: int, like: Any) -> Any:
+    return repeated(array[row, k, 0], like)
+
+
+@inlined
+def _horner(term: Any, series: Array, row: Any, piece: Any, t: Any) -> tuple[Any, Any, Any]:
+    """A polynomial of three terms or more, its derivative, and half of its second one."""
+    second = term(series, row, 0, piece)
+    value = fma(second, t, term(series, row, 1, piece))
+    value, first = fma(value, t, term(series, row, 2, piece)), fma(second, t, value)
+    for k in range(3, series.shape[1]):
+        second, first = fma(second, t, first), fma(first, t, value)
+        value = fma(value, t, term(series, row, k, piece))
+    return value, first, second
+
+
+@inlined
+def evaluate(table: Table, row: Any, x: Any) -> tuple[Any, Any, Any]:
+    """A function at ``x``, with two derivatives, which cost nothing unless they are read."""
+    pieces, series = table
+    own, count, half = row * (len(series) > 1), series.shape[2], MOST_PIECES // 2
+    if count == 1:
+        value, first, second = _horner(_of_only_piece, series, own, x, x)
+        return value, first, 2 * second
     while half >= count:
         half //= 2
-    ends = load(pieces, 0, MOST_PIECES, MOST_PIECES)
+    piece = zeros(width(x), np.int32)
     while half:
-        index = torch.where(x >= _pick(ends, index + half), index + half, index)
+        piece = torch.where(x >= _of_piece(pieces, 0, 0, piece + half), piece + half, piece)
         half //= 2
-    origin = _pick(load(pieces, MOST_PIECES, MOST_PIECES, MOST_PIECES), index)
-    slope = _pick(load(pieces, 2 * MOST_PIECES, MOST_PIECES, MOST_PIECES), index)
-    return index, (x - origin) * slope, slope
-
-
-@contracted
-def evaluate(pieces: Array, series: Array, row: int, x: Any) -> tuple[Any, Any, Any]:
-    """A function at ``x``, with two derivatives, which cost nothing unless they are read.
-
-    ``series`` has shape (rows or 1, terms, pieces), and starts from the highest power of t.
-    """
-    rows, terms, count = series.shape
-    start = min(row, rows - 1) * terms * count
-    index, t, slope = _locate(pieces, count, x)
-    value = _pick(load(series, start, MOST_PIECES, count), index)
-    first = second = view(index & 0, np.float32)
-    for k in range(1, terms):
-        term = _pick(load(series, start + k * count, MOST_PIECES, count), index)
-        value, first, second = value * t + term, first * t + value, second * t + first
+    slope = _of_piece(pieces, 0, 2, piece)
+    t = (x - _of_piece(pieces, 0, 1, piece)) * slope
+    value, first, second = _horner(_of_piece, series, own, piece, t)
     return value, first * slope, second * (2 * slope * slope)
+
+
+@inlined
+def at_ends(table: Table, row: Any) -> tuple[Any, Any]:
+    """A function at 0 and at 1."""
+    series = table.series
+    own = row * (len(series) > 1)
+    last = series[own, -1, -1]
+    for k in range(series.shape[1] - 1 if series.shape[2] == 1 else 0):
+        last = last + series[own, k, 0]
+    return series[own, -1, 0], last
+
+
+def vanishes_at_ends(table: Table) -> bool:
+    """Whether every function is exactly 0 at 0 and at 1. A single piece cannot promise that."""
+    last = table.series.shape[2] - 1
+    return last > 0 and not np.count_nonzero(table.series[:, -1, ::last])

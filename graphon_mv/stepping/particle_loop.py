@@ -3,9 +3,9 @@
 ``x`` has shape (rows, particles), with one row for each cell of each replica, in the box [0, 1].
 The free increment is ``noise_scale``·σ·Z - ``drift_scale``·``gradient``, where the scales are √dt
 and dt over the box's width. ``gradient`` has shape (rows, 1) or that of ``x``, and ``sigma``
-(rows,). A ``scheme`` may add what depends on X, from ``tables``: the pieces, b·dt and σ²·dt on
-them, and an array that takes the first particles' way. The two tasks end with their settings,
-then working space with one entry for each thread.
+(rows,). A ``scheme`` may add what depends on X, from ``tables``: b·dt, σ²·dt, and an array that
+takes the first particles' way. The two tasks end with their settings, then working space with one
+entry for each thread.
 """
 
 from typing import Any
@@ -17,7 +17,8 @@ from graphon_mv.native.compiling import inlined
 from graphon_mv.native.lanes import convert, first, total, width, zeros
 from graphon_mv.native.load_store import load, store
 from graphon_mv.native.random_bits import philox
-from graphon_mv.native.tables import evaluate
+from graphon_mv.native.tables import at_ends, evaluate, repeated
+from graphon_mv.native.twins import in_python
 from graphon_mv.stepping.noise.lattice import (
     bucket_count,
     fill_table,
@@ -51,7 +52,7 @@ def additive_scheme(
 ) -> Any:
     """`additive_step`, with the drift from ``tables``."""
     step, way = additive_step(rule, _pull_at, (tables, place[0], pull), x, level, *noise)
-    _keep(tables[3], place, way)
+    _keep(tables[2], place, way)
     return step
 
 
@@ -60,27 +61,31 @@ def general_scheme(
     rule: Any, tables: Any, place: Any, x: Any, pull: Any, level: Any, noise: Any
 ) -> Any:
     """`general_step`, with the drift and σ from ``tables``."""
-    given, variance = (tables, place[0], pull), tables[2]
-    # The outer pieces have their origins on the walls.
-    ends, zero = variance[min(place[0], len(variance) - 1), -1], level * 0
-    walls = zero + np.sqrt(ends[0]), zero + np.sqrt(ends[-1])
+    given, (lo, hi) = (tables, place[0], pull), at_ends(tables[1], place[0])
+    walls = repeated(np.sqrt(lo), x), repeated(np.sqrt(abs(hi)), x)  # A sum may round to below 0.
     step, way = general_step(rule, _pull_at, _variance_at, given, x, walls, *noise)
-    _keep(tables[3], place, way)
+    _keep(tables[2], place, way)
     return step
 
 
 @inlined
 def _pull_at(given: Any, x: Any) -> Any:
     tables, row, shared = given
-    return evaluate(tables[0], tables[1], row, x)[0] + shared
+    return evaluate(tables[0], row, x)[0] + shared
 
 
 @inlined
 def _variance_at(given: Any, x: Any) -> Any:
     tables, row, _ = given
-    return evaluate(tables[0], tables[2], row, x)
+    return evaluate(tables[1], row, x)
 
 
+def _keep_all(ways: Array, _: Any, way: tuple[Any, ...]) -> None:
+    for kept, part in zip(ways, way, strict=True):
+        kept[:] = part.numpy()[: len(kept), : kept.shape[1]]
+
+
+@in_python(_keep_all)
 @inlined
 def _keep(ways: Array, place: tuple[int, int], way: tuple[Any, ...]) -> None:
     (_, rows, kept), (row, start) = ways.shape, place

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphon_mv.native.compiling import contracted
+from graphon_mv.native.compiling import inlined
 from graphon_mv.native.lanes import may_hold
 from graphon_mv.stepping.walls import Step, mean_preserving_step
 
@@ -25,7 +25,7 @@ _NEAR, _VERY_NEAR = 1 / 4, 16
 WAY_PARTS = 5
 
 
-@contracted
+@inlined
 def trapezoid_shift(change: Tensor, move: Tensor) -> Tensor:
     """What the implicit trapezoidal rule adds to Euler's step: ``change``/(2 + λ·dt).
 
@@ -37,7 +37,7 @@ def trapezoid_shift(change: Tensor, move: Tensor) -> Tensor:
     return change * torch.where(change * move < 0, move / (2 * move - change), 0.5)
 
 
-@contracted
+@inlined
 def additive_step(
     rule: Any, pull_at: Any, given: Any, x: Tensor, level: Tensor, normal: Tensor, exponential: Any
 ) -> tuple[Step, tuple[Tensor, ...]]:
@@ -50,7 +50,7 @@ def additive_step(
     return step, (x, ahead, change, level, step[0])
 
 
-@contracted
+@inlined
 def _nearest_zero(
     x: Tensor, here: Tensor, slope: Tensor, wall: Tensor, there: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -64,7 +64,7 @@ def _nearest_zero(
     return zero, torch.where(is_inside, torch.sign(slope), 1 - 2 * wall)
 
 
-@contracted
+@inlined
 def general_step(
     rule: Any,
     pull_at: Any,
@@ -88,28 +88,31 @@ def general_step(
     local, slope, curvature = variance_at(given, middle)
     variance = torch.relu(local) * torch.clamp(1 + curvature * 0.25, 0.5, 2.0)
 
-    wall = torch.round(middle)
-    inwards, on_wall = 1 - 2 * wall, torch.where(wall > 0, on_walls[1], on_walls[0])
-    level, room = torch.sqrt(variance), torch.relu(inwards * (x - wall + pull))
+    wall, level = torch.round(middle), torch.sqrt(variance)
+    on_wall = torch.where(wall > 0, on_walls[1], on_walls[0])
     # A slope that would need more than the whole variance comes from a σ that is not smooth.
     skew = torch.where(slope * slope < 8 * variance, slope * 0.25, 0.0)
-    zero, kept = wall, variance
-    has_near = may_hold((variance > _NEAR * room * room) | (slope * slope > _NEAR * local))
-    if has_near:
-        zero, inwards = _nearest_zero(middle, local, slope, wall, on_wall * on_wall)
+    # Most steps cannot be near a zero of σ², by its tangent or by its chord, and skip that work.
+    there, reach = on_wall * on_wall, level * _NEAR**-0.5 + abs(x + pull - middle)
+    is_near = local * abs(middle - wall) < reach * (local - there)
+    is_cut = is_near = is_near | (local < reach * abs(slope))
+    zero, inwards, kept = wall, wall, variance
+    if may_hold(is_near):
+        zero, inwards = _nearest_zero(middle, local, slope, wall, there)
         room = torch.relu(inwards * (x - zero + pull))
         square = room * room
+        is_near = is_near & (variance > _NEAR * square)
+        is_cut = is_near & (variance > _VERY_NEAR * square) & (room > 0)
         bound = inwards * (room - torch.sqrt(torch.relu(square - variance * 0.5)))
-        skew = torch.where(variance > _NEAR * square, bound, skew)
-        kept = torch.minimum(variance, 2 * square)
+        skew = torch.where(is_near, bound, skew)
+        kept = torch.where(is_near, torch.minimum(variance, 2 * square), variance)
     noise = torch.sqrt(torch.relu(kept - 2 * skew * skew)) * normal + skew * (normal * normal - 1)
     spread = 2 * level * on_wall * exponential
 
     ahead = rule(x, pull + noise, spread, 0.0, 1.0)[0]
     change = pull_at(given, ahead) - pull
     start, increment = x, pull + noise + trapezoid_shift(change, ahead - x)
-    if has_near:
-        is_cut = (variance > _VERY_NEAR * room * room) & (room > 0)
+    if may_hold(is_cut):
         cut = mean_preserving_step(x, pull, level * normal, zero, inwards)
         start, increment = torch.where(is_cut, cut[0], x), torch.where(is_cut, cut[1], increment)
     step = rule(start, increment, spread, 0.0, 1.0)

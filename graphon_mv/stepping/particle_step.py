@@ -2,8 +2,9 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.random_bits import new_key
+from graphon_mv.native.tables import Table, vanishes_at_ends
 from graphon_mv.native.threads import threads_for
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.noise.lattice import FETCHED, bucket_count, draw_lattice, table_length
@@ -60,15 +62,6 @@ def summarise(x: Tensor, summary: Tensor) -> None:
     shift = deviations.mean(dim=1).double()
     summary[MEAN] = x[:, 0] + shift
     summary[VARIANCE] = (deviations.square_().mean(dim=1) - shift**2).relu()
-
-
-class Tables(NamedTuple):
-    """b·dt and σ²·dt as functions of X in [0, 1], for `native.tables.evaluate`."""
-
-    pieces: Array
-    pull: Array
-    #: None unless σ depends on X.
-    variance: Array | None
 
 
 class Particles:
@@ -157,10 +150,15 @@ class CompiledParticles(Particles):
         task = move_on_lattice if lattice else move_independently
         (_, cells, particles), threads = x.shape, threads_for(x.numel())
         groups = -(-len(self.x) // rows_together(particles))
-        twin = ParticleTwin(rule, self._key, len(self.x), particles, cells if lattice else None)
-        twins, loss = {constant_scheme: twin}, 1e-3 + 8e-8 * x.numel()  # Measured.
-        self._loop = cache(lambda *f: Loop(task, f, threads, groups, twins.get(f[1]), loss))
-        space = self._loop(rule.step, constant_scheme).working_space
+        layout = self._key, len(self.x), particles, cells if lattice else None
+
+        @cache
+        def loop(rule: WallRule, scheme: Any) -> Loop:
+            loss = (1e-3 + 8e-8 * x.numel()) * (1 if scheme is constant_scheme else 3)  # Measured.
+            twin = ParticleTwin(rule, scheme, *layout)
+            return Loop(task, (rule.step, scheme), threads, groups, twin, loss)
+
+        self._loop, space = loop, loop(rule, constant_scheme).working_space
         noise = space(2, BLOCK, dtype=torch.float32)
         self._rest: tuple[Any, ...] = (noise,)
         if lattice:
@@ -178,20 +176,23 @@ class CompiledParticles(Particles):
         self._run(self.rule, constant_scheme, gradient, sigma, dt, None)
 
     def advance_on_tables(
-        self, gradient: Tensor, sigma: Tensor, dt: float, tables: Tables, kept: tuple[int, int]
-    ) -> Tensor:
-        """`advance` float32 particles, with more drift and perhaps another σ from ``tables``.
+        self,
+        gradient: Tensor,
+        sigma: Tensor,
+        dt: float,
+        tables: Sequence[Table],
+        kept: tuple[int, int],
+    ) -> Array:
+        """`advance` float32 particles, with ``tables`` of more drift, b·dt, and perhaps of σ²·dt.
 
         It gives the way of the first ``kept`` (rows, particles).
         """
-        ways = np.empty((WAY_PARTS, *kept), dtype=np.float32)
-        (pieces, pull, variance), rule, scheme = tables, self.rule, general_scheme
-        if variance is None:
-            variance, scheme = pull, additive_scheme
-        elif rule.step is bridge and not variance[:, -1, [0, -1]].any():
+        ways, rule = np.empty((WAY_PARTS, *kept), dtype=np.float32), self.rule
+        scheme = general_scheme if len(tables) > 1 else additive_scheme
+        if scheme is general_scheme and rule.step is bridge and vanishes_at_ends(tables[1]):
             rule = WALL_RULES["projection"]  # The bridge is no more than that at noiseless walls.
-        self._run(rule, scheme, gradient, sigma, dt, (pieces, pull, variance, ways))
-        return torch.from_numpy(ways)
+        self._run(rule, scheme, gradient, sigma, dt, (tables[0], tables[-1], ways))
+        return ways
 
     def _run(
         self, rule: WallRule, scheme: Any, gradient: Tensor, sigma: Tensor, dt: float, tables: Any
@@ -200,5 +201,5 @@ class CompiledParticles(Particles):
         given = gradient.numpy().ravel().reshape(len(self.x), -1), sigma.numpy().ravel()
         scales = dt / self._width, math.sqrt(dt) / self._width
         settings = self._steps, self._key, rule.uses_spread, *self._rest
-        self._loop(rule.step, scheme)(*state, *given, *scales, tables, *settings)
+        self._loop(rule, scheme)(*state, *given, *scales, tables, *settings)
         self._steps += 1

@@ -1,4 +1,4 @@
-"""The twin of `particle_loop`'s tasks, for a drift and a σ that need no tables."""
+"""The twin of `particle_loop`'s tasks."""
 
 from typing import Any
 
@@ -16,7 +16,6 @@ from graphon_mv.stepping.particle_loop import (
     NARROW,
     VARIANCE,
     WIDE,
-    constant_scheme,
     rows_together,
 )
 from graphon_mv.stepping.walls import WallRule
@@ -26,9 +25,10 @@ class ParticleTwin:
     """It moves ``rows`` of ``particles``: on a lattice, if a replica's ``cells`` are given."""
 
     def __init__(
-        self, rule: WallRule, key: int, rows: int, particles: int, cells: int | None
+        self, rule: WallRule, scheme: Any, key: int, rows: int, particles: int, cells: int | None
     ) -> None:
-        self._rule, self._key, self._cells = rule, key, cells
+        self._rule, self._scheme, self._key, self._cells = rule, scheme, key, cells
+        self._place = np.arange(rows)[:, None], 0
         together = min(rows_together(particles), rows)
         begins = np.arange(0, particles, BLOCK)[:, None]
         streams, size = (begins, ~begins if rule.uses_spread else None), min(BLOCK, particles)
@@ -43,9 +43,9 @@ class ParticleTwin:
         sigma: Array,
         drift_scale: float,
         noise_scale: float,
-        _: None,
+        tables: Any,
         step: int,
-        *__: Any,
+        *_: Any,
     ) -> float:
         real, (rows, particles) = x.dtype, x.shape
         if self._cells is None:
@@ -55,11 +55,13 @@ class ParticleTwin:
         pull = gradient.astype(real if gradient.shape[1] > 1 else np.float64) * -drift_scale
         level = sigma.astype(np.float64)[:, None] * noise_scale
         given = (torch.from_numpy(part.astype(real)) for part in (x, pull, level, noise))
-        end, up, down = (v.numpy() for v in constant_scheme(self._rule.step, None, None, *given))
+        moved = self._scheme(self._rule.step, tables, self._place, *given)
+        end, up, down = (part.numpy() for part in moved)
         x[:], centre = end, summary[MEAN].astype(real)
         shifts = end - centre[:, None]
         shift, square = np.zeros((2, rows))
-        for sums in _block_sums(np.stack([shifts, shifts * shifts, up, down])):
+        lanes = NARROW if tables is None else WIDE
+        for sums in _block_sums(np.stack([shifts, shifts * shifts, up, down]), lanes):
             means = sums.astype(np.float64) * (1 / particles)
             shift, square = shift + means[0], square + means[1]
             summary[LOCAL_TIME_LO:] += means[2:]
@@ -68,21 +70,21 @@ class ParticleTwin:
         return 0.0
 
 
-def _block_sums(values: Array) -> list[Array]:
+def _block_sums(values: Array, lanes: int) -> list[Array]:
     """The sums over each block of the last axis, with the additions in the loop's order."""
     sums = []
     for begin in range(0, values.shape[-1], BLOCK):
         block = values[..., begin : begin + BLOCK]
         whole = block.shape[-1] // WIDE * WIDE
-        sums.append(_by_lanes(block[..., :whole]) + _by_lanes(block[..., whole:]))
+        sums.append(_by_lanes(block[..., :whole], lanes) + _by_lanes(block[..., whole:], NARROW))
     return sums
 
 
-def _by_lanes(values: Array) -> Array:
+def _by_lanes(values: Array, count: int) -> Array:
     """Each lane adds up its own terms in turn, and then the lanes are added by halves."""
-    lanes = np.zeros((*values.shape[:-1], NARROW), values.dtype)
-    for start in range(0, values.shape[-1], NARROW):
-        terms = values[..., start : start + NARROW]
+    lanes = np.zeros((*values.shape[:-1], count), values.dtype)
+    for start in range(0, values.shape[-1], count):
+        terms = values[..., start : start + count]
         lanes[..., : terms.shape[-1]] += terms
     while half := lanes.shape[-1] // 2:
         lanes = lanes[..., :half] + lanes[..., half:]

@@ -8,10 +8,11 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
+from numba.core import event
 
 import graphon_mv as gmv
 from graphon_mv.native import disk_cache
-from graphon_mv.native.compiling import compiled
+from graphon_mv.native.compiling import deferred
 from graphon_mv.native.loops import _launcher
 from graphon_mv.stepping.matrix_loop import move_tile
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
@@ -32,11 +33,12 @@ def helper(x):
 """,
     "own_loop": """
 from own_helper import helper
-from graphon_mv.native.compiling import compiled
+from graphon_mv.native.compiling import deferred
 
-@compiled
-def loop(x):
+def scaled(x):
     return helper(x) * 1
+
+loop = lambda x: deferred(scaled, price=0)(1, x)
 """,
 }
 
@@ -57,8 +59,8 @@ class Project:
 
     def run(self, x=5):
         """The result after a fresh import, and whether it came from the cache."""
-        loop = self.load()
-        return loop(x), bool(loop.stats.cache_hits)
+        with event.install_recorder("numba:compile") as compiled:
+            return self.load()(x), not compiled.buffer
 
     def edit(self, name, old, new):
         (self.folder / f"{name}.py").write_text(FILES[name].replace(old, new))
@@ -114,7 +116,7 @@ def test_a_real_loop_depends_on_every_file_that_it_inlines(monkeypatch):
 def test_a_function_without_a_file_is_compiled():
     scope = {}
     exec("def double(x): return 2 * x", scope)
-    assert compiled(scope["double"])(5) == 10
+    assert deferred(scope["double"], price=0)(1, 5) == 10
 
 
 @pytest.mark.parametrize(
@@ -171,15 +173,15 @@ def test_nowhere_to_write_stops_nothing(project, monkeypatch):
     assert [project.run(), project.run()] == [(10, False)] * 2
 
 
-def test_many_writers_at_once_leave_one_whole_file(project):
-    loop = project.load()
-    loop(5)
-    ((signature, result),) = loop.overloads.items()
+def test_many_writers_at_once_leave_one_whole_file(project, monkeypatch):
+    save, saved = disk_cache.DiskCache.save_overload, []
+    monkeypatch.setattr(disk_cache.DiskCache, "save_overload", lambda *a: saved.append(a) or save(*a))
+    project.run()
     (file,) = project.files()
     whole = file.read_bytes()
 
     def write_and_read(_):
-        loop._cache.save_overload(signature, result)
+        save(*saved[0])
         return len(file.read_bytes())
 
     with ThreadPoolExecutor(8) as pool:

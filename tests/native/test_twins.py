@@ -13,13 +13,11 @@ import torch
 
 import graphon_mv as gmv
 from graphon_mv.native import loops
-from graphon_mv.native.compiling import deferred, inlined
-from graphon_mv.native.lanes import arange, view
-from graphon_mv.native.load_store import store
+from graphon_mv.native.arithmetic import fma
+from graphon_mv.native.compiling import deferred
 from graphon_mv.native.twins import job_of
 from graphon_mv.stepping.entry_step import Entries
 from graphon_mv.stepping.matrix_step import named_scheme
-from graphon_mv.stepping.noise import laws
 
 from reference import turan
 
@@ -114,6 +112,26 @@ def test_particles(each_way, sampling, particles):
 
 
 @pytest.mark.parametrize(
+    "sigma",
+    [
+        0.4,
+        lambda t, x, gamma: (x * (1 - x)).sqrt(),
+        lambda t, x, gamma: gamma @ gamma / len(gamma) + x / 3,
+    ],
+)
+def test_particles_on_tables(each_way, sigma):
+    def drift(t, x, gamma):
+        return gamma.mean() - (5 * x).sin() - (x - 0.3).abs()
+
+    def job():
+        problem = gmv.Problem(None, BLOCKS, drift=drift, sigma=sigma, box=(0, 1))
+        limit = gmv.simulate_limit(problem, 0.3, dt=0.1, particles=150, replicas=2, rng=2)
+        return np.concatenate([np.ravel(values) for values in limit.data_vars.values()])
+
+    assert_same_bits(each_way(job))
+
+
+@pytest.mark.parametrize(
     ("dtype", "scheme", "box", "recorded"),
     [
         (torch.float32, "bridge", (0, [1, 2, 0.7]), False),
@@ -134,27 +152,11 @@ def test_sdeint(each_way, dtype, scheme, box, recorded):
     assert_same_bits(each_way(lambda: torch.stack(gmv.sdeint(sde, y0, [0, 1], **options)).detach()))
 
 
-@pytest.mark.parametrize(
-    ("bits", "formula"),
-    [
-        (22, lambda words: laws.scaled_log(laws.to_uniform(words, 22, 0, 0.0), -2.0)),
-        (24, lambda words: laws.gaussian(laws.to_uniform(words, 24, 0))),
-        (24, lambda words: laws.exponential(laws.to_uniform(words, 24, 0))),
-    ],
-)
-def test_every_possible_draw_has_the_same_bits(bits, formula):
-    """NumPy rounds a fused product twice, which could matter for one input in millions."""
-    inlined(formula)
-
-    @numba.njit
-    def in_loop(out, first):
-        for k in range(0, len(out), 16):
-            store(out, k, formula(view(arange(16), np.uint32) + (first + k)), 16)
-
-    out = np.empty(2**14, np.float32)
-    for first in range(0, 2**bits, len(out)):
-        in_loop(out, first)
-        assert np.array_equal(out, formula(np.arange(first, first + len(out), dtype=np.uint32)))
+def test_a_fused_product_is_rounded_once():
+    """Each product is ±(2⁻²⁴ - 2⁻⁷⁰), which float64 would add up to a tie between two float32."""
+    x, odd = np.float32([1, -1]) * np.float32(2**-24 + 2**-47), np.float32(1 + 2**-23)
+    assert (fma(x, 1 - 2**-23, odd) == odd).all()
+    assert (np.float32(np.float64(x) * (1 - 2**-23) + odd) != odd).all()
 
 
 def double(x):
@@ -180,6 +182,8 @@ def test_short_jobs_in_a_new_process_compile_nothing(tmp_path):
 import numpy, torch, types, graphon_mv as gmv
 from numba.core import event
 problem = gmv.Problem(gmv.triangle(), gmv.block_model(numpy.eye(2)), sigma=0.3, box=(0, 1))
+with_entropy = gmv.Problem(gmv.entropy(), 0.3, sigma=0.3, box=(0.1, 0.9))
+general = gmv.Problem(None, 0.3, sigma=lambda t, x, gamma: x * gamma.mean(), box=(0, 1))
 one = lambda t, y: y * 0 + 1
 sde = types.SimpleNamespace(noise_type="diagonal", sde_type="ito", f=one, g=one)
 w = torch.zeros(4, 4, requires_grad=True)
@@ -187,6 +191,8 @@ w.grad = torch.ones(4, 4)
 with event.install_recorder("numba:compile") as compiled:
     gmv.pnsgd(problem, 0.1, n=200, step=0.01)
     gmv.simulate_limit(problem, 1, rng=0)
+    for each in with_entropy, general:
+        gmv.simulate_limit(each, 0.2, dt=0.02, particles=200, rng=0)
     gmv.sdeint(sde, torch.zeros(100, 1), [0, 1], box=(-1, 1), dt=0.01)
     gmv.nn.train(gmv.nn.mlp(numpy.eye(9), numpy.arange(9.0)), 1, widths=8, step=0.1)
     gmv.optim.PNSGD([w], 1e-3, sigma=1, box=(-1, 1)).step()

@@ -1,6 +1,8 @@
 """The drift as a function of the entry: what a step passes over, and its barriers."""
 
 import math
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -8,7 +10,9 @@ import torch
 from graphon_mv.checks import Array
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.frozen import Frozen
-from graphon_mv.native.compiling import compiled, inlined
+from graphon_mv.native.compiling import deferred, inlined
+from graphon_mv.native.lanes import may_hold
+from graphon_mv.native.twins import in_python
 
 #: Equal parts of the box. A well that is narrower than one of them can go unseen.
 _PARTS = 8192
@@ -20,6 +24,9 @@ _HARMLESS = 0.15
 #: Particles cross a barrier of height h·σ² at e^(-2h) times their well's own rate. Below the first
 #: height that is a common event, and above the second it does not happen in 10⁵ relaxation times.
 _LOW_BARRIER, _HIGH_BARRIER = 2, 12
+
+#: DₖF in each cell, and the tables of φₖ′ and of a user's drift, from `_with_variations`.
+_Drift: TypeAlias = tuple[Array, Array, Array]
 
 
 class SlopeTable:
@@ -71,8 +78,15 @@ class SlopeTable:
         In a steep well it also passes if it moved less than those two, and the drift where it
         landed is on the straight line that the step assumed.
         """
-        sizes, tables = np.zeros(len(self.slopes)), (self._features, self._added)
-        return _worst_ratio(way, partials.copy(), *tables, dt / self._width, slip, sizes), sizes
+        found = np.append(_HARMLESS, np.zeros(len(self.slopes) - 1))
+        if not math.isfinite(way.sum()):
+            return math.nan, found
+        drift, scale = (partials.copy(), self._features, self._added), dt / self._width
+        given = way.astype(np.float64), drift, scale, slip, found
+        if _examine_all(5e-4 + 3e-8 * way.size, *given) is None:  # The twin's loss, as measured.
+            with np.errstate(all="ignore"):
+                _examine(*np.indices(way.shape[1:], sparse=True), *given)
+        return float(found[0]), np.append(1, found[1:])
 
     def layer_step(self, partials: Array, sigma: float, pushes: Array, tolerance: float) -> float:
         """The longest step that shows how a wall's push depends on the drift's slope λ there.
@@ -106,8 +120,8 @@ class SlopeTable:
             square = np.interp(x, np.linspace(0, 1, len(square)), square)
             if not square.all():  # Nothing crosses a barrier without noise.
                 continue
-            drift = _drifts(x[:, None].copy(), partials[:, [cell]], self._features, added[None])
-            potential = np.log(square) / 2 - np.cumsum(drift[:, 0] / square) * self._width / parts
+            drift = _drift_at(x, 0, (partials[:, [cell]], self._features, added[None]))
+            potential = np.log(square) / 2 - np.cumsum(drift / square) * self._width / parts
             rises = np.diff(potential, prepend=2 * potential[0] - potential[1]) > 0
             tops = potential[:-1][rises[:-1] & ~rises[1:]]
             if len(tops):
@@ -120,8 +134,7 @@ class SlopeTable:
 
     def _drift(self, partials: Array, x: Array) -> Array:
         """b at ``x``, whose last axis broadcasts to the cells."""
-        x = np.broadcast_to(x, (len(x), partials.shape[1])).copy()
-        return _drifts(x, partials.copy(), self._features, self._added)
+        return _drift_at(x, np.arange(partials.shape[1]), (partials, self._features, self._added))
 
 
 def _with_variations(values: Array) -> Array:
@@ -129,77 +142,78 @@ def _with_variations(values: Array) -> Array:
     return np.stack([values, np.abs(np.diff(values, prepend=values[:, :1])).cumsum(axis=1)], axis=1)
 
 
-@compiled
-def _drifts(x: Array, partials: Array, features: Array, added: Array) -> Array:
-    for k in range(x.shape[0]):
-        for cell in range(x.shape[1]):
-            x[k, cell] = _drift_at(x[k, cell], cell, partials, features, added)
-    return x
+# What follows runs on one particle in the loop, and on arrays of all of them as its twin.
 
 
-@compiled
-def _worst_ratio(
-    way: Array,
-    partials: Array,
-    features: Array,
-    added: Array,
-    scale: float,
-    slip: float,
-    sizes: Array,
-) -> float:
-    worst = _HARMLESS
+@partial(deferred, price=1.5)  # Seconds, as measured.
+def _examine_all(way: Array, drift: _Drift, scale: float, slip: float, found: Array) -> bool:
     for cell in range(way.shape[1]):
-        table, row = (cell, partials, features, added), min(cell, len(added) - 1)
-        wiggles = _turns(added, row, 0, 1) * scale > slip / 100
         for i in range(way.shape[2]):
-            start, ahead, change = way[0, cell, i], way[1, cell, i], way[2, cell, i]
-            allowed, end = way[3, cell, i] + slip, way[4, cell, i]
-            if not abs(start + ahead + change + end) < math.inf:
-                return math.nan
-            low, high = min(start, ahead, end), max(start, ahead, end)
-            unseen, move = _turns(added, row, low, high) if wiggles else 0.0, abs(end - start)
-            for k in range(1, len(features)):
-                unseen += abs(partials[k, cell]) * _turns(features, k, low, high)
-                sizes[k] = max(sizes[k], abs(features[k, 0, _part(features, low)]))
-            ratio = (abs(change) + scale * unseen) / (move + allowed)
-            if abs(change) > worst * allowed:  # Otherwise it cannot bend enough.
-                ends = _drift_at(start, *table) + _drift_at(ahead, *table)
-                bend = scale * (2 * _drift_at((start + ahead) / 2, *table) - ends)
-                ratio = max(ratio, min(abs(bend), abs(change)) / allowed)
-            if ratio > worst and change * (ahead - start) < 0:
-                rate = change / (start - ahead)
-                rise = scale * (_drift_at(end, *table) - _drift_at(start, *table))
-                off_line = abs(rise + rate * (end - start)) + scale * unseen
-                ratio = min(ratio, max(move / allowed, off_line / slip, rate / _STIFFEST))
-            worst = max(worst, ratio)
-    sizes[0] = 1
-    return worst
+            _examine(cell, i, way, drift, scale, slip, found)
+    return True
 
 
 @inlined
-def _part(table: Array, x: float) -> int:
+def _examine(
+    cell: Any, i: Any, way: Array, drift: _Drift, scale: float, slip: float, found: Array
+) -> None:
+    """Raise ``found[0]`` to a particle's ratio, and ``found[k]`` to the |φₖ′| that it felt."""
+    partials, features, added = drift
+    start, ahead, end = way[0, cell, i], way[1, cell, i], way[4, cell, i]
+    change, allowed, move = way[2, cell, i], way[3, cell, i] + slip, abs(end - start)
+    low, high = np.minimum(start, np.minimum(ahead, end)), np.maximum(start, np.maximum(ahead, end))
+    row, unseen = cell * (len(added) > 1), 0.0
+    wiggles = _turns(added, row, 0.0, 1.0) * scale > slip / 100
+    if may_hold(wiggles):
+        unseen = wiggles * _turns(added, row, low, high)
+    for k in range(1, len(features)):
+        unseen = unseen + abs(partials[k, cell]) * _turns(features, k, low, high)
+        _raise(found, k, abs(features[k, 0, _part(features, low)]))
+    ratio = (abs(change) + scale * unseen) / (move + allowed)
+    if may_hold(abs(change) / allowed > found[0]):  # Otherwise it cannot bend enough.
+        ends = _drift_at(start, cell, drift) + _drift_at(ahead, cell, drift)
+        bend = scale * (2 * _drift_at((start + ahead) / 2, cell, drift) - ends)
+        ratio = np.maximum(ratio, np.minimum(abs(bend), abs(change)) / allowed)
+    if may_hold(ratio > found[0]):
+        rate = change / (start - ahead)
+        rise = scale * (_drift_at(end, cell, drift) - _drift_at(start, cell, drift))
+        off_line = abs(rise + rate * (end - start)) + scale * unseen
+        in_well = np.maximum(np.maximum(move / allowed, off_line / slip), rate / _STIFFEST)
+        is_pulled_back = change * (ahead - start) < 0  # Otherwise the quotient is ∞ or NaN.
+        _raise(found, 0, np.fmin(ratio, in_well / is_pulled_back))
+
+
+@in_python(lambda found, k, values: found.put(k, values.max(initial=found[k])))
+@inlined
+def _raise(found: Array, k: int, value: float) -> None:
+    found[k] = max(found[k], value)
+
+
+@inlined
+def _part(table: Array, x: Any) -> Any:
     parts = table.shape[2] - 1
-    return min(max(int(x * parts), 0), parts - 1)
+    return np.minimum(np.maximum(np.int64(x * parts), 0), parts - 1)
 
 
 @inlined
-def _turns(table: Array, row: int, low: float, high: float) -> float:
+def _turns(table: Array, row: Any, low: Any, high: Any) -> Any:
     """Two ends tell all about a monotone function. This is what they miss of another."""
     a, b = _part(table, low), _part(table, high) + 1
     return table[row, 1, b] - table[row, 1, a] - abs(table[row, 0, b] - table[row, 0, a])
 
 
 @inlined
-def _read(table: Array, row: int, x: float) -> float:
+def _read(table: Array, row: Any, x: Any) -> Any:
     i = _part(table, x)
     share = x * (table.shape[2] - 1) - i
     return table[row, 0, i] + share * (table[row, 0, i + 1] - table[row, 0, i])
 
 
 @inlined
-def _drift_at(x: float, cell: int, partials: Array, features: Array, added: Array) -> float:
+def _drift_at(x: Any, cell: Any, drift: _Drift) -> Any:
     """b(x) - Σₖ DₖF·φₖ′(x), by linear interpolation."""
-    total = _read(added, min(cell, len(added) - 1), x) - partials[0, cell]
+    partials, features, added = drift
+    total = _read(added, cell * (len(added) > 1), x) - partials[0, cell]
     for k in range(1, len(features)):
         total -= partials[k, cell] * _read(features, k, x)
     return total

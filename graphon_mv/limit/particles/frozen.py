@@ -10,6 +10,7 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.limit.matrix_layout import ranks
 from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.objectives.features import Feature
 
 #: The step of the differences for σ²'s derivatives, as a share of the box's width. It is long
 #: enough for a σ that is computed in float32.
@@ -83,6 +84,11 @@ class Frozen:
         values = self.first_replica().added(name, points).cpu().numpy()
         # Unequal weights keep two cells from cancelling.
         return ((1.5 + np.sin(np.arange(len(values)) ** 2)) @ values).reshape(x.shape)
+
+    def slope(self, feature: Feature, x: Array) -> Array:
+        """φ′ at entries on the host."""
+        entries = self.field.to_box(torch.tensor(x, device=self.field.device))
+        return feature.slope(entries).cpu().numpy()
 
     def pull(self, x: Tensor) -> Tensor:
         """b(x)·dt, as a share of the box's width."""

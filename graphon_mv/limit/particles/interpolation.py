@@ -5,145 +5,169 @@ speed. Every fit is checked: at one more point of each piece, and on the grid of
 """
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 from numpy.polynomial import chebyshev
 
 from graphon_mv.checks import Array
+from graphon_mv.coefficient import Coefficient
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.limit.pieces import singular_points
-from graphon_mv.native.tables import MOST_PIECES
+from graphon_mv.native.tables import MOST_PIECES, Table
 from graphon_mv.stepping import devices
-from graphon_mv.stepping.particle_step import Tables
 
 #: The misfit allowed to a piece over the function's size there, as a share of the tolerance.
 #: An error of that share in the drift acts like as large an error in the time.
 _SHARE = 1 / 100
-#: Low polynomials are common, and quick. With the higher degree, a logarithm on a piece that ends
-#: three times as far from its pole as it starts is within 10⁻⁵, so the entropy takes few pieces.
-_FEW_TERMS, _MANY_TERMS = 4, 8
-#: Where a piece is checked: near its middle, where the error peaks, but off any symmetry.
-_CHECK = 0.47
+#: The numbers of terms that are tried before a piece is split. Low polynomials are common, and
+#: quick. With the last, a logarithm on a piece that ends three times as far from its pole as it
+#: starts is within 10⁻⁵, so the entropy takes few pieces.
+_TERMS = 3, 4, 8
+#: Where a piece is checked: far from the nodes of each degree, and off any symmetry.
+_CHECK = 0.37
 #: A function may jump between two pieces, so each reads it this far on its own side.
 _SIDE = 1e-11
 
 
 class Interpolation:
-    """The pieces that all runs of one call share. They are split until every function fits.
+    """The fits that all runs of one call share: of the drift, and of σ² if that reads the entry.
+
+    ``slopes`` holds every φₖ′ on an even grid of the box.
 
     Attributes
     ----------
     fits : bool
         False on a device without loops, and once more pieces are needed than the loop can hold,
         as for a kink that moves.
-    is_smooth : bool
-        False once a jump or a kink has been found.
     """
 
     def __init__(self, field: MeanField, slopes: Array, tolerance: float) -> None:
-        self._field, self._slopes, self._allowed = field, slopes[1:], _SHARE * tolerance
-        self.fits, self.is_smooth = devices.has_loops(field.device), True
-        self._use(np.array([0, 0.5, 1]), _FEW_TERMS)
+        self.fits, allowed = devices.has_loops(field.device), _SHARE * tolerance
+        self._parts = [_Interpolant(field, field.drift.function, slopes[1:], allowed)]
+        if (sigma := field.problem.diffusion.function) is not None:
+            self._parts.append(_Interpolant(field, sigma, slopes[:0], allowed))
 
-    def tables(self, frozen: Frozen, scans: Mapping[str, Array]) -> Tables | None:
-        """All of a step's coefficients but DF for the identity, or None if they do not fit.
+    @property
+    def is_smooth(self) -> bool:
+        """False once a jump or a kink has been found."""
+        return all(part.is_smooth for part in self._parts)
+
+    def tables(self, frozen: Frozen, scans: Mapping[str, Array]) -> list[Table]:
+        """b·dt without DF for the identity, and perhaps σ²·dt. It is empty if they do not fit.
 
         ``scans`` may hold the user's functions on an even grid, in the first replica's cells.
         """
-        field, series = self._field, dict[str, Array]()
-        while self.fits and not series:
-            self._fails[:] = False
-            series = dict(self._lasting)
-            if field.entrywise and "slopes" not in series:
-                x = field.to_box(self._nodes)
-                slopes = torch.stack([feature.slope(x) for feature in field.entrywise])
-                series["slopes"] = self._lasting["slopes"] = self._fit(slopes, self._slopes)
-            for function in field.problem.coefficients:
-                if (name := function.name) not in series:
-                    values = frozen.added(name, self._nodes)[: 1 if function.is_local else None]
-                    series[name] = self._fit(values, scans.get(name))
-                    if function.is_local:
-                        self._lasting[name] = series[name]
-            if self._fails.any():
-                series = {}
-                self._refine(frozen)
-        return self._scaled(series, frozen) if self.fits else None
+        tables = []
+        for power, part in enumerate(self._parts, start=1):
+            while (series := part.series(frozen, scans)) is None:
+                if not part.refine(frozen):
+                    self.fits = False
+                    return []
+            scale = frozen.dt / frozen.field.problem.width**power
+            tables.append(Table(part.pieces, (series * scale).astype(np.float32, "C")))
+        return tables
 
-    def _scaled(self, series: Mapping[str, Array], frozen: Frozen) -> Tables:
-        width, count = self._field.problem.width, len(self._edges) - 1
-        pull = series.get("drift", np.zeros((1, 1, count)))
-        if (slopes := series.get("slopes")) is not None:
-            forces = frozen.partials[1:].flatten(1).numpy().T
-            forces = forces[: 1 if self._field.is_separable else None]
-            terms = np.dot(forces, slopes.reshape(len(slopes), -1))
-            pull = pull - terms.reshape(len(forces), -1, count)
-        pull, variance = (pull * (frozen.dt / width)).astype(np.float32, "C"), series.get("sigma")
-        if variance is not None:
-            variance = (variance * (frozen.dt / width**2)).astype(np.float32, "C")
-        return Tables(self._pieces, pull, variance)
+
+class _Interpolant:
+    """A user's ``function`` if any, less Σₖ DₖF·φₖ′ if ``slopes`` has rows, on its own pieces."""
+
+    def __init__(
+        self, field: MeanField, function: Coefficient | None, slopes: Array, allowed: float
+    ) -> None:
+        self._field, self._function, self._slopes, self._allowed = field, function, slopes, allowed
+        self._features, self.is_smooth = field.entrywise[: len(slopes)], True
+        self._use(np.array([0.0, 1.0]), _TERMS[0])
+
+    def series(self, frozen: Frozen, scans: Mapping[str, Array]) -> Array | None:
+        """Of shape (rows or 1, terms, pieces), or None if some piece fails."""
+        field, series = self._field, self._lasting
+        if series is None:
+            assert self._function is not None
+            name, is_local = self._function.name, self._function.is_local
+            values = frozen.added(name, self._nodes)
+            series = self._fit(values[:1] if is_local else values, scans.get(name))
+            self._lasting = series if is_local else None
+        if self._features:
+            if self._of_slopes is None:
+                x = field.to_box(self._nodes)
+                slopes = torch.stack([feature.slope(x) for feature in self._features])
+                self._of_slopes = self._fit(slopes, self._slopes).reshape(len(slopes), -1)
+            forces = frozen.partials.numpy()[1:].reshape(len(self._features), -1).T
+            terms = np.dot(forces[:1] if field.is_separable else forces, self._of_slopes)
+            series = series - terms.reshape(len(terms), self._terms, -1)
+        return None if self._fails.any() or self._needs_far_origin else series
 
     def _fit(self, values: torch.Tensor, scan: Array | None) -> Array:
         """Series of shape (rows, terms, pieces) through ``values`` at the nodes."""
-        count = len(self._edges) - 1
-        seen = np.ascontiguousarray(values.numpy().T).reshape(self._terms + 1, -1)
-        both = (_to_series(self._terms) @ seen).reshape(-1, count, len(values))
+        count = len(self._spans)
+        seen = values.numpy().T.reshape(self._terms + 1, -1)
+        both = (_to_series(self._terms) @ seen).reshape(self._terms + 1, count, -1)
         series, misfit = both[:-1], np.abs(both[-1])
         if scan is not None:
             grid = np.linspace(0, 1, scan.shape[1])
-            is_clear = np.abs(grid[:, None] - self._edges[1:-1]).min(axis=1) > _SIDE
-            grid, scan = grid[is_clear], scan[:, is_clear]
-            owner = np.searchsorted(self._edges[1:-1], grid, "right")
-            for k in np.unique(owner):
-                t = (grid[owner == k] - self._origins[k]) / self._spans[k]
-                fitted = np.vander(t, self._terms) @ series[:, k, : len(scan)]
-                worst = np.abs(fitted - scan[:, owner == k].T).max(axis=0)
-                np.maximum(misfit[k, : len(scan)], worst, out=misfit[k, : len(scan)])
-        size = np.abs(seen).max(axis=0).reshape(misfit.shape)
+            for k, (left, right) in enumerate(self._ends.T):
+                inside = slice(grid.searchsorted(left), grid.searchsorted(right, "right"))
+                powers = np.vander((grid[inside] - self._origins[k]) / self._spans[k], self._terms)
+                gaps = np.abs(powers @ series[:, k, : len(scan)] - scan[:, inside].T)
+                own = misfit[k, : len(scan)]
+                np.maximum(own, gaps.max(axis=0, initial=0), out=own)
+        sizes = np.abs(seen)
+        size = sizes.max(axis=0).reshape(count, -1)
         # Where a function all but vanishes, its rounding is no misfit.
         self._fails |= ~(misfit <= self._allowed * (size + 1e-6 * size.max())).all(axis=1)
+        # A zero on a wall can hold particles there, and only a piece's origin keeps it exact.
+        self._needs_far_origin |= count == 1 and bool((sizes[-2] <= 1e-9 * size).any())
         return series.transpose(2, 0, 1)
 
-    def _refine(self, frozen: Frozen) -> None:
-        """Raise the degree, or else split each piece that fails, at a jump or a kink if any."""
-        cuts, field = [], self._field
+    def refine(self, frozen: Frozen) -> bool:
+        """Raise the degree, or else split each piece that fails, at a jump or a kink if any.
 
-        def profile(x: Array) -> Array:
-            entries = field.to_box(torch.from_numpy(x))
-            slopes = (f.slope(entries).numpy() * k**0.5 for k, f in enumerate(field.entrywise, 1))
-            added = (frozen.profile(each.name, x) for each in field.problem.coefficients)
-            return sum(slopes, sum(added, 0 * x))
-
-        if self._terms == _MANY_TERMS:
-            left, right = self._edges[:-1] + _SIDE, self._edges[1:] - _SIDE
-            found = singular_points(profile, left[self._fails], right[self._fails])
-            is_smooth = found == ((left + right) / 2)[self._fails]
+        It gives False if there would be too many pieces.
+        """
+        if self._needs_far_origin:
+            self._use(np.array([0, 0.5, 1]), self._terms)
+        elif self._terms < _TERMS[-1]:
+            self._use(self._edges, _TERMS[_TERMS.index(self._terms) + 1])
+        else:
+            left, right = self._ends[:, self._fails]
+            found = singular_points(partial(self._profile, frozen), left, right)
+            is_smooth = found == (left + right) / 2
             self.is_smooth &= bool(is_smooth.all())
-            # A pole beyond a wall is the usual trouble, so the pieces shrink towards the walls.
-            shares = np.r_[1 / 3, [0.5] * (len(self._spans) - 2), 1 / 3]
-            usual = (self._origins + shares * self._spans)[self._fails]
-            cuts = np.where(is_smooth, usual, found).tolist()
-        self.fits = len(self._spans) + len(cuts) <= MOST_PIECES
-        if self.fits:
-            self._use(np.sort(np.append(self._edges, cuts)), _MANY_TERMS)
+            shares = np.full(len(self._spans), 0.5)
+            if len(shares) > 1:  # A pole beyond a wall is the usual trouble.
+                shares[[0, -1]] = 1 / 3
+            cuts = np.where(is_smooth, (self._origins + shares * self._spans)[self._fails], found)
+            if len(shares) + len(cuts) > MOST_PIECES:
+                return False
+            self._use(np.sort(np.append(self._edges, cuts)), self._terms)
+        return True
+
+    def _profile(self, frozen: Frozen, x: Array) -> Array:
+        """One function of the entry with the jumps and kinks of all the terms."""
+        total = frozen.profile(self._function.name, x) if self._function else 0 * x
+        for k, feature in enumerate(self._features, start=1):
+            total += frozen.slope(feature, x) * k**0.5
+        return total
 
     def _use(self, edges: Array, terms: int) -> None:
         """Each piece's t runs from its end nearer a wall, so that the walls get exact values."""
         self._edges, self._terms = edges, terms
-        left, right = self._edges[:-1], self._edges[1:]
-        self._origins = np.where(left < 0.5, left, right)
-        self._spans = np.where(left < 0.5, right, left) - self._origins
-        self._pieces = np.full((3, MOST_PIECES), np.inf, dtype=np.float32)
-        self._pieces[:, : len(left)] = left, self._origins, 1 / self._spans
-        nodes = self._origins + _places(terms)[:, None] * self._spans
-        inner = edges[1:-1]
-        nodes = nodes.clip(np.r_[0, inner + _SIDE], np.r_[inner - _SIDE, 1])
+        left, right = edges[:-1], edges[1:]
+        is_low = left + right <= 1
+        self._origins = np.where(is_low, left, right)
+        self._spans = np.where(is_low, right, left) - self._origins
+        self.pieces = np.full((1, 3, MOST_PIECES), np.inf, dtype=np.float32)
+        self.pieces[0, :, : len(left)] = left, self._origins, 1 / self._spans
+        self._ends = np.array([left + _SIDE * (left > 0), right - _SIDE * (right < 1)])
+        nodes = (self._origins + _places(terms)[:, None] * self._spans).clip(*self._ends)
         self._nodes = torch.from_numpy(nodes.ravel())
-        self._fails = np.zeros(len(left), dtype=bool)
-        #: The series of the functions that never change.
-        self._lasting: dict[str, Array] = {}
+        self._fails, self._needs_far_origin = np.zeros(len(left), dtype=bool), False
+        #: The series that never change: of the function, if it reads only the entry, and of φₖ′.
+        self._lasting = None if self._function else np.zeros((1, terms, len(left)))
+        self._of_slopes: Array | None = None
 
 
 def _places(terms: int) -> Array:

@@ -14,10 +14,8 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.limit.pieces import singular_points
-from graphon_mv.objectives.features import Feature
 
 #: A step catches particles if it is this many settling times long. The law is then within e⁻² of
 #: settled after one step, and particles that are already caught keep it exactly.
@@ -71,7 +69,7 @@ class Kink:
 def find_kinks(start: Frozen, slopes: Array) -> list[Kink]:
     """The largest kinks inside the box at the ``start``, given every φₖ′ on an even grid of it."""
     field, kinks = start.field, dict[float, Kink]()
-    functions = [partial(_slope, field, feature) for feature in field.entrywise]
+    functions = [partial(start.slope, feature) for feature in field.entrywise]
     values = list(slopes[1:])
     if not field.drift.is_gradient:
         functions.append(partial(start.profile, "drift"))
@@ -88,7 +86,3 @@ def find_kinks(start: Frozen, slopes: Array) -> list[Kink]:
             # Other places are merely steep.
             kinks |= {round(place, 7): Kink(place) for place in places[jumps > own[k] / 4].tolist()}
     return list(kinks.values())[:_MOST_KINKS]
-
-
-def _slope(field: MeanField, feature: Feature, x: Array) -> Array:
-    return feature.slope(field.to_box(torch.tensor(x, device=field.device))).cpu().numpy()
