@@ -1,11 +1,11 @@
 """How every loop is compiled."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
 import numba
+from numba._dispatcher import compute_fingerprint
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
@@ -22,7 +22,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _UncompiledError(Exception):
-    """There is no code in this process for the argument types that it carries."""
+    """There is no code in this process for the types of a call's arguments."""
 
 
 class _Deferred(CPUDispatcher):
@@ -42,7 +42,7 @@ class _Deferred(CPUDispatcher):
             numba.config.DISABLE_JIT = disabled
 
     def _compile_for_args(self, *arguments: Any) -> Any:
-        raise _UncompiledError(*map(self.typeof_pyval, arguments))
+        raise _UncompiledError
 
 
 def deferred(function: Callable[..., Any], price: float, reorders: bool = False) -> Any:
@@ -52,18 +52,21 @@ def deferred(function: Callable[..., Any], price: float, reorders: bool = False)
     seconds a call, reach the ``price`` in seconds. If it ``reorders``, sums can be vectorised.
     """
     loop = _Deferred(function, _FLAGS | {"fastmath": {"nsz", "reassoc"}} if reorders else _FLAGS)
-    lost: dict[Any, float] = defaultdict(float)
+    lost: dict[bytes, float] = {}
+
+    def kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(loop.typeof_pyval, arguments))
 
     @wraps(function)
     def attempt(loss: float, *arguments: Any) -> Any:
         try:
             return loop(*arguments)
-        except _UncompiledError as error:
-            kinds = error.args
-        is_stored = kinds not in lost and loop._cache.holds(kinds, loop.targetctx)
-        lost[kinds] += loss
-        if is_stored or is_due(price, lost[kinds], loss):
-            return loop.compile(kinds)(*arguments)
+        except _UncompiledError:
+            key = compute_fingerprint(arguments)  # The types themselves take far longer to find.
+        is_stored = key not in lost and loop._cache.holds(kinds(arguments), loop.targetctx)
+        lost[key] = lost.get(key, 0) + loss
+        if is_stored or is_due(price, lost[key], loss):
+            return loop.compile(kinds(arguments))(*arguments)
         return None
 
     return attempt

@@ -78,15 +78,17 @@ class SlopeTable:
         In a steep well it also passes if it moved less than those two, and the drift where it
         landed is on the straight line that the step assumed.
         """
-        found = np.append(_HARMLESS, np.zeros(len(self.slopes) - 1))
+        found = np.zeros(len(self.slopes))
+        found[0] = _HARMLESS
         if not math.isfinite(way.sum()):
             return math.nan, found
         drift, scale = (partials.copy(), self._features, self._added), dt / self._width
-        given = way.astype(np.float64), drift, scale, slip, found
+        given = way, drift, scale, slip, found
         if _examine_all(5e-4 + 3e-8 * way.size, *given) is None:  # The twin's loss, as measured.
             with np.errstate(all="ignore"):
                 _examine(*np.indices(way.shape[1:], sparse=True), *given)
-        return float(found[0]), np.append(1, found[1:])
+        ratio, found[0] = float(found[0]), 1
+        return ratio, found
 
     def layer_step(self, partials: Array, sigma: float, pushes: Array, tolerance: float) -> float:
         """The longest step that shows how a wall's push depends on the drift's slope λ there.
@@ -159,11 +161,13 @@ def _examine(
 ) -> None:
     """Raise ``found[0]`` to a particle's ratio, and ``found[k]`` to the |φₖ′| that it felt."""
     partials, features, added = drift
-    start, ahead, end = way[0, cell, i], way[1, cell, i], way[4, cell, i]
-    change, allowed, move = way[2, cell, i], way[3, cell, i] + slip, abs(end - start)
+    start, ahead = np.float64(way[0, cell, i]), np.float64(way[1, cell, i])
+    change, end = np.float64(way[2, cell, i]), np.float64(way[4, cell, i])
+    allowed, move = np.float64(way[3, cell, i]) + slip, abs(end - start)
     low, high = np.minimum(start, np.minimum(ahead, end)), np.maximum(start, np.maximum(ahead, end))
     row, unseen = cell * (len(added) > 1), 0.0
-    wiggles = _turns(added, row, 0.0, 1.0) * scale > slip / 100
+    rise = added[row, 0, -1] - added[row, 0, 0]
+    wiggles = (added[row, 1, -1] - abs(rise)) * scale > slip / 100
     if may_hold(wiggles):
         unseen = wiggles * _turns(added, row, low, high)
     for k in range(1, len(features)):

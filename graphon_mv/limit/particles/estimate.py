@@ -4,7 +4,7 @@ Replicas show the sampling error. They all share the bias of the time steps, so 
 against runs with longer steps: one for its size, and another for its order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,9 @@ from graphon_mv.checks import Array
 from graphon_mv.limit.particles.run import Run
 from graphon_mv.limit.refinement import richardson_factor
 from graphon_mv.limit.solution import Errors, Solution
+
+#: Two runs show no order, so they are held to the lowest of any wall rule.
+_LOWEST_ORDER = 1 / 2
 
 
 @dataclass(frozen=True)
@@ -47,24 +50,28 @@ def noise_in_size(solution: Solution, variances: Array) -> Array:
     return np.einsum("tc,cm->tm", fourth, weights**2).max(axis=1) ** 0.25
 
 
-def step_errors(levels: Sequence[Run], order: float) -> Errors:
-    """Richardson's estimate for the last of three runs, each with half the steps' length.
+def step_errors(levels: Sequence[Run], orders: Mapping[str, float]) -> Errors:
+    """Richardson's estimate for the last of two or three runs, each with steps of half the length.
 
-    ``order`` is the best that the method can have. The order is measured for each quantity.
+    ``orders`` has the best that the method can have in each quantity. Three runs measure it.
     """
-    coarse, middle, fine = levels
-    errors, best_ratio = {}, 2**order
-    for name in fine.solution.quantities:
-        scale = fine.solution.scales[name]
-        earlier, _ = _gap(coarse, middle, name)
+    *_, middle, fine = levels
+    errors = {}
+    for name, order in orders.items():
+        scale, best_ratio = fine.solution.scales[name], 2**order
         later, hidden = _gap(middle, fine, name)
-        # A gap that shrank faster than the order allows did so by luck, as when a bias turns.
-        gap = np.maximum(later, earlier / best_ratio)
-        gaps = [float((g / scale).max()) for g in (earlier, np.hypot(gap, hidden))]
-        factor = richardson_factor(gaps, best_ratio)
-        # A gap that is mostly noise shows no order, and is taken whole at most.
-        factors = np.where(later > 2 * hidden, factor, min(factor, 1))
-        errors[name] = np.hypot(factors * gap, hidden / 2) + fine.rest_error * scale
+        if len(levels) == 2:
+            error = np.hypot(later, hidden) / (2**_LOWEST_ORDER - 1)
+        else:
+            earlier, _ = _gap(levels[0], middle, name)
+            # A gap that shrank faster than the order allows did so by luck, as when a bias turns.
+            gap = np.maximum(later, earlier / best_ratio)
+            # Noise may have hidden part of the later gap, which would flatter the order.
+            gaps = [float((g / scale).max()) for g in (earlier, np.maximum(gap, later + hidden))]
+            factor = richardson_factor(gaps, best_ratio)
+            # A gap that is mostly noise shows no order, and is taken whole at most.
+            error = np.hypot(np.where(later > 2 * hidden, factor, min(factor, 1)) * gap, hidden / 2)
+        errors[name] = error + fine.rest_error * scale
     return errors
 
 

@@ -57,12 +57,11 @@ class Frozen:
 
     def added(self, name: str, x: Tensor) -> Tensor:
         """The user's ``"drift"``, or the square of the user's ``"sigma"``, in the box's units."""
-        read = self.field.added_drift if name == "drift" else self.field.sigma_at
         entries = self.field.to_box(x.double())
         if x.ndim == 1:
-            values = read(self.time, entries, self.gamma).flatten(0, 1)
-            values = values if self.homes is None else values[self.homes]
-        elif self.homes is None:
+            return self.added_at(name, entries)
+        read = self.field.added_drift if name == "drift" else self.field.sigma_at
+        if self.homes is None:
             values = read(self.time, entries.view(*self.gamma.shape, -1), self.gamma).flatten(0, 1)
         else:
             rank, counts = ranks(self.homes.cpu().numpy())
@@ -70,6 +69,13 @@ class Frozen:
             slots = self.gamma[0, :, None, None].repeat(1, counts.max(), x.shape[1])
             values = read(self.time, slots.index_put_(at, entries).flatten(1), self.gamma[0])
             values = values.reshape(slots.shape)[at]
+        return values if name == "drift" else values.square()
+
+    def added_at(self, name: str, entries: Tensor) -> Tensor:
+        """`added` at float64 ``entries`` of the box itself, which all rows share."""
+        read = self.field.added_drift if name == "drift" else self.field.sigma_at
+        values = read(self.time, entries, self.gamma).flatten(0, 1)
+        values = values if self.homes is None else values[self.homes]
         return values if name == "drift" else values.square()
 
     def grid(self, name: str) -> Array:

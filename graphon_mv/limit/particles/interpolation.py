@@ -87,18 +87,17 @@ class _Interpolant:
         if series is None:
             assert self._function is not None
             name, is_local = self._function.name, self._function.is_local
-            values = frozen.added(name, self._nodes)
+            values = frozen.added_at(name, self._nodes)
             series = self._fit(values[:1] if is_local else values, scans.get(name))
             self._lasting = series if is_local else None
         if self._features:
             if self._of_slopes is None:
-                x = field.to_box(self._nodes)
-                slopes = torch.stack([feature.slope(x) for feature in self._features])
+                slopes = torch.stack([feature.slope(self._nodes) for feature in self._features])
                 self._of_slopes = self._fit(slopes, self._slopes).reshape(len(slopes), -1)
             forces = frozen.partials.numpy()[1:].reshape(len(self._features), -1).T
             terms = np.dot(forces[:1] if field.is_separable else forces, self._of_slopes)
             series = series - terms.reshape(len(terms), self._terms, -1)
-        return None if self._fails.any() or self._needs_far_origin else series
+        return None if self._needs_far_origin or np.count_nonzero(self._fails) else series
 
     def _fit(self, values: torch.Tensor, scan: Array | None) -> Array:
         """Series of shape (rows, terms, pieces) through ``values`` at the nodes."""
@@ -117,9 +116,11 @@ class _Interpolant:
         sizes = np.abs(seen)
         size = sizes.max(axis=0).reshape(count, -1)
         # Where a function all but vanishes, its rounding is no misfit.
-        self._fails |= ~(misfit <= self._allowed * (size + 1e-6 * size.max())).all(axis=1)
+        floor = 1e-6 * size.max()
+        if not misfit.max() <= self._allowed * floor:
+            self._fails |= ~(misfit <= self._allowed * (size + floor)).all(axis=1)
         # A zero on a wall can hold particles there, and only a piece's origin keeps it exact.
-        self._needs_far_origin |= count == 1 and bool((sizes[-2] <= 1e-9 * size).any())
+        self._needs_far_origin |= count == 1 and sizes[-2].min() <= 1e-4 * floor
         return series.transpose(2, 0, 1)
 
     def refine(self, frozen: Frozen) -> bool:
@@ -163,7 +164,7 @@ class _Interpolant:
         self.pieces[0, :, : len(left)] = left, self._origins, 1 / self._spans
         self._ends = np.array([left + _SIDE * (left > 0), right - _SIDE * (right < 1)])
         nodes = (self._origins + _places(terms)[:, None] * self._spans).clip(*self._ends)
-        self._nodes = torch.from_numpy(nodes.ravel())
+        self._nodes = self._field.to_box(torch.tensor(nodes.ravel(), device=self._field.device))
         self._fails, self._needs_far_origin = np.zeros(len(left), dtype=bool), False
         #: The series that never change: of the function, if it reads only the entry, and of φₖ′.
         self._lasting = None if self._function else np.zeros((1, terms, len(left)))

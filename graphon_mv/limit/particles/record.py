@@ -10,7 +10,7 @@ from graphon_mv.limit.particles.system import ParticleSystem
 from graphon_mv.limit.request import Request
 from graphon_mv.stepping.particle_loop import LOCAL_TIME_HI, LOCAL_TIME_LO, VARIANCE
 
-_LOCAL_TIMES = {"local_time_lo": LOCAL_TIME_LO, "local_time_hi": LOCAL_TIME_HI}
+LOCAL_TIMES = {"local_time_lo": LOCAL_TIME_LO, "local_time_hi": LOCAL_TIME_HI}
 
 
 class Record:
@@ -36,7 +36,7 @@ class Record:
         field, replicas, bins = system.field, system.shape[0], self._request.bins
         each = {"gamma": system.moments[0], "variance": system.statistic(VARIANCE)}
         if system.has_local_times:
-            each |= {name: system.statistic(row) for name, row in _LOCAL_TIMES.items()}
+            each |= {name: system.statistic(row) for name, row in LOCAL_TIMES.items()}
         if bins:
             each["density"] = _histograms(system, bins)
         samples = {name: value.cpu().numpy() for name, value in each.items()}
@@ -68,7 +68,7 @@ class Record:
         _append(self.variances, variances)
         if system.tagged is not None:
             summary, width = system.tagged.summary, field.problem.width
-            paths = {f"path_{name}": summary[row] * width for name, row in _LOCAL_TIMES.items()}
+            paths = {f"path_{name}": summary[row] * width for name, row in LOCAL_TIMES.items()}
             paths["path"] = field.to_box(system.tagged.x[:, 0])
             _append(self.paths, {name: path.cpu().numpy() for name, path in paths.items()})
 

@@ -22,6 +22,9 @@ from graphon_mv.stepping.rounding import is_dithered
 
 #: Runs that choose their own steps were seen to take 60 to 150 in one call, on easy problems.
 _USUAL_STEPS = 100
+#: A run that finds its own steps is followed by one with twice as many, and often by one with four
+#: times as many. So a call takes about this many times its steps.
+PILOTS_IN_ALL = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +61,13 @@ class Runner:
         controller = StepController(system, self.request, steps)
         record, rest_error, times = Record(self.request), [], self.request.times.tolist()
         count = max(self._step_count(steps), 0 if isinstance(steps, float) else _USUAL_STEPS)
+        repeats = PILOTS_IN_ALL if steps is None else 1
         with progress(f"{particles:,} particles", times[-1], unit="t") as bar, job_of(count):
             for end in times:
                 while (start := system.time) < end:
                     controller.advance(end)
                     bar.update(system.time - start)
-                    self.require_budget(particles, controller.taken)
+                    self.require_budget(particles, controller.taken * repeats)
                 record.add(system)
                 rest_error.append(controller.rest_error)
         fields, values, paths, variances = (
@@ -77,11 +81,13 @@ class Runner:
 
     def require_budget(self, particles: int, steps: float) -> None:
         """Give up if these steps take more work than the request allows."""
-        field, most = self.setup.field, self.request.most_work
-        # Seconds on one core, as measured for a step's overhead and for each particle.
-        overhead = 2e-4 + 3e-4 * (bool(field.entrywise) + len(field.problem.coefficients))
-        each = 1.6e-9 * self.setup.cost
-        if steps * (overhead + each * self.setup.replicas * field.cells.count * particles) > most:
+        if (most := self.request.most_work) == math.inf:
+            return
+        (overhead, each), rows = (
+            self.setup.seconds,
+            self.setup.replicas * self.setup.field.cells.count,
+        )
+        if steps * (overhead + each * rows * particles) > most:
             raise OverBudgetError(f"A run of particles would take over {most:g} seconds of work.")
 
     def _step_count(self, steps: float | TimeGrid | None) -> float:

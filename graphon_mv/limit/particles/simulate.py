@@ -133,6 +133,6 @@ def _particle_dtype(field: MeanField, dt: float) -> torch.dtype:
         # Only float32 can be read from tables, so here it is worth a look at σ's start.
         gamma = Frozen.at_start(field).gamma
         sigma = float(field.sigma_at(0, gamma.new_tensor([0.7 * lo + 0.3 * hi]), gamma).max())
-    noisy = sigma * math.sqrt(dt) > 1e-4 * width
+    noisy = sigma * math.sqrt(dt) > 1e-5 * width  # A hundred roundings.
     ordinary = 0.1 <= width <= 10 and max(-lo, hi) <= 4 * width
     return torch.float32 if noisy and (ordinary or not field.entrywise) else torch.float64

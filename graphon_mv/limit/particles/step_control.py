@@ -126,6 +126,7 @@ class StepController:
         system, passed = self._system, self._break
         self._break = system.schedule.next_break(system.field, system.time, system.moments[0])
         if self._reads_time and self._break != passed:
+            system.needs_scan = True
             self._review(iterations=1)
         if self._rest is not None and self._rest.until != min(self._break, self._horizon):
             self._rest = None
@@ -217,9 +218,17 @@ class StepController:
                 and (longest := self._stable_step.implicit(stable)) > _GAIN * stable
             ):
                 self.grid.implicit_from, self._stable, self._accurate = now, longest, 2 * stable
-        wait = min(8 * self._stable, self._horizon / _SCANS if self._reads_time else math.inf)
-        self._system.needs_scan |= self._reads_time
-        self._moved, self._review_time = 0.0, now + wait
+        wait, is_changing = 8 * self._stable, self._is_changing()
+        self._system.needs_scan |= is_changing
+        self._moved = 0.0
+        self._review_time = now + (min(wait, self._horizon / _SCANS) if is_changing else wait)
+
+    def _is_changing(self) -> bool:
+        """Whether a user's function of the entry changes by itself before the next break."""
+        system = self._system
+        return not system.schedule.is_steady(
+            system.field, system.time, min(self._break, self._horizon)
+        )
 
     def _is_stiff(self) -> bool:
         """Whether stability alone holds the steps far back, for long enough to go implicit."""
@@ -235,7 +244,7 @@ class StepController:
 
     def _look_for_rest(self) -> None:
         system, until = self._system, min(self._break, self._horizon)
-        if system.time >= until * (1 - 1e-12) or self._reads_time:
+        if system.time >= until * (1 - 1e-12) or self._is_changing():
             return
         if self._rest is not None:
             self._rest.look(self._sigma)

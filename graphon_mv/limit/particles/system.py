@@ -64,6 +64,14 @@ class Setup:
             return 2 if self.field.is_separable else 4
         return 60 if self.field.problem.diffusion.depends_on_entry else 15
 
+    @property
+    def seconds(self) -> tuple[float, float]:
+        """A step's overhead and its time for each particle, as measured on one core."""
+        problem = self.field.problem
+        calls = sum(not function.is_local for function in problem.coefficients)
+        calls += problem.diffusion.depends_on_graphon and not problem.diffusion.depends_on_entry
+        return 1.2e-4 * (1 if self.table is None else 2) + 4e-4 * calls, 1.6e-9 * self.cost
+
 
 class Step(NamedTuple):
     """Where a step began, and what it assumed on the way."""

@@ -7,7 +7,8 @@ import numpy as np
 from graphon_mv.errors import EngineLimitError, UnstableStateError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.particles.estimate import Estimate, noise_in_size, step_errors
-from graphon_mv.limit.particles.run import Run, Runner
+from graphon_mv.limit.particles.record import LOCAL_TIMES
+from graphon_mv.limit.particles.run import PILOTS_IN_ALL, Run, Runner
 from graphon_mv.limit.particles.start import enough_for_rare_values
 from graphon_mv.limit.particles.step_control import MOST_CHOSEN_STEPS, TimeGrid
 from graphon_mv.limit.particles.system import Setup
@@ -16,8 +17,11 @@ from graphon_mv.limit.solution import Errors
 
 #: The sampling error is aimed at this share of the tolerance, which leaves 0.8 for the steps.
 _AIM = 0.6
-#: Below this many particles in all, a step's time is mostly overhead.
-_PILOT_PARTICLES = 2**15
+#: The first run gets particles that add this share to a step's overhead, and up to so many a cell.
+_PILOT_SHARE, _MOST_PILOT_PARTICLES = 1 / 2, 2048
+#: Beside a wall that pushes, a path strays from its chord by σ√dt. If the drift or σ reads the
+#: entry, the local time then converges at this order. On the entropy, 1.1 to 1.4 was measured.
+_LOCAL_TIME_ORDER = 3 / 2
 #: With fewer particles in a cell, the lattice gains little and the error is hard to extrapolate.
 _FEWEST = 32
 #: Replicas that split get four times the particles, this many times, before the run is refused.
@@ -58,9 +62,11 @@ class _Search:
 
     def choose_steps(self) -> Estimate:
         pilot = self._run(self._fewest, None)
+        enough = self._enough_particles(pilot)
+        self._runner.require_budget(enough, (PILOTS_IN_ALL - 1) * pilot.steps)
         # The longest steps only have to show the order, and a quarter of the particles does that.
-        if (particles := self._enough_particles(pilot) // 4) > 2 * pilot.particles:
-            pilot = self._run(particles, pilot.grid, pilot.steps)
+        if enough // 4 > 2 * pilot.particles:
+            pilot = self._run(enough // 4, pilot.grid, pilot.steps)
         self._levels = [pilot]
         refine(pilot, self._finer, lambda *_: self._error(), self._tolerance)
         return self._estimate()
@@ -88,7 +94,10 @@ class _Search:
         # The error of crossing a kink depends on where in a step that falls, so gaps mislead.
         is_rough = setup.kinks or not (setup.interpolation is None or setup.interpolation.is_smooth)
         order = min(setup.rule.order, 1 if is_rough else 2)
-        return Estimate(run, run.sampling_errors, step_errors(self._levels, order))
+        orders = dict.fromkeys(run.solution.quantities, order)
+        if setup.table is not None:
+            orders |= dict.fromkeys(orders.keys() & LOCAL_TIMES, min(order, _LOCAL_TIME_ORDER))
+        return Estimate(run, run.sampling_errors, step_errors(self._levels, orders))
 
     def _goal(self) -> float:
         """The tolerance, or what given particles allow: shorter steps cannot cure their noise."""
@@ -98,8 +107,6 @@ class _Search:
 
     def _error(self) -> float:
         """The last run's error, with the sampling error's margin, on the tolerance's scale."""
-        if len(self._levels) < 3:
-            return math.inf
         run, stepping = self._levels[-1], self._estimate().stepping or {}
         errors = {name: np.hypot(e, stepping[name]) for name, e in _with_margin(run).items()}
         return run.solution.worst(errors) * self._tolerance / self._goal()
@@ -158,6 +165,7 @@ def _pilot_particles(setup: Setup, tolerance: float) -> int:
     """As many as come almost free, and enough to hold the start's rare values."""
     field, rows = setup.field, setup.replicas * setup.field.cells.count
     # Without noise, particles that start together stay together.
-    most = _FEWEST if field.problem.diffusion.is_zero else 1024
-    particles = int(np.clip(_PILOT_PARTICLES // (setup.cost * rows), _FEWEST, most))
+    most = _FEWEST if field.problem.diffusion.is_zero else _MOST_PILOT_PARTICLES
+    overhead, each = setup.seconds
+    particles = int(np.clip(_PILOT_SHARE * overhead / (each * rows), _FEWEST, most))
     return enough_for_rare_values(field, particles, _AIM * tolerance * field.problem.width)
