@@ -28,8 +28,8 @@ class _UncompiledError(Exception):
 class _Deferred(CPUDispatcher):
     """It compiles only when told, and then under ``NUMBA_DISABLE_JIT=1`` too."""
 
-    def __init__(self, function: Callable[..., Any], flags: dict[str, Any]) -> None:
-        super().__init__(function, targetoptions=flags | {"nopython": True})
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function, targetoptions=_FLAGS | {"nopython": True})
         self._cache = DiskCache(function)
 
     @global_compiler_lock
@@ -45,13 +45,13 @@ class _Deferred(CPUDispatcher):
         raise _UncompiledError
 
 
-def deferred(function: Callable[..., Any], price: float, reorders: bool = False) -> Any:
+def deferred(function: Callable[..., Any], price: float) -> Any:
     """``(loss, *arguments)`` ↦ ``function(*arguments)``, or None while a twin should stand in.
 
     Code on disk is used at once. Otherwise it is compiled when the twin's losses, of ``loss``
-    seconds a call, reach the ``price`` in seconds. If it ``reorders``, sums can be vectorised.
+    seconds a call, reach the ``price`` in seconds.
     """
-    loop = _Deferred(function, _FLAGS | {"fastmath": {"nsz", "reassoc"}} if reorders else _FLAGS)
+    loop = _Deferred(function)
     lost: dict[bytes, float] = {}
 
     def kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

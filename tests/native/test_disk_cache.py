@@ -142,7 +142,7 @@ def test_signatures_and_processors_never_get_each_others_code(project, monkeypat
     first.write_bytes(second.read_bytes())
     second.write_bytes(data)
     assert [project.run(5), project.run(0.25)] == [(10, False), (0.5, False)]
-    codegen = type(project.load().targetctx.codegen())
+    codegen = type(numba.core.registry.cpu_target.target_context.codegen())
     with monkeypatch.context() as patch:
         patch.setattr(codegen, "magic_tuple", lambda _: ("another", "processor", ""))
         assert [project.run(), project.run()] == [(10, False), (10, True)]
@@ -175,7 +175,9 @@ def test_nowhere_to_write_stops_nothing(project, monkeypatch):
 
 def test_many_writers_at_once_leave_one_whole_file(project, monkeypatch):
     save, saved = disk_cache.DiskCache.save_overload, []
-    monkeypatch.setattr(disk_cache.DiskCache, "save_overload", lambda *a: saved.append(a) or save(*a))
+    monkeypatch.setattr(
+        disk_cache.DiskCache, "save_overload", lambda *a: saved.append(a) or save(*a)
+    )
     project.run()
     (file,) = project.files()
     whole = file.read_bytes()

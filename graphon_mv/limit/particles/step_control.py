@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
@@ -42,6 +42,8 @@ class TimeGrid:
     lengths: list[float] = field(default_factory=list)
     #: The time from which steps are implicit in the mean field.
     implicit_from: float = math.inf
+    #: Whether some step ran into a feature of the drift that was far narrower than itself.
+    is_rough: bool = False
 
     @property
     def count(self) -> float:
@@ -50,7 +52,7 @@ class TimeGrid:
 
     def halved(self) -> "TimeGrid":
         """The same stretches, with steps of half the length."""
-        return TimeGrid(self.ends, [length / 2 for length in self.lengths], self.implicit_from)
+        return replace(self, lengths=[length / 2 for length in self.lengths])
 
 
 class StepController:
@@ -85,7 +87,7 @@ class StepController:
         self._rest: RestWatch | None = None
         self.grid, self.taken, self.rest_error = TimeGrid(), 0, 0.0
         if isinstance(steps, TimeGrid):
-            self.grid.implicit_from = steps.implicit_from
+            self.grid = replace(steps, ends=[], lengths=[])
         # The longest steps that the last landing, stability, the wall rule and its layer allow.
         self._accurate = self._stable = self._quiet = self._layer = math.inf
         # Up to this time the state is saved before every step.
@@ -162,6 +164,8 @@ class StepController:
         self._accurate = proposal if factor < 1 else max(self._accurate, proposal)
         if ratio <= 1 and _SAFETY * dt <= self._quiet:
             return True
+        # A step that has merely grown too far fails by less.
+        self.grid.is_rough |= self.taken > 0 and not ratio < _SAFETY**2 * _MOST_GROWTH**3
         # Shorter steps get round a region where the drift is undefined, unless the path enters it.
         self._undefined_steps += not math.isfinite(ratio)
         if self._undefined_steps > 20 or dt < 1e-13 * end:

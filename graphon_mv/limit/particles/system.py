@@ -56,6 +56,11 @@ class Setup:
         return fits and self.dtype == torch.float32
 
     @property
+    def is_rough(self) -> bool:
+        """Whether the drift or σ has been seen to jump, or to have a kink, inside the box."""
+        return bool(self.kinks) or not (self.interpolation is None or self.interpolation.is_smooth)
+
+    @property
     def cost(self) -> int:
         """The time of one particle's step, as measured against that of a step with plain forces."""
         if self.table is None:

@@ -24,6 +24,8 @@ _PILOT_SHARE, _MOST_PILOT_PARTICLES = 1 / 2, 2048
 _LOCAL_TIME_ORDER = 3 / 2
 #: With fewer particles in a cell, the lattice gains little and the error is hard to extrapolate.
 _FEWEST = 32
+#: Steps start short and grow by half, so a run that finds its own takes at least this many.
+_FEWEST_STEPS = 8
 #: Replicas that split get four times the particles, this many times, before the run is refused.
 _RETRIES_AFTER_A_SPLIT = 3
 
@@ -61,7 +63,7 @@ class _Search:
         return Estimate(run, run.sampling_errors, None)
 
     def choose_steps(self) -> Estimate:
-        pilot = self._run(self._fewest, None)
+        pilot = self._run(self._fewest, None, PILOTS_IN_ALL * _FEWEST_STEPS)
         enough = self._enough_particles(pilot)
         self._runner.require_budget(enough, (PILOTS_IN_ALL - 1) * pilot.steps)
         # The longest steps only have to show the order, and a quarter of the particles does that.
@@ -91,9 +93,7 @@ class _Search:
 
     def _estimate(self) -> Estimate:
         run, setup = self._levels[-1], self._runner.setup
-        # The error of crossing a kink depends on where in a step that falls, so gaps mislead.
-        is_rough = setup.kinks or not (setup.interpolation is None or setup.interpolation.is_smooth)
-        order = min(setup.rule.order, 1 if is_rough else 2)
+        order = min(setup.rule.order, 1 if setup.is_rough else 2)
         orders = dict.fromkeys(run.solution.quantities, order)
         if setup.table is not None:
             orders |= dict.fromkeys(orders.keys() & LOCAL_TIMES, min(order, _LOCAL_TIME_ORDER))
@@ -107,6 +107,11 @@ class _Search:
 
     def _error(self) -> float:
         """The last run's error, with the sampling error's margin, on the tolerance's scale."""
+        # The error of crossing a kink depends on where in a step that falls, so one gap misleads.
+        if len(self._levels) < 3 and (
+            self._runner.setup.is_rough or self._levels[-1].grid.is_rough
+        ):
+            return math.inf
         run, stepping = self._levels[-1], self._estimate().stepping or {}
         errors = {name: np.hypot(e, stepping[name]) for name, e in _with_margin(run).items()}
         return run.solution.worst(errors) * self._tolerance / self._goal()
