@@ -29,7 +29,6 @@ def solve_once(field: MeanField, request: Request) -> Solution:
 def _run(
     classes: CellClasses, request: Request, budget: Budget, accuracy: float, level: int
 ) -> Solution:
-    budget.begin_run(level)
     record, schedule = Record(classes, request), Schedule.of(classes.field, request)
     flow = Flow(classes, accuracy, level, schedule=schedule, budget=budget)
     for _ in flow.visit(request.times, "Gradient flow"):

@@ -14,7 +14,7 @@ from graphon_mv.checks import Array
 from graphon_mv.errors import EngineLimitError, UndefinedError, UnstableStateError
 from graphon_mv.limit.calls.driver import Engine
 from graphon_mv.limit.calls.engines import particle_engine
-from graphon_mv.limit.calls.solve import in_turns
+from graphon_mv.limit.calls.race import race
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.error_control import shaken, to_tolerance
 from graphon_mv.limit.deterministic.flow import Flow
@@ -126,11 +126,14 @@ def deterministic_once(field: MeanField, request: Request) -> Solution:
 
 def by_engine(engine: str, seed: int, field: MeanField, request: Request) -> Solution:
     """By one of `ENGINES`. The first takes whichever of the others gets there sooner."""
-    both = {
-        "deterministic": Engine(_name(field), deterministic, 0, ()),
-        "particles": particle_engine(ParticleEngine(request.times, rng=seed)),
-    }
-    return in_turns([both[name] for name in both if engine in (name, "auto")], field, request)
+    first = Engine(_name(field), deterministic, 0, ())
+    particles = particle_engine(ParticleEngine(request.times, rng=seed))
+    return race(
+        None if engine == "particles" else first,
+        None if engine == "deterministic" else particles,
+        field,
+        request,
+    )
 
 
 def rougher(run: Solution, field: MeanField, request: Request) -> Solution:

@@ -21,7 +21,9 @@ _FIRST_OFFER = 0.8
 _GROWTH = 3
 
 
-def race(first: Engine | None, particles: Engine, field: MeanField, request: Request) -> Solution:
+def race(
+    first: Engine | None, particles: Engine | None, field: MeanField, request: Request
+) -> Solution:
     """The solution of the engine that finishes. One that refuses leaves the problem to the other."""
     rival = _Rival(particles, field, request)
     try:
@@ -51,7 +53,7 @@ class _Overtaken(Exception):
 class _Rival:
     """Particles, as `Request.rival`."""
 
-    def __init__(self, engine: Engine, field: MeanField, request: Request) -> None:
+    def __init__(self, engine: Engine | None, field: MeanField, request: Request) -> None:
         self._engine, self._field, self._request = engine, field, request
         #: Why each engine has refused the problem.
         self.faults: dict[str, str] = {}
@@ -60,7 +62,7 @@ class _Rival:
         self._least = _FIRST_OFFER * max(1, field.cells.count / 1000) * finer
 
     def __call__(self, work: float) -> None:
-        if work < self._least or self._engine.name in self.faults:
+        if work < self._least or not self._engine or self._engine.name in self.faults:
             return
         try:
             solution = _named(self._engine, self._field, replace(self._request, most_work=work))

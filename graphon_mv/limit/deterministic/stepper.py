@@ -37,9 +37,10 @@ class Budget:
         #: The last time of the call, the level of the present run, and what was spent before it.
         self._horizon, self._level, self._before = request.times[-1] if request else 0, 0, 0.0
 
-    def begin_run(self, level: int) -> None:
-        """Note that a run starts, which at level 0 will be followed by a finer one."""
-        self._level, self._before = level, self.spent
+    def note_level(self, level: int) -> None:
+        """A new level starts a new run. That of level 0 will be followed by a finer one."""
+        if level != self._level:
+            self._level, self._before = level, self.spent
 
     def require(self, work: float, time: float) -> None:
         """Refuse unless ``work`` is left at ``time``, and tell the rival how much lies ahead."""
@@ -78,6 +79,7 @@ class Stepper(ABC):
     ) -> None:
         self.classes, self.accuracy, self.level = classes, accuracy, level
         self.budget = budget or Budget()
+        self.budget.note_level(level)
         self.time = self.start_time = self.horizon = time
         self.steps, self.implicit = 0, False
         #: Whether no function of (t, x, gamma) changes by itself before the next break.

@@ -71,7 +71,6 @@ def _run(
     level: int,
 ) -> Solution:
     """One run through all phases. Each hands its law on to the next as weighted atoms."""
-    budget.begin_run(level)
     record, times, bins = Record(classes, request), request.times, request.bins
     law: tuple[Tensor, Tensor] | None = None
     pushed = dict.fromkeys(LOCAL_TIMES, torch.zeros(classes.count, dtype=torch.float64))
