@@ -20,7 +20,10 @@ DT = 1e-3
 #: f and g on the box (0, 1), as functions of the array library and the state.
 MODELS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "Ornstein-Uhlenbeck": (lambda _, y: 0.3 - y, lambda xp, y: xp.full_like(y, 0.5)),
+    "linear noise": (lambda _, y: 0.3 - y, lambda _, y: 0.1 + 0.5 * y),
     "Wright-Fisher": (lambda _, y: 0.3 - y, lambda xp, y: xp.sqrt(y - y * y)),
+    # g vanishes on one wall and not on the other, so it is called on them in every step.
+    "capped square root": (lambda _, y: 0.3 - y, lambda xp, y: xp.sqrt(y)),
 }
 
 
@@ -67,5 +70,5 @@ def run(quick: bool) -> Iterator[Row]:
             if paths > 1000:
                 runs["JAX"] = jax_scan(_sde(model, jnp), y0, steps)
             seconds = {name: s / steps for name, s in in_turns(runs, 2 if quick else 3).items()}
-            job = f"`sdeint`, {model}, a step of {paths:,} paths"
+            job = f"`sdeint`, {model}, a step of {paths:,} path" + "s" * (paths > 1)
             yield from against(job, seconds.pop("ours"), seconds)

@@ -1,7 +1,7 @@
 """Users' functions of the matrix: estimates of the gradient, and observers."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +11,15 @@ from torch import Tensor
 from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.native.transposes import add_transpose
+from graphon_mv.objectives.arguments import require_defined
 from graphon_mv.objectives.buffered.parts import Slope
+from graphon_mv.objectives.buffered.symmetric_products import (
+    BufferedKernels,
+    ProductBuffers,
+    worth_halving,
+)
+from graphon_mv.objectives.evaluation import Entries, Kernels
+from graphon_mv.objectives.features import IDENTITY
 from graphon_mv.objectives.objective import Objective
 from graphon_mv.objectives.user_function import UserFunction
 from graphon_mv.tensors import in_float64
@@ -68,12 +76,30 @@ def _refuse_plain_gradient(estimate: Tensor, exact: Tensor) -> None:
         )
 
 
-def observed(name: str, observer: Observer, w: Tensor) -> Array:
-    """One float64 number for each of a stack of matrices."""
-    if isinstance(observer, Objective):
-        return observer(w).detach().cpu().numpy()
+def observed(observers: Mapping[str, Observer], w: Tensor) -> dict[str, Array]:
+    """For each observer, one float64 number for each of a stack of symmetric matrices."""
+    w = in_float64(w)
+    entries = Entries({IDENTITY: w})
+    halves = worth_halving(w)
+    kernels = (
+        BufferedKernels(entries, None, ProductBuffers(w)) if halves else Kernels(entries, None)
+    )
+    return {
+        name: _values(observer, kernels, w)
+        if isinstance(observer, Objective)
+        else _results(name, observer, w)
+        for name, observer in observers.items()
+    }
+
+
+@torch.no_grad()
+def _values(objective: Objective, kernels: Kernels, w: Tensor) -> Array:
+    return require_defined(objective.evaluate(kernels)[..., 0, 0], objective, w).cpu().numpy()
+
+
+def _results(name: str, observer: Callable[[Tensor], Any], w: Tensor) -> Array:
     name = f"observe[{name!r}]"
-    results = map(_function_of_w(observer, name).call, in_float64(w))
+    results = map(_function_of_w(observer, name).call, w)
     values = checks.real_array(name, [checks.real_array(name, result) for result in results])
     if values.size != len(w):
         raise ValueError(f"{name} must give one number, got shape {values.shape[1:]}.")

@@ -32,13 +32,12 @@ class Record:
 
     def rehearse(self, w: Tensor, names: Iterable[str]) -> None:
         """Let a faulty observer fail before the long work."""
-        for name in names:
-            observed(name, self._observers[name], w[:1])
+        observed({name: self._observers[name] for name in names}, w[:1])
 
     def take(self, replicas: slice, time: int, w: Tensor) -> None:
         """Note the matrices of some replicas, at the saved time with this index."""
-        for name, observer in self._observers.items():
-            self._scalars[name][replicas, time] = observed(name, observer, w)
+        for name, values in observed(self._observers, w).items():
+            self._scalars[name][replicas, time] = values
         if self._weights is not None:
             self._weights[replicas, time] = w
 

@@ -14,6 +14,7 @@ from graphon_mv.native.threads import threads_for
 _TILE = 64
 #: On fewer entries torch is done before a loop has been set up.
 _FEWEST = 2**15
+_NO_FORMULAS: Any = None, None
 
 
 def add_transpose(matrices: Tensor, weight: float = 1.0, out: Tensor | None = None) -> Tensor:
@@ -26,7 +27,7 @@ def add_transpose(matrices: Tensor, weight: float = 1.0, out: Tensor | None = No
     # Autograd often gives the transpose of a contiguous matrix, which has the same sum.
     source = matrices.mT if matrices.mT.is_contiguous() else matrices.contiguous()
     tiles, loss = size // n**2 * (-(-n // _TILE)) ** 2, 2e-9 * size  # Measured.
-    loop = Loop(_add_tile, (None, None), threads_for(size // 8), tiles, _add_all, loss)
+    loop = Loop(_add_tile, _NO_FORMULAS, threads_for(size // 8), tiles, _add_all, loss)
     loop(source.numpy().reshape(-1, n, n), out.numpy().reshape(-1, n, n), float(weight))
     return out
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from graphon_mv.checks import brief
 from graphon_mv.graphons.functions import function_name
 from graphon_mv.graphons.step import equal_refinement
-from graphon_mv.native.transposes import add_transpose
 from graphon_mv.objectives.entrywise import Entrywise
 from graphon_mv.objectives.evaluation import Kernels, Partials, Weight, distinct
 from graphon_mv.objectives.features import IDENTITY, Feature, as_feature
@@ -30,6 +29,8 @@ class Functional(Objective):
         return self._values([kernels.moments[f] for f in self.features], kernels.widths)
 
     def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
+        from graphon_mv.native.transposes import add_transpose  # It loads numba.
+
         moments = [kernels.moments[feature] for feature in self.features]
         gradients = self._user.gradients(lambda *at: self._values(at, kernels.widths), moments)
         for feature, gradient in zip(self.features, gradients, strict=True):

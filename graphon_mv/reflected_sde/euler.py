@@ -14,7 +14,7 @@ from graphon_mv.reflected_sde.state_dependent_noise import (
     with_finite_slope,
 )
 from graphon_mv.reflected_sde.torchsde_protocol import Coefficients
-from graphon_mv.reflected_sde.wall_noise import FLAT, SILENT, WallNoise, is_faint, is_noisy_on
+from graphon_mv.reflected_sde.wall_noise import SILENT, WallNoise, is_noisy_on
 from graphon_mv.reflected_sde.walls import Box, Index, is_near, lost_to_rounding, nearer_wall
 from graphon_mv.stepping.noise.brownian import Increments
 from graphon_mv.stepping.noise.laws import (
@@ -121,9 +121,12 @@ class ReflectedEuler:
             near = is_near(x, reach, spread, box.lo, box.hi).nonzero(as_tuple=True)
         if len(near[0]):
             start, increment, here = x[near], increment[near], diffusion[near]
-            variance, pull, lo = here.square(), drift[near] * dt, box.lo[near]
-            wall = nearer_wall((start + pull).detach(), lo, box.hi[near])
-            if (there := self._on_walls(g, diffusion, near, wall, here, dt)) is not here:
+            if self._clips or self._wall_noise.lets_freeze(here, self._steps):
+                variance = here.square()
+            else:
+                pull, lo = drift[near] * dt, box.lo[near]
+                wall = nearer_wall((start + pull).detach(), lo, box.hi[near])
+                there = self._on_walls(g, diffusion, near, wall, here, dt)
                 start, increment, variance = step_beside_wall(
                     start, increment, pull, noise[near], here, there, wall, lo
                 )
@@ -133,12 +136,9 @@ class ReflectedEuler:
     def _on_walls(
         self, g: Coefficient, diffusion: Tensor, near: Index, wall: Tensor, here: Tensor, dt: float
     ) -> Tensor:
-        """g on the ``wall`` of each entry ``near`` one, or ``here`` if that can stand for it."""
+        """g on the ``wall`` of each entry ``near`` one, at which it is ``here``."""
         known = self._wall_noise
-        kind = known.kind(self._steps)
-        if self._clips or (kind == FLAT and not is_faint(here, known.floor).any()):
-            return here
-        if kind == SILENT and not is_noisy_on(wall, self.y[near], here).any():
+        if known.kind(self._steps) == SILENT and not is_noisy_on(wall, self.y[near], here).any():
             return torch.zeros_like(wall)
         moved = self.y.index_put(near, wall)
         level = known.call(g, moved, diffusion, self._steps)

@@ -101,6 +101,10 @@ def move(
     return total(doubts)
 
 
+#: The twin runs on the CPU alone, where a look costs less than the work that it spares.
+_any = in_python(torch.any)(may_hold)
+
+
 @in_python(lambda _: 0)
 @inlined
 def _in_whole_lanes(count: int) -> int:
@@ -196,7 +200,7 @@ def _move_lanes(
     free, up, down = start + increment, zeros(_LANES, wide), zeros(_LANES, wide)
     end = torch.clamp(free, lo, hi)
     needs_rule = (end != free) | (spread != 0)
-    if may_hold(needs_rule):
+    if _any(needs_rule):
         a, b, c = convert(start, wide), convert(increment, wide), convert(spread, wide)
         ruled, up, down = rule(a, b, c, convert(lo, wide), convert(hi, wide))
         up, down = torch.where(needs_rule, up, 0.0), torch.where(needs_rule, down, 0.0)
@@ -205,14 +209,15 @@ def _move_lanes(
         is_plain = (pushes == 0) | (spread == 0) if uses_spread else pushes == 0
         end, doubts = torch.where(is_plain, end, convert(ruled, real)), doubts + pushes * 0
     store(out, k, end, present)
-    lost = lost_to_rounding(start, end, increment, convert(up - down, real))
-    is_exposed = deviation < DITHER * eps * abs(x)
-    if len(remainders[0]):
-        store(remainders[1], k, lost, present)
-    elif out.itemsize == 4 and may_hold(is_exposed):
-        # An entry that leaves a wall rounds only once, and may find noise beside it.
-        leaves = ((x == lo) | (x == hi)) & (end != x)
-        doubts = torch.where(is_exposed & ~leaves & (lost != 0), doubts + np.inf, doubts)
+    if out.itemsize == 4:
+        is_exposed = deviation < DITHER * eps * abs(x)
+        if len(remainders[0]) or _any(is_exposed):
+            lost = lost_to_rounding(start, end, increment, convert(up - down, real))
+            if len(remainders[0]):
+                store(remainders[1], k, lost, present)
+            else:  # An entry that leaves a wall rounds only once, and may find noise beside it.
+                leaves = ((x == lo) | (x == hi)) & (end != x)
+                doubts = torch.where(is_exposed & ~leaves & (lost != 0), doubts + np.inf, doubts)
     if len(totals[0][0]):
         _add(totals[0], up, k, present)
         _add(totals[1], down, k, present)
@@ -225,7 +230,7 @@ def _at_silent_walls(
 ) -> tuple[Any, Any, Any]:
     """The start and the increment for the wall rule, and the doubts."""
     near = is_near(x, abs(noise) + abs(pull), 0.0, lo, hi)
-    if not may_hold(near):
+    if not _any(near):
         return x, increment, doubts
     wall, there = nearer_wall(x + pull, lo, hi), torch.where(near, 0.0, here)
     start, cut, _ = step_beside_wall(x, increment, pull, noise, here, there, wall, lo)
@@ -252,7 +257,7 @@ def _at_other_walls(
 ) -> tuple[Any, Any, Any, Any]:
     """The start, the increment and the spread for the wall rule, and the doubts."""
     (_, floor, scale, eps), spread = limits, here * here * extremes
-    if kind == FLAT and not may_hold(is_faint(here, floor)):
+    if kind == FLAT and not _any(is_faint(here, floor)):
         return x, increment, spread, doubts
     near, wall = is_near(x, abs(noise) + abs(pull), spread, lo, hi), nearer_wall(x + pull, lo, hi)
     if kind == FLAT:

@@ -86,8 +86,9 @@ class FusedEuler(ReflectedEuler):
         """Step to ``end``, unless that is not finite, or is in doubt and not ``checked``."""
         y, new, dt, step = self.y, next(self._blanks), end - self.t, self._steps
         known, most_noise = self._wall_noise, math.inf if checked else self._box.rule.most_noise
-        given = y.data_ptr(), drift.data_ptr(), diffusion.data_ptr(), new.data_ptr(), dt, step
-        given += most_noise, known.floor, self._remainders.data_ptr(), *self._settings
+        tensors = y.data_ptr(), drift.data_ptr(), diffusion.data_ptr(), new.data_ptr()
+        remainders = self._remainders.data_ptr()
+        given = *tensors, dt, step, most_noise, known.floor, remainders, *self._settings
         kind = FLAT if self._clips else known.kind(step)
         if kind == UNKNOWN or 0 < (doubts := self._move_loop(kind, 0, *given)) < math.inf:
             moved = next(self._blanks)

@@ -47,7 +47,7 @@ def sdeint(
     sde
         An object with ``noise_type = "diagonal"``, ``sde_type = "ito"``, and the methods
         ``f(t, y)`` and ``g(t, y)``, or ``f_and_g(t, y)``. They see only values in the box,
-        and ``g`` is also called on the walls.
+        and ``g`` is also called on and beside the walls.
     y0 : tensor of shape (batch, d)
         The state at ``ts[0]``. Its dtype and device are those of the run.
     ts : increasing sequence

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphon_mv.native.compiling import inlined
 from graphon_mv.reflected_sde.state_dependent_noise import Coefficient
-from graphon_mv.reflected_sde.walls import Box
+from graphon_mv.reflected_sde.walls import Box, rounding
 
 #: On every wall g is 0; or it is close to g within a step's reach; or it has to be called.
 SILENT, FLAT, UNKNOWN = range(3)
@@ -16,7 +16,7 @@ SILENT, FLAT, UNKNOWN = range(3)
 _FLATNESS = 0.125
 #: A call on the walls costs about three steps, so one in this many adds 5%.
 _STEPS_PER_CALL = 64
-#: The paths that a probe moves onto the walls. All of them would be slow: torch's √0 is.
+#: A probe moves about this many paths. All would be slow, as torch takes ten times as long for √0.
 _PROBED = 1000
 
 
@@ -39,6 +39,10 @@ class WallNoise:
     def kind(self, step: int) -> int:
         """What the step with this number may assume."""
         return self._guess if step in self._trusted else UNKNOWN
+
+    def lets_freeze(self, here: Tensor, step: int) -> bool:
+        """Whether g of the entries beside a wall may stand for g on it."""
+        return self.kind(step) == FLAT and not is_faint(here, self.floor).any()
 
     def call(self, g: Coefficient, moved: Tensor, diffusion: Tensor, step: int) -> Tensor:
         """g with some entries ``moved`` onto their walls, which was ``diffusion`` before."""
@@ -69,8 +73,9 @@ class WallNoise:
 
         there = torch.stack([noise_at(lo), noise_at(hi)])
         size = there.abs()
-        # The 0.001 leaves a wall that has no noise, to see if there is any beside it.
-        reach = (3 * size + 0.001) * self._root
+        # The last two terms leave a wall that has no noise, to see if there is any beside it.
+        walls, eps = torch.stack([lo, hi]), torch.finfo(y.dtype).eps
+        reach = 3 * size * self._root + 0.001 * self._root + rounding(walls, eps)
         beside = zip((lo + reach[0], hi - reach[1]), there, _FLATNESS * size, strict=True)
         if all(((noise_at(at) - wall).abs() <= most).all() for at, wall, most in beside):
             self._guess, self.floor = FLAT, float(size.where(size > 0, math.inf).min()) / 2
@@ -79,9 +84,9 @@ class WallNoise:
 
 
 def _keeps_half(level: Tensor, diffusion: Tensor) -> bool:
-    return torch.equal(level, diffusion) or bool(
-        level.abs().sub_(diffusion.abs(), alpha=0.5).min() >= 0
-    )
+    if torch.equal(level, diffusion):  # Additive noise is spared the arithmetic.
+        return True
+    return bool(level.abs().sub_(diffusion.abs(), alpha=0.5).min() >= 0)
 
 
 @inlined

@@ -137,10 +137,8 @@ class _Compiled(Matrices):
         tiles = len(w) * tile_count(w.shape[1])
         wanted = streams(scheme.noisy, scheme.rule.uses_spread)
         draws = Draws(scheme.noise.fill, self._key, tiles, tile_draws(w.shape[1]), wanted)
-        twin, loss = (
-            partial(move_all, scheme.rule.step, draws),
-            4e-4 + 3e-8 * w.numel(),
-        )  # Measured.
+        twin = partial(move_all, scheme.rule.step, draws)
+        loss = 4e-4 + 3e-8 * w.numel()  # Measured.
         self._loop = Loop(move_tile, formulas, threads_for(w.numel() // 2), tiles, twin, loss)
         noise = self._loop.working_space(2, TILE**2, dtype=torch.float32)
         limits = *self._walls, longest_increment(scheme.rule, scheme.box, w.dtype)
