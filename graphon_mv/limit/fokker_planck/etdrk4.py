@@ -32,7 +32,7 @@ TABLEAU = np.array(
 #: After this sum the latest rate is added to what is kept. After any other, it takes its place.
 ADDS_TO_KEPT = 2
 #: The share of the step at which each sum but the last is a state.
-_SHARES = 0.5, 0.5, 1, 1
+SHARES = 0.5, 0.5, 1, 1
 _IS_USED = TABLEAU.any(axis=2)
 _TERMS = [np.flatnonzero(row).tolist() for row in _IS_USED]
 _USED = TABLEAU[_IS_USED]
@@ -51,7 +51,7 @@ def exponential_step(
     start. ``linear`` is the diagonal of L, which is taken exactly.
     """
     sums = _sums(u, first, rate, iter(_weights(linear.numpy(), h)))
-    *_, new = islice(sums, len(_SHARES))
+    *_, new = islice(sums, len(SHARES))
     return new, lambda: next(sums)
 
 
@@ -67,7 +67,7 @@ def _sums(
             total.addcmul_(term, next(weights))
         yield total
         kept = kept + latest if row == ADDS_TO_KEPT else latest
-        latest = rate(_SHARES[row], total)
+        latest = rate(SHARES[row], total)
 
 
 def _weights(linear: Array, h: float) -> Tensor:

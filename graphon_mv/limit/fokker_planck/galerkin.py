@@ -21,7 +21,7 @@ from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_a
 from graphon_mv.limit.fokker_planck.legendre import Basis
 from graphon_mv.limit.fokker_planck.modes import Modes
 from graphon_mv.limit.fokker_planck.step_loop import LONGEST_ROW, StepLoop
-from graphon_mv.limit.fokker_planck.steps import explicit_step, implicit_step
+from graphon_mv.limit.fokker_planck.steps import compiled_step, explicit_step, implicit_step
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import IDENTITY, Feature
 
@@ -191,14 +191,14 @@ class Galerkin(Stepper):
         return end
 
     def attempt(self, step: float) -> float:
-        now, error, found = self._now, 0.0, None
-        if loop := self._loop_for(now):
-            found = loop.step(now, Schedule.within(self.time, self.time + step, 1), step)
+        now, found = self._now, None
+        if self._loop and not self.implicit:
+            found = compiled_step(self, self._loop, now, step, self._varying)
         if found is None:
             method = implicit_step if self.implicit else explicit_step
             point, gap, error = method(self, self._equation, now, step, self._varying)
-            found = point, self._error_squares(gap, point.state)
-        self._next, squares = found
+            found = point, self._error_squares(gap, point.state), error
+        self._next, squares, error = found
         size, ripples, tail, lower_tail = self.classes.norm_from_squares(squares).tolist()
         self._next_tails = ripples, tail, lower_tail
         # Errors in the last modes hardly count in that norm, so they have a limit of their own.
@@ -221,7 +221,7 @@ class Galerkin(Stepper):
         if change:
             density = self._modes.move(change, self.density, now.time)
             state = self._take_up_basis(density, now.state[:, -2:])
-            point = loop.at(state, now) if (loop := self._loop_for(now)) else None
+            point = self._loop and self._loop.at(state, now)
             self._now = point or self._equation.at(now.time, state.contiguous(), None)
         if self.steps % 50 == 49:
             self._look_ahead()
@@ -248,8 +248,8 @@ class Galerkin(Stepper):
 
     def _error_squares(self, gap: Tensor, state: Tensor) -> Tensor:
         """In each class, the squared size of a gap, of its tail, and of the state's two tails."""
-        tails = (self._modes.to_tails.T @ torch.stack([gap, state]).mT).square_()
-        squares = tails.view(4, -1, len(gap)).sum(dim=1)
+        tails = torch.cat([rows @ self._modes.to_tails for rows in (gap, state)], dim=1)
+        squares = tails.square_().view(len(gap), 4, -1).sum(dim=2).T
         squares[1] = squares[0]
         squares[0] = gap.square_() @ self._equation.error_weights
         return squares
@@ -262,9 +262,6 @@ class Galerkin(Stepper):
         for stretch in times:  # The largest of four, so that a passing lull does not count.
             diffusion = max(float(diffusion_at(self.classes, t, gamma).min()) for t in stretch)
             refuse_thin_layers(self.classes, speed, diffusion, stretch[0], self.horizon)
-
-    def _loop_for(self, now: Point) -> StepLoop | None:
-        return None if self.implicit or self._varying or len(now.diffusion) > 1 else self._loop
 
     def _take_up_basis(self, density: Tensor, integrals: Tensor) -> Tensor:
         """Make the equation on a new basis, and give its state."""

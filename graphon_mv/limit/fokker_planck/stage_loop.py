@@ -70,6 +70,7 @@ def stage(
     row: int,
     has_rate: bool,
     h: float,
+    exact: float,
     diffusion: float,
     slope: Array,
     constant: float,
@@ -80,10 +81,11 @@ def stage(
     """A ``row`` of the tableau on one tile.
 
     The forces on the last sum are ``work.partials``, or a matrix ``slope`` plus a ``constant``.
+    Its D is ``diffusion``, of which the step takes the part ``exact`` exactly.
     """
     if row == WEIGH:
         if not part:
-            _weigh(matrices.decay, diffusion, h, work.weights)
+            _weigh(matrices.decay, exact, diffusion, h, work.weights)
         return 0.0
     size, count, first = len(matrices.decay), work.moments.shape[1], part * LANES
     tile, latest, present = work.tiles[part], work.latest[thread], min(count - first, LANES)
@@ -101,15 +103,17 @@ def stage(
     out, weighted_squares = (latest if row == GAP else state), nothing
     for k in range(size):
         weights, at = work.weights[row, k], k * LANES
-        rate = load(latest, at, LANES, LANES) if has_rate else nothing
+        rate = transport = load(latest, at, LANES, LANES) if has_rate else nothing
+        if diffusion != exact and has_rate:
+            rate = rate - (diffusion - exact) * matrices.decay[k] * load(state, at, LANES, LANES)
         total = weights[-1] * rate
         for term in STATE, FIRST, KEPT:
             if weights[term]:
                 total = total + weights[term] * load(tile[work.slots[term]], at, LANES, LANES)
         if row == etdrk4.ADDS_TO_KEPT:
             rate = rate + load(kept, at, LANES, LANES)
-        if row:
-            store(kept, at, rate, LANES)
+        if row:  # The last is the new point's rate, which leaves out all decay.
+            store(kept, at, transport if row == GAP else rate, LANES)
         store(out, at, total, LANES)
         weighted_squares = weighted_squares + matrices.error_weights[k] * total * total
 
@@ -149,11 +153,13 @@ def _squared_norm(columns: Array, rows: Array) -> Any:
 
 
 @contracted
-def _weigh(decay: Array, diffusion: float, h: float, weights: Array) -> None:
+def _weigh(decay: Array, exact: float, first: float, h: float, weights: Array) -> None:
     for k in range(len(decay)):
-        z = -diffusion * decay[k] * h
+        z = -exact * decay[k] * h
         phis = etdrk4.phi_functions(z / 2, h) + etdrk4.phi_functions(z, h)
         for row, term in np.ndindex(etdrk4.TABLEAU.shape[:2]):
             weights[row, k, term] = 0
             for function, phi in enumerate(phis):
                 weights[row, k, term] += etdrk4.TABLEAU[row, term, function] * phi
+        for row in range(len(weights)):  # The first rate lacks the decay that is not taken exactly.
+            weights[row, k, STATE] -= (first - exact) * decay[k] * weights[row, k, FIRST]

@@ -1,8 +1,9 @@
 """Explicit steps by the compiled `stage`. They agree with `explicit_step` to rounding."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from graphon_mv.limit.fokker_planck.stage_loop import GAP, KEPT, LANES, NEW, SUM
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.threads import threads_for
 
+#: (share of a step, Γ) ↦ D.
+Diffusion: TypeAlias = Callable[[float, Tensor], Tensor]
 #: BLAS was measured to be faster on longer rows.
 LONGEST_ROW = 200
 #: An entry of a matrix that is smaller than this share of the largest is a rounded 0.
@@ -44,11 +47,12 @@ class _Tiled(Point):
 class StepLoop:
     """Steps of ``equation``. A point that it gives must be read before the step after the next.
 
-    ``to_tails`` is that of `Modes`. Until compiling would pay, each method gives None.
+    ``to_tails`` is that of `Modes`. Each method gives None until compiling would pay, and where
+    the classes differ in D.
     """
 
     def __init__(self, equation: Equation, to_tails: Tensor) -> None:
-        self._classes = classes = equation.classes
+        self.equation, self._classes = equation, (classes := equation.classes)
         count, size, transport = classes.count, len(equation.decay), equation.transport
         parts, features = -(-count // LANES), len(transport.rates)
         # As measured on one core: what torch's calls and passes add to a step.
@@ -75,7 +79,7 @@ class StepLoop:
             *np.empty((2, features, count)),
             np.empty((4, count)),
         )
-        self._moments = torch.from_numpy(work.moments)
+        self._moments, self._gamma = map(torch.from_numpy, (work.moments, work.moments[0]))
         is_direct = count == classes.cells.count
         self._derivative = classes.field.kernel_derivative(self._moments) if is_direct else None
         coupling = stage_loop.Coupling(
@@ -89,41 +93,50 @@ class StepLoop:
         self._before: Point | None = None
         self._after: Point | None = None
 
-    def step(self, now: Point, t: float, h: float) -> tuple[Point, Tensor] | None:
-        """The point at t, a step h later, and the squares of its errors."""
-        if not self._weigh(h, now):
+    def step(
+        self, now: Point, t: float, h: float, exact: Tensor, diffusion: Diffusion
+    ) -> tuple[Point, Tensor] | None:
+        """`Equation.step`: the point at t, a step h later, and the squares of its errors."""
+        if not self._weigh(h, exact, now):
             return None
         if now is self._after:  # The sum and what is kept become the state and its rate.
             self._work.slots[:] = self._work.slots[::-1]
         elif now is not self._before:
             self._load(now, now.state, now.rate)
-        self._before = now
-        return self._run(0, now, t), torch.from_numpy(self._work.squares)
+        self._before, self._after = now, None
+        point = self._run(0, t, exact, diffusion)
+        return point and (point, torch.from_numpy(self._work.squares))
 
     def at(self, state: Tensor, like: Point) -> Point | None:
         """`Equation.at`, with the time and D of another point: the end of a step of length 0."""
-        if not self._weigh(0.0, like):
+        if not self._weigh(0.0, like.diffusion, like):
             return None
         self._load(like, state)
-        return self._run(NEW, like, like.time)
+        return self._run(NEW, like.time, like.diffusion, lambda *_: like.diffusion)
 
-    def _weigh(self, h: float, now: Point) -> bool:
-        return not self._loop(WEIGH, False, h, float(now.diffusion), _NO_MATRIX, 0.0, *self._fixed)
+    def _weigh(self, h: float, exact: Tensor, now: Point) -> bool:
+        if exact.numel() > 1 or now.diffusion.numel() > 1:
+            return False
+        given = h, exact.item(), now.diffusion.item(), _NO_MATRIX, 0.0
+        return not self._loop(WEIGH, False, *given, *self._fixed)
 
-    def _run(self, first: int, now: Point, t: float) -> Point:
-        work, diffusion, slope, constant = self._work, float(now.diffusion), _NO_MATRIX, 0.0
-        for row in range(first, GAP + 1):
-            if row > first and self._derivative:
+    def _run(self, first: int, t: float, exact: Tensor, diffusion: Diffusion) -> Point | None:
+        work, taken, slope, constant = self._work, exact.item(), _NO_MATRIX, 0.0
+        self._loop(first, False, 0.0, taken, taken, slope, constant, *self._fixed)
+        for row in range(first + 1, GAP + 1):
+            if (last := diffusion(etdrk4.SHARES[row - 1], self._gamma)).numel() > 1:
+                return None
+            if self._derivative:
                 upper, constant = self._derivative.of_matrices()
                 slope = upper.numpy()
-            elif row > first:
+            else:
                 work.partials[:] = self._classes.partials(self._moments).numpy()
-            self._loop(row, row > first, 0.0, diffusion, slope, constant, *self._fixed)
+            self._loop(row, True, 0.0, taken, last.item(), slope, constant, *self._fixed)
         self._after = _Tiled(
             (self._tiles[:, work.slots[SUM]], self._tiles[:, work.slots[KEPT]]),
             moments=torch.from_numpy(work.moments.copy()),
             partials=torch.from_numpy(work.partials.copy()),
-            diffusion=now.diffusion,
+            diffusion=last,
             time=t,
             values=None,
         )

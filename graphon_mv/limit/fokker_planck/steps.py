@@ -7,12 +7,14 @@ Each gives the new point, the estimate of its state's error, and the size of any
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graphon_mv.limit.deterministic.rosenbrock import GAMMA, Jacobian, rosenbrock_step
 from graphon_mv.limit.deterministic.stepper import Stepper
 from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_at
+from graphon_mv.limit.fokker_planck.step_loop import StepLoop
 from graphon_mv.limit.schedule import Schedule
 
 #: The later nodes of Simpson's rule and those of Gauss's with two, and the difference of the rules.
@@ -24,9 +26,8 @@ def explicit_step(
     stepper: Stepper, equation: Equation, now: Point, h: float, varying: Schedule | None
 ) -> tuple[Point, Tensor, float]:
     """ETDRK4, in which the decay by the D of the step's middle is exact."""
-    classes, start, end = stepper.classes, stepper.time, stepper.time + h
-    exact = diffusion_at(classes, start + h / 2, now.moments[0]) if varying else now.diffusion
-    last, diffusions = now, []
+    start, end = stepper.time, stepper.time + h
+    exact, last, diffusions = _exact_diffusion(stepper, now, h, varying), now, []
 
     def rate(share: float, state: Tensor) -> Tensor:
         nonlocal last
@@ -44,17 +45,56 @@ def explicit_step(
         ]
         missed = h * (torch.stack([now.rate, *rates], dim=2) @ _SIMPSON_LESS_GAUSS)
         gap = torch.hypot(gap, missed / (1 + h * decay))
+    return last, gap, _missed_noise(stepper, equation, now, h, varying, exact, diffusions)
+
+
+def compiled_step(
+    stepper: Stepper, loop: StepLoop, now: Point, h: float, varying: Schedule | None
+) -> tuple[Point, Tensor, float] | None:
+    """`explicit_step` if ``loop`` takes it, with the squares of the errors in place of the gap."""
+    exact, diffusions = _exact_diffusion(stepper, now, h, varying), []
+    time_at = partial(Schedule.within, stepper.time, stepper.time + h)
+
+    def diffusion(share: float, gamma: Tensor) -> Tensor:
+        if varying:
+            diffusions.append(diffusion_at(stepper.classes, time_at(share), gamma))
+        return diffusions[-1] if varying else exact
+
+    if not (found := loop.step(now, time_at(1), h, exact, diffusion)):
+        return None
+    return *found, _missed_noise(stepper, loop.equation, now, h, varying, exact, diffusions)
+
+
+def _exact_diffusion(stepper: Stepper, now: Point, h: float, varying: Schedule | None) -> Tensor:
     if not varying:
-        return last, gap, 0.0
+        return now.diffusion
+    return diffusion_at(stepper.classes, stepper.time + h / 2, now.moments[0])
+
+
+def _missed_noise(
+    stepper: Stepper,
+    equation: Equation,
+    now: Point,
+    h: float,
+    varying: Schedule | None,
+    exact: Tensor,
+    stages: list[Tensor],
+) -> float:
+    """The error from what the D of the ``stages`` miss of ∫D dt."""
+    if not varying:
+        return 0.0
+    classes, first, last = stepper.classes, now.diffusion.numpy(), stages[-1].numpy()
     if varying.is_tabulated:
-        mean = 2 * varying.tabulated_mean_square(start, end) / classes.problem.width**2
-        missed = h * ((now.diffusion + 4 * exact + last.diffusion) / 6 - mean).abs()
+        mean = varying.tabulated_mean_square(stepper.time, stepper.time + h)
+        simpson = (first + 4 * exact.numpy() + last) / 6
+        missed = h * np.abs(simpson - 2 * mean / classes.problem.width**2)
     else:  # A jump that Γ sets off shows as a bend as large as the change.
-        bend = now.diffusion + last.diffusion - diffusions[0] - diffusions[1]
-        missed = h * (bend.abs() - (last.diffusion - now.diffusion).abs() / 8).clamp_(min=0)
-    answer = missed * equation.decay * now.state / (1 + h * decay)
-    size = float(classes.norm_from_squares(answer.square_() @ equation.error_weights))
-    return last, gap, size + float(missed.max())
+        bend = first + last - stages[0].numpy() - stages[1].numpy()
+        missed = h * np.maximum(np.abs(bend) - np.abs(last - first) / 8, 0)
+    decay = equation.decay.numpy()
+    answer = now.state * torch.from_numpy(missed * decay / (1 + h * exact.numpy() * decay))
+    size = classes.norm_from_squares(answer.square_() @ equation.error_weights)
+    return float(size + missed.max())
 
 
 def implicit_step(

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,8 @@ CASES = {
     "elements": (TRIANGLES + KINK, BLOCKS, 0.4, {}),
     "coupled features": (gmv.edge() * KINK + TRIANGLES, BLOCKS, 0.4, {}),
     "a jump of sigma": (TRIANGLES, BLOCKS, lambda t, gamma: 0.4 if t < 0.3 else 0.2, {}),
+    "sigma(t)": (TRIANGLES, BLOCKS, lambda t, gamma: 0.3 + 0.1 * math.sin(9 * t), {}),
+    "sigma(gamma)": (TRIANGLES, BLOCKS, lambda t, gamma: 0.1 + gamma.mean() / 2, {}),
 }
 
 
