@@ -26,14 +26,18 @@ class Functional(Objective):
         self._user = DifferentiableFunction(fn, f"functional({function_name(fn)}{listed})")
 
     def evaluate(self, kernels: Kernels) -> Tensor:
-        return self._values([kernels.moments[f] for f in self.features], kernels.widths)
+        moments = [kernels.moments[feature] for feature in self.features]
+        return self._values(moments, kernels.widths).view(*moments[0].shape[:-2], 1, 1)
 
     def add_partials(self, kernels: Kernels, weight: Weight, partials: Partials) -> None:
         from graphon_mv.native.transposes import add_transpose  # It loads numba.
 
         moments = [kernels.moments[feature] for feature in self.features]
-        gradients = self._user.gradients(lambda *at: self._values(at, kernels.widths), moments)
-        for feature, gradient in zip(self.features, gradients, strict=True):
+        # A lone matrix sheds its stack, whose views would lengthen both passes of autograd.
+        bare = [moment.squeeze(0) if moment.ndim == 3 else moment for moment in moments]
+        gradients = self._user.gradients(lambda *at: self._values(at, kernels.widths), bare)
+        for feature, moment, found in zip(self.features, moments, gradients, strict=True):
+            gradient = found.view_as(moment)
             if kernels.widths is not None:
                 partials.add(feature, weight / 2, add_transpose(gradient) / kernels.areas())
                 continue
@@ -47,13 +51,15 @@ class Functional(Objective):
         return self._user.name
 
     def _values(self, moments: Sequence[Tensor], widths: Tensor | None) -> Tensor:
-        stack = moments[0].shape[:-2]
+        """One number for a matrix, or a row of them for a stack."""
         if widths is not None:
             blocks = _refinement(widths, repr(self))
             moments = [moment[..., blocks, :][..., blocks] for moment in moments]
-        matrices = dict(zip(self.features, map(_matrices, moments), strict=True))
-        calls = zip(*(matrices[feature] for feature in self._arguments), strict=True)
-        return torch.stack([self._value(*call) for call in calls]).view(*stack, 1, 1)
+        arguments = [moments[self.features.index(feature)] for feature in self._arguments]
+        if arguments[0].ndim == 2:
+            return self._value(*arguments)
+        calls = zip(*(stack.flatten(0, -3) for stack in arguments), strict=True)
+        return torch.stack([self._value(*call) for call in calls])
 
     def _value(self, *matrices: Tensor) -> Tensor:
         value = self._user(*matrices)
@@ -62,7 +68,7 @@ class Functional(Objective):
                 f"{self} must return one number, got shape {tuple(value.shape)}. Average it with "
                 ".mean(), or use entrywise() for a function of each entry."
             )
-        return value.reshape(())
+        return value.reshape(()) if value.ndim else value
 
 
 def functional(fn: Callable[..., Any], *, features: Sequence[Any] | None = None) -> Objective:
@@ -91,12 +97,6 @@ def functional(fn: Callable[..., Any], *, features: Sequence[Any] | None = None)
         raise ValueError("features is empty. List one for each argument of fn, or leave it out.")
     listed = [f.features[0] if isinstance(f, Entrywise) else f for f in listed]
     return Functional(fn, tuple(as_feature(f, f"features[{k}]") for k, f in enumerate(listed)))
-
-
-def _matrices(stack: Tensor) -> Sequence[Tensor]:
-    """Each matrix. The backward pass of ``unbind`` copies, so a lone one is only viewed."""
-    flat = stack.reshape(-1, *stack.shape[-2:])
-    return [flat.squeeze(0)] if len(flat) == 1 else flat.unbind()
 
 
 @lru_cache(maxsize=16)
