@@ -1,7 +1,7 @@
 """A deterministic engine against particles, since nothing foretells which of them is sooner.
 
 The deterministic engine runs, and reckons at each step how much work it has left. Whenever that
-has grown enough, particles may try to finish within as much. If they cannot, the run goes on.
+has grown enough, particles may try to finish within less. If they cannot, the run goes on.
 """
 
 import math
@@ -19,6 +19,8 @@ from graphon_mv.limit.solution import Solution
 _FIRST_OFFER = 0.8
 #: Each offer is this many times the last, so all failed tries cost little more than the last one.
 _GROWTH = 3
+#: The share of the work left that particles get. On those models they took twice what they foresaw.
+_SHARE = 0.5
 
 
 def race(
@@ -64,8 +66,9 @@ class _Rival:
     def __call__(self, work: float) -> None:
         if work < self._least or not self._engine or self._engine.name in self.faults:
             return
+        request = replace(self._request, most_work=_SHARE * work)
         try:
-            solution = _named(self._engine, self._field, replace(self._request, most_work=work))
+            solution = _named(self._engine, self._field, request)
         except OverBudgetError:
             self._least = _GROWTH * work
         except EngineLimitError as error:
