@@ -14,13 +14,13 @@ from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Solution
 
-#: Seconds of work within which particles seldom finish, on up to a thousand cells at the default
-#: tolerance. It is from the stress runs' block models.
-_FIRST_OFFER = 0.8
+#: Below these seconds of work left a try seldom pays, on up to a thousand cells at the default
+#: tolerance. This and the share below are from the stress runs' block models.
+_FIRST_OFFER = 2.0
 #: Each offer is this many times the last, so all failed tries cost little more than the last one.
 _GROWTH = 3
-#: The share of the work left that particles get. On those models they took twice what they foresaw.
-_SHARE = 0.5
+#: The share of the work left that particles get: they often need more runs than they foresee.
+_SHARE = 1 / 3
 
 
 def race(

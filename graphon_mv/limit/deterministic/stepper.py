@@ -19,9 +19,8 @@ WAY_OUT = "Loosen tolerance, or use solve_limit, which turns to particles."
 _TRIAL = 6
 #: Attempts in one run, beyond the few that each saved time needs: a minute or more of work.
 _MOST_ATTEMPTS = 100_000
-#: From the stress runs: the work of a second run over that of the first, and the most that the
-#: rest of a run is expected to take over what it has taken.
-_FINER_RUN, _MOST_AHEAD = 2, 1.5
+#: From the stress runs: the most that the rest of a run is expected to take over what it has taken.
+_MOST_AHEAD = 1.5
 
 
 class StepTooLong(Exception):
@@ -33,6 +32,8 @@ class Budget:
 
     def __init__(self, request: Request | None = None) -> None:
         self.most, self.spent = request.most_work if request else math.inf, 0.0
+        #: The work that the finer runs are expected to take, over that of the first.
+        self.finer_runs = 2.0
         self._rival = request.rival if request else None
         #: The last time of the call, the level of the present run, and what was spent before it.
         self._horizon, self._level, self._before = request.times[-1] if request else 0, 0, 0.0
@@ -48,7 +49,7 @@ class Budget:
             # Steps tend to grow in proportion to t, so the work goes like log t.
             done = self.spent - self._before
             ahead = work + done * min(math.log(self._horizon / time) if time else 0, _MOST_AHEAD)
-            ahead += _FINER_RUN * (done + ahead) * (not self._level)
+            ahead += self.finer_runs * (done + ahead) * (not self._level)
             self._rival(max(ahead, self.spent / 2))  # More runs may follow.
         if self.spent + work > self.most:
             raise OverBudgetError(

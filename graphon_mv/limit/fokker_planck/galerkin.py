@@ -233,18 +233,17 @@ class Galerkin(Stepper):
         classes, nodes = self.classes, self._equation.nodes
         features, coefficients = len(classes.field.features), len(classes.problem.coefficients)
         forces = features * classes.cost + (nodes.cost() if nodes else 0)
-        if self._varying:  # Each stage calls σ.
-            forces += 6e-4 if classes.problem.diffusion.depends_on_graphon else 2e-4
+        if self._varying and classes.problem.diffusion.depends_on_graphon:
+            forces += 6e-4  # Each stage calls σ on a matrix.
         products = (features + 3 * coefficients) * size * (rows + 8 * coefficients)
         stages = 4 * forces + size * (3e-8 * rows + 4e-10 * products)
         if not implicit:
-            overhead = 0 if self._loop and not self._varying else 5e-4 * (1 + coefficients)
-            return (overhead + stages) * (1 if self.is_steady else 2)
+            return (5e-4 * (1 + coefficients) + stages) * (1 if self.is_steady else 2)
         if rows * size**2 > _MOST_ENTRIES:
             return math.inf
         jacobian = min(rows * features, 10) * (3e-4 + 2 * forces / features)
         solves = rows * size**2 * (3e-8 + 6e-11 * size) * (1 + coefficients)
-        return 3e-3 + stages + jacobian + solves
+        return 2e-3 + stages + jacobian + solves
 
     def _error_squares(self, gap: Tensor, state: Tensor) -> Tensor:
         """In each class, the squared size of a gap, of its tail, and of the state's two tails."""
@@ -268,6 +267,8 @@ class Galerkin(Stepper):
         # As measured: the matrices of an entrywise term cost more than hundreds of steps.
         terms = len(self.classes.field.entrywise) + len(self.classes.problem.coefficients)
         work = 1.5e-9 * terms * density.shape[1] ** 3
+        # In the stress runs a sharp density needed far shorter steps in its finer runs.
+        self.budget.finer_runs = max(self.budget.finer_runs, self.basis.modes / 12)
         self.budget.require(work, self.time)
         self.budget.spent += work
         self._equation = self.equation_type(self.classes, self.basis, self.accuracy)

@@ -46,7 +46,7 @@ def test_a_quick_run_meets_no_rival():
 def test_particles_overtake_a_long_run_early():
     winner, steps, _ = raced(10_000, needed=1)
     assert winner == "particles"
-    assert steps < 50
+    assert steps < 200
 
 
 def test_a_run_goes_on_where_it_was_after_a_few_failed_tries():
