@@ -64,6 +64,13 @@ def real_array(name: str, value: Any, *, decimal: bool = False) -> Array:
     return converted
 
 
+def require_finite(name: str, matrix: Array) -> None:
+    """Refuse a matrix that holds NaN or infinity."""
+    if not np.isfinite(matrix).all():
+        i, j = np.argwhere(~np.isfinite(matrix))[0]
+        raise ValueError(f"{name}[{i}, {j}] is {matrix[i, j]}. Every entry must be finite.")
+
+
 def _holds_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
     kinds = {type(item): item for item in items}  # Long lists of numbers have one or two.
     if kinds.keys() & {list, tuple}:
@@ -86,6 +93,22 @@ def positive(name: str, value: Any) -> float:
     result = number(name, value)
     if result <= 0:
         raise ValueError(f"{name} must be positive, got {value}.")
+    return result
+
+
+def non_negative(name: str, value: Any) -> float:
+    """One finite number of at least zero."""
+    if (result := number(name, value)) < 0:
+        raise ValueError(f"{name} must be at least 0, got {value}.")
+    return result
+
+
+def tolerance(value: Any, finest: float) -> float:
+    """The argument ``tolerance``, where rounding allows none below ``finest``."""
+    if (result := positive("tolerance", value)) < finest * (1 - 1e-5):  # As it is printed.
+        raise ValueError(
+            f"tolerance={result:g} is finer than rounding allows. Use at least {finest:g}."
+        )
     return result
 
 

@@ -15,6 +15,11 @@ def cells_of(size: int) -> Cells:
     return Cells(np.full(size, 1 / size))
 
 
+def areas(widths: Array) -> Array:
+    """`Cells.areas`, without making cells at each of a search's many evaluations."""
+    return np.bincount(cells_of(len(widths)).index.ravel(), (widths[:, None] * widths).ravel())
+
+
 def symmetric(matrix: Array) -> Array:
     """The upper triangle, and its mirror image."""
     return np.triu(matrix) + np.triu(matrix, 1).T
@@ -48,11 +53,6 @@ class BlockModel(NamedTuple):
     def packed(self) -> Array:
         """The value of each cell, and then the widths."""
         return np.concatenate([self.values.take(cells_of(self.size).flat), self.widths])
-
-    def areas(self) -> Array:
-        """The area of each cell, with its mirror image."""
-        index = cells_of(self.size).index
-        return np.bincount(index.ravel(), np.outer(self.widths, self.widths).ravel())
 
     def distances(self) -> Array:
         """The largest difference between each two rows, and infinity from a row to itself."""

@@ -13,10 +13,10 @@ import numpy as np
 from scipy import optimize
 
 from graphon_mv.checks import Array
-from graphon_mv.extremal.block_model import BlockModel, cells_of
+from graphon_mv.extremal.block_model import BlockModel, areas, cells_of
 from graphon_mv.extremal.program import Program
 
-#: Constraints are met within the first number of units, and a bound is reached within the second.
+#: The gap within which a constraint is met, and that within which its bound counts as reached.
 _MET, _ACTIVE = 1e-10, 1e-7
 #: A violation below this is rounding.
 _ROUNDING = 2e-14
@@ -84,7 +84,7 @@ def examine(program: Program, model: BlockModel, vertices: Sequence[Array] = ())
     work = program.evaluator.work - begun
     shares = x[:-size]
     weights = np.append(
-        model.areas() ** -0.5, np.sqrt(model.widths) * (not program.has_equal_blocks)
+        areas(model.widths) ** -0.5, np.sqrt(model.widths) * (not program.has_equal_blocks)
     )
     if program.is_steep:  # Fisher's metric, in which the entropy's slope is 0 on the walls.
         weights[:-size] *= np.sqrt(4 * shares * (1 - shares) + 1e-12)

@@ -16,13 +16,13 @@ from scipy import sparse
 from scipy.special import factorial
 
 from graphon_mv.checks import Array
-from graphon_mv.extremal.block_model import cells_of
+from graphon_mv.extremal.block_model import areas, cells_of
 from graphon_mv.objectives.entrywise import Entrywise
 from graphon_mv.objectives.evaluation import Entries
 from graphon_mv.objectives.features import IDENTITY
 from graphon_mv.objectives.functional import Functional
 from graphon_mv.objectives.motifs import plan
-from graphon_mv.objectives.motifs.canonical_form import Arcs, are_twins
+from graphon_mv.objectives.motifs.canonical_form import arcs_of, are_twins
 from graphon_mv.objectives.motifs.density import HomDensity
 from graphon_mv.objectives.motifs.nodes import NON_EDGE
 from graphon_mv.objectives.motifs.plan import Edges
@@ -117,9 +117,8 @@ class Evaluator:
         (feature,), index, widths = objective.features, cells_of(size).index, x[-size:]
         rows = feature(torch.from_numpy(x[:-size])).numpy()[index] @ widths
         slopes = feature.slope(torch.from_numpy(x[:-size].clip(*self._inside))).numpy()
-        areas = np.bincount(index.ravel(), (widths[:, None] * widths).ravel())
         self.work += 80
-        return np.concatenate([slopes * areas, 2 * rows, [rows @ widths]])
+        return np.concatenate([slopes * areas(widths), 2 * rows, [rows @ widths]])
 
 
 class _Polynomial(NamedTuple):
@@ -134,9 +133,7 @@ class _Polynomial(NamedTuple):
 @cache
 def _twins(edges: Edges) -> tuple[tuple[int, ...], ...]:
     """The vertices of a motif, in classes within which any two may be exchanged."""
-    arcs: Arcs = {}
-    for u, v, times in edges:
-        arcs.setdefault(u, {})[v] = arcs.setdefault(v, {})[u] = times
+    arcs = arcs_of(edges)
     classes = (tuple(v for v in sorted(arcs) if are_twins(arcs, u, v)) for u in arcs)
     return tuple(dict.fromkeys(classes))
 

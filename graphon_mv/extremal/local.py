@@ -4,7 +4,7 @@ import numpy as np
 from scipy import optimize
 
 from graphon_mv.checks import Array
-from graphon_mv.extremal.block_model import BlockModel
+from graphon_mv.extremal.block_model import BlockModel, areas
 from graphon_mv.extremal.conditions import Point, examine, margin
 from graphon_mv.extremal.program import Program
 
@@ -14,7 +14,7 @@ _EMPTY, _TWINS, _ON_WALL = 1e-10, 1e-5, 1e-13
 _CONVERGED = 3e-7
 #: The price of breaking a constraint by one unit.
 _PENALTY = 1e5
-#: Below the first violation multipliers mean something, and below the second a projection succeeds.
+#: The violation below which multipliers mean something, and that below which a projection succeeds.
 _ROUGHLY_MET, _NEARLY_MET = 1e-2, 1e-4
 #: Iterations in one round.
 _ITERATIONS = 30
@@ -105,7 +105,7 @@ def _slsqp(program: Program, model: BlockModel, weights: Array, pulled: Array | 
     if not (count := len(free)):
         return model
     # In these scales the norm is that of L², and a thin block moves as fast as a wide one.
-    scales = np.append(model._replace(widths=widths).areas()[moving], 1 / widths[sliding]) ** 0.5
+    scales = np.append(areas(widths)[moving], 1 / widths[sliding]) ** 0.5
     start, highest = x[free], np.where(free < len(shares), 1, np.inf)
     # A steep value is sin²θ. The entropy's curvature in θ stays moderate up to the walls.
     angles = slice(len(moving) if program.is_steep else 0)

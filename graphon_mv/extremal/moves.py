@@ -1,4 +1,7 @@
-"""The neighbours of a local optimum: merge, drop, add, split, notch, nest and flip blocks."""
+"""The neighbours of a local optimum: merge, drop, add, split, notch, nest and flip blocks.
+
+The numbers here are heuristics. They choose what is tried, and each try is then optimised.
+"""
 
 from collections.abc import Iterator
 

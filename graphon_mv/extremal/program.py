@@ -44,16 +44,10 @@ class Program:
         self.box, self.evaluator = box, Evaluator(box)
         self.parts = parts = [part for term in self.terms for part in term.walk()]
         self.has_equal_blocks = any(isinstance(part, Functional) for part in parts)
-        features = {feature for term in self.terms for feature in term.features}
-        grid = torch.linspace(*box, 1025, dtype=torch.float64)
-        for feature in features:
-            if not (finite := feature(grid).isfinite()).all():
-                raise UndefinedError(
-                    f"box=({box[0]:g}, {box[1]:g}) holds {grid[~finite][0]:g}, where the entrywise "
-                    f"term {feature!r} is not finite.",
-                    "Choose a box that leaves that value out.",
-                )
-        slopes = [f.slope(grid[[0, -1]]) for part in parts for f in part.features]
+        for feature in {feature for term in self.terms for feature in term.features}:
+            feature.check_box(*box, with_slope=False)
+        walls = torch.tensor(box, dtype=torch.float64)
+        slopes = [f.slope(walls) for part in parts for f in part.features]
         self.is_steep = any(bool(slope.isinf().any()) for slope in slopes)
         self._bounds = np.array([[c.lo for c in constraints], [c.hi for c in constraints]])
         self.units, (self.lo, self.hi) = np.ones(len(self.terms)), self._bounds
@@ -95,9 +89,8 @@ class Program:
         if not self._is_relaxed:
             return values, gradients
         gaps = values[1:] - values[1:].clip(*self._bounds / self.units[1:])
-        weights = (
-            self.units[1:] / self.units[1:].max(initial=0)
-        ) ** 2  # Back to the caller's units.
+        # The distance is in the caller's units.
+        weights = (self.units[1:] / self.units[1:].max(initial=0)) ** 2
         distance = np.sqrt(weights @ gaps**2 + 1e-16)  # Its square would be too flat to steer by.
         return distance[None], (weights * gaps @ gradients[1:] / distance)[None]
 

@@ -9,7 +9,12 @@ import numpy as np
 from graphon_mv import checks
 from graphon_mv.checks import Array
 from graphon_mv.graphons.functions import FunctionGraphon
-from graphon_mv.graphons.step import StepGraphon, block_widths, common_refinement, midpoints
+from graphon_mv.graphons.step import (
+    StepGraphon,
+    block_widths,
+    common_refinement,
+    grid_labels,
+)
 
 Graphon: TypeAlias = StepGraphon | FunctionGraphon
 
@@ -59,7 +64,7 @@ def as_step_graphon(
         return kernel
     size = FUNCTION_RESOLUTION if resolution is None else checks.count("resolution", resolution)
     checks.require_memory(64 * size**2, f"resolution={size}", "Lower it.")
-    labels = midpoints(block_widths(None, size))
+    labels = grid_labels(size)
     step = StepGraphon(kernel(labels[:, None], labels), name=name)
     if isinstance(kernel, FunctionGraphon) and kernel.holds_parameters(labels[:: size // 8 + 1]):
         return step.cut_off_by("as_step_graphon")

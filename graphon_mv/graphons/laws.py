@@ -123,12 +123,7 @@ class Bernoulli(Law):
         return self._atoms(self.mean.block_atoms()[0][:, 0], *Cells(self.widths).labels)
 
     def _atoms(self, p: Array, x: Array, y: Array) -> tuple[Array, Array]:
-        worst = np.abs(p - 0.5).argmax()
-        if abs(p[worst] - 0.5) > 0.5 + ROUNDING:
-            raise ValueError(
-                f"Bernoulli's graphon is {p[worst]:g} at (x, y) = ({x[worst]:g}, {y[worst]:g}), "
-                "which is not a probability. Rescale it into [0, 1]."
-            )
+        require_probabilities("Bernoulli's graphon", p, x, y)
         p = p.clip(0, 1)
         # A value that cannot occur is replaced by the other, so that it need not be in the box.
         values = np.stack([p == 1, p > 0], axis=1).astype(np.float64)
@@ -213,3 +208,13 @@ class Replicas(Law):
 
     def __repr__(self) -> str:
         return f"<the last matrices of {len(self.starts)} replicas>"
+
+
+def require_probabilities(name: str, p: Array, x: Array, y: Array) -> None:
+    """Refuse values at the labels (x, y) that leave [0, 1] by more than rounding."""
+    worst = np.abs(p - 0.5).argmax()
+    if abs(p[worst] - 0.5) > 0.5 + ROUNDING:
+        raise ValueError(
+            f"{name} is {p[worst]:g} at (x, y) = ({x[worst]:g}, {y[worst]:g}), "
+            "which is not a probability. Rescale it into [0, 1]."
+        )

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from graphon_mv import checks
-from graphon_mv.checks import ROUNDING, Array, Seed
+from graphon_mv.checks import Array, Seed
 from graphon_mv.graphons.convert import GraphonLike
-from graphon_mv.graphons.laws import Dirac, Law
-from graphon_mv.graphons.step import block_widths, check_labels, midpoints
+from graphon_mv.graphons.laws import Dirac, Law, require_probabilities
+from graphon_mv.graphons.step import check_labels, grid_labels
 
 _PAIRS_AT_ONCE = 2**18
 _BYTES_PER_EDGE = 300
@@ -66,12 +66,7 @@ def sample_graph(
     graph = nx.Graph()
     graph.add_nodes_from((node, {"label": label}) for node, label in enumerate(places.tolist()))
     for i, j, chances in _entries(law, places, generator, diagonal=False):
-        worst = np.abs(chances - 0.5).argmax()
-        if abs(chances[worst] - 0.5) > 0.5 + ROUNDING:
-            raise ValueError(
-                f"graphon is {chances[worst]:g} at (x, y) = ({places[i[worst]]:g}, "
-                f"{places[j[worst]]:g}), which is not a probability. Rescale it into [0, 1]."
-            )
+        require_probabilities("graphon", chances, places[i], places[j])
         joined = generator.random(len(chances)) < chances
         graph.add_edges_from(zip(i[joined].tolist(), j[joined].tolist(), strict=True))
     return graph
@@ -114,6 +109,4 @@ def vertex_labels(labels: Any, n: int | None, generator: np.random.Generator) ->
         raise TypeError(f"n is required with labels={labels!r}. Pass, say, n=256.")
     if size > MOST_VERTICES:
         raise ValueError(f"n={size} is past the limit of {MOST_VERTICES:,} vertices. Lower it.")
-    return (
-        midpoints(block_widths(None, size)) if rule == "grid" else np.sort(generator.random(size))
-    )
+    return grid_labels(size) if rule == "grid" else np.sort(generator.random(size))

@@ -7,7 +7,7 @@ import numpy as np
 from graphon_mv import checks
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.laws import Dirac, Law, Replicas, Tabulated
-from graphon_mv.graphons.step import block_widths, midpoints
+from graphon_mv.graphons.step import block_widths, grid_labels
 from graphon_mv.graphons.tables import own_cells
 
 #: How far the mean of a stored law may be from Γ, as a share of the law's range.
@@ -37,7 +37,7 @@ def _last_matrices(weights: Any) -> Law:
         last = last.squeeze("replica")
     last = last.transpose(..., *(dim for dim in last.dims if dim != "replica"))
     law = Replicas(last) if "replica" in last.dims else Dirac(last, "initial")
-    grid = midpoints(block_widths(None, last.shape[-1]))
+    grid = grid_labels(last.shape[-1])
     law.run_labels = np.array(last.coords.get("label", grid))
     return law
 

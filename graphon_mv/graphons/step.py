@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphon_mv import parameters
-from graphon_mv.checks import ROUNDING, Array, real_array, require_memory
+from graphon_mv.checks import ROUNDING, Array, real_array, require_finite, require_memory
 from graphon_mv.errors import UnsuitableCellsError
 from graphon_mv.graphons.symmetry import worst_asymmetry
 from graphon_mv.graphons.tables import for_each_row, in_row_order, widths_of
@@ -139,9 +139,7 @@ def symmetric_matrix(name: str, value: Any) -> Array:
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
         remedy = " Pick one of the stack, such as its last." if matrix.ndim > 2 else ""
         raise ValueError(f"{name} must be a square matrix, got shape {matrix.shape}.{remedy}")
-    if not np.isfinite(matrix).all():
-        i, j = np.argwhere(~np.isfinite(matrix))[0]
-        raise ValueError(f"{name}[{i}, {j}] is {matrix[i, j]}. Every entry must be finite.")
+    require_finite(name, matrix)
     if np.array_equal(matrix, matrix.T):
         return matrix
     if where := worst_asymmetry(matrix):
@@ -155,9 +153,8 @@ def symmetric_matrix(name: str, value: Any) -> Array:
 
 def require_dense(name: str, entries: int) -> None:
     """Refuse a matrix that memory cannot hold, with the copies that checking it takes."""
-    if entries > 2**20:  # Asking the system costs more than a small matrix does.
-        request = f"{name}, as a dense array of {entries:,} entries,"
-        require_memory(32 * entries, request, "Use fewer vertices.")
+    request = f"{name}, as a dense array of {entries:,} entries,"
+    require_memory(32 * entries, request, "Use fewer vertices.")
 
 
 def block_widths(widths: Any, size: int) -> Array:
@@ -191,6 +188,11 @@ def midpoints(widths: Array) -> Array:
     """The centre of each block."""
     edges = block_edges(widths)
     return (edges[:-1] + edges[1:]) / 2
+
+
+def grid_labels(size: int) -> Array:
+    """The midpoints (i + ½)/n of ``size`` equal blocks."""
+    return midpoints(block_widths(None, size))
 
 
 def check_labels(name: str, labels: Any) -> Array:

@@ -77,9 +77,7 @@ def _plain_matrix(kernel: Any) -> Array | None:
         return None
     require_dense("kernel", math.prod(shape))
     matrix = checks.real_array("kernel", kernel)
-    if not np.isfinite(matrix).all():
-        i, j = np.argwhere(~np.isfinite(matrix))[0]
-        raise ValueError(f"kernel[{i}, {j}] is {matrix[i, j]}. Every entry must be finite.")
+    checks.require_finite("kernel", matrix)
     return matrix
 
 
@@ -145,8 +143,7 @@ def require_size(blocks: int, name: str) -> None:
     remedy = "Average it over fewer cells with coarsen()."
     if blocks > MOST_BLOCKS:
         raise ValueError(f"{name} has {blocks} blocks, past the limit of {MOST_BLOCKS}. {remedy}")
-    if blocks > 1024:
-        checks.require_memory(48 * blocks**2, f"{name}, with {blocks} blocks,", remedy)
+    checks.require_memory(48 * blocks**2, f"{name}, with {blocks} blocks,", remedy)
 
 
 def _best_set(masses: Tensor) -> Tensor:

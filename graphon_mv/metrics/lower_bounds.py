@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from graphon_mv.checks import Array
+from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import StepGraphon
 from graphon_mv.metrics.alignment import optimal_transport
 from graphon_mv.metrics.cut_norm import cut_bracket
@@ -84,9 +85,8 @@ def _profiles(kernel: StepGraphon) -> torch.Tensor:
 
 
 def _value_law(kernel: StepGraphon) -> tuple[Array, Array]:
-    rows, columns = np.triu_indices(kernel.size)
-    areas = kernel.widths[rows] * kernel.widths[columns] * np.where(rows == columns, 1, 2)
-    return kernel.values[rows, columns], areas
+    cells = Cells(kernel.widths)
+    return cells.pack(kernel.values), cells.areas
 
 
 def _quantile_gaps(x: Array, p: Array, y: Array, q: Array) -> tuple[Array, Array]:

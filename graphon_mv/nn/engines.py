@@ -28,6 +28,7 @@ from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import LOCAL_TIMES, Solution
 from graphon_mv.nn.mean_field import NetworkField, WallFelt
 from graphon_mv.nn.network import Start
+from graphon_mv.stepping.noise.laws import NOISE_LAWS
 
 ENGINES = "auto", "deterministic", "particles"
 #: A free parameter's radius starts at this many of its units, and grows by the same factor.
@@ -35,8 +36,6 @@ _ROOM, _MOST_ROOM = 16, 16**5
 #: The engines cap the error of a step. Past this tolerance they must not: where the gradient jumps,
 #: the steps are as many as the accuracy is fine.
 _LOOSE = 2e-3
-#: -ζ(½)/√(2π): a clipped Gaussian walk is as if reflected this many σ√τ beyond each wall.
-_OVERSHOOT = 0.5825971579390107
 
 
 class _OutOfRoom(Exception):
@@ -50,7 +49,8 @@ class Solver:
     """
 
     def __init__(self, times: Array, noise: bool, step: float) -> None:
-        self.times, self.noise, self._step = times, noise, step
+        self.times, self.noise = times, noise
+        self._widening = NOISE_LAWS["gaussian"].overshoot * math.sqrt(step)
         self._bounded: set[str] = set()
         self._room = _ROOM
 
@@ -66,7 +66,7 @@ class Solver:
         """``solve`` on the mean field of ``start``, begun again if a free entry was not free."""
         for name, kernel in start.edges.items():
             sigma = kernel.sigma if self.noise and not quiet else 0.0
-            (lo, hi), shift = kernel.box, _OVERSHOOT * sigma * math.sqrt(self._step)
+            (lo, hi), shift = kernel.box, self._widening * sigma
             kernel = kernel.replace(sigma=sigma, box=(lo - shift, hi + shift))
             start = replace(start, trained=start.trained | {name: kernel})
             if kernel.features:
@@ -203,7 +203,7 @@ class _Classes(CellClasses):
     def __init__(self, field: NetworkField, accuracy: float) -> None:
         super().__init__(field, accuracy, merge=False)
         # Fitted to one core: autograd's overhead, and a pass of the data through every entry.
-        rows = len(field.network.data[0]) if field.network.data else 100
+        rows = field.network.rows or 100
         self.cost = 4e-4 + 4e-10 * rows * self.count
 
     def sigma(self, t: float, gamma: Tensor) -> Tensor:

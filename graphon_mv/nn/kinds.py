@@ -24,7 +24,8 @@ class Parameter:
 
     def __init__(self, start: Any, *, rate: float = 1, decay: float = 0) -> None:
         self.start = torch.from_numpy(checks.real_array(f"{type(self).__name__}'s start", start))
-        self.rate, self.decay = _at_least_zero("rate", rate), _at_least_zero("decay", decay)
+        self.rate = checks.non_negative("rate", rate)
+        self.decay = checks.non_negative("decay", decay)
 
     @property
     def scale(self) -> int:
@@ -109,7 +110,8 @@ class Edges(Parameter):
         features: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(start, rate=rate, decay=decay)
-        self.sigma, self.spread = _at_least_zero("sigma", sigma), _at_least_zero("spread", spread)
+        self.sigma = checks.non_negative("sigma", sigma)
+        self.spread = checks.non_negative("spread", spread)
         self.box = lo, hi = finite_box(box)
         if self.start.numel():
             for sign, suffix in (-1, " - spread"), (1, " + spread"):
@@ -130,9 +132,3 @@ class Edges(Parameter):
     def settings(self) -> dict[str, Any]:
         own = {"sigma": self.sigma, "box": self.box, "spread": self.spread}
         return super().settings() | own
-
-
-def _at_least_zero(name: str, value: Any) -> float:
-    if (result := checks.number(name, value)) < 0:
-        raise ValueError(f"{name} must be at least 0, got {value}.")
-    return result

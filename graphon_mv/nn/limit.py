@@ -28,13 +28,15 @@ from graphon_mv.stepping.clock import as_times
 from graphon_mv.tensors import plain_torch
 
 _FINEST_TOLERANCE = 1e-10
-#: The default tolerance: the first if the survey's rough run took at most the second, in seconds of
-#: work, and else the third. On `mlp` the first took 6 times that run's work, and 40 with kinks.
-_SMOOTH, _WITH_KINKS = (1e-6, 0.25, 1e-3), (2e-3, 0.04, 2e-2)
-#: Seconds of work after which the first is given up.
+#: The fine and the rough default tolerance, for a smooth loss and for one with kinks.
+_SMOOTH, _WITH_KINKS = (1e-6, 1e-3), (2e-3, 2e-2)
+#: The fine one is tried if the survey's run took at most this many seconds of work. On `mlp` it
+#: took 6 times that run's work, and 40 times with kinks.
+_QUICK, _QUICK_WITH_KINKS = 0.25, 0.04
+#: Seconds of work after which the fine one is given up.
 _PATIENCE = 4.0
-#: A limit is unstable if twins get this far apart and move the loss by the first share of its whole
-#: change, and is refused at the second. They were chosen on the seeds below 150 of
+#: Twins that are `_APART` make a limit unstable if they move the loss by the share `_UNSTABLE` of
+#: its whole change, and it is refused at `_SADDLE`. These were chosen on the seeds below 150 of
 #: ``tests/stress/networks.py``. On `mlp` the share was under 0.01, and 0.08 with heavy overfitting.
 _APART, _UNSTABLE, _SADDLE = 0.1, 0.1, 0.25
 _NO_WALLS = "No entry comes near a wall, so the noise averages out: this is the noise-free flow."
@@ -110,7 +112,7 @@ def limit(
     widths, observers = network.read_widths(widths), Observers(network, observe)
     checks.choice("engine", engine, engines.ENGINES)
     checks.choice("on_saddle", on_saddle, ("raise", "warn"))
-    tolerance = None if tolerance is None else _tolerance(tolerance)
+    tolerance = None if tolerance is None else checks.tolerance(tolerance, _FINEST_TOLERANCE)
     step = None if step is None else checks.positive("step", step)
     _refuse_clashes(network, observe or {})
     _require_memory(network, widths, len(times))
@@ -166,7 +168,8 @@ def _solve(
     engine: str,
     seed: int,
 ) -> Solution:
-    fine, most_work, rough = _WITH_KINKS if survey.has_kinks else _SMOOTH
+    fine, rough = _WITH_KINKS if survey.has_kinks else _SMOOTH
+    most_work = _QUICK_WITH_KINKS if survey.has_kinks else _QUICK
     if engine == "auto" and survey.is_quiet and tolerance is None:
         engine = "particles"
     if engine != "particles" and not survey.is_quiet:
@@ -224,15 +227,6 @@ def _is_stable(twins: Twins | None, losses: Array, times: Array, on_saddle: str)
     return False
 
 
-def _tolerance(tolerance: Any) -> float:
-    if (checked := checks.positive("tolerance", tolerance)) < _FINEST_TOLERANCE:
-        raise ValueError(
-            f"tolerance={tolerance} is finer than rounding allows. "
-            f"Use at least {_FINEST_TOLERANCE:g}."
-        )
-    return checked
-
-
 def _refuse_clashes(network: Network, observe: Mapping[str, Any]) -> None:
     own = [f"{name}{kind}_error" for name in ("loss", *observe) for kind in ("", "_label")]
     if clash := {*own, "twin_distance", "twin_loss_gap"} & {*network.axes, *observe}:
@@ -242,7 +236,7 @@ def _refuse_clashes(network: Network, observe: Mapping[str, Any]) -> None:
 def _require_memory(network: Network, widths: tuple[int, ...], saves: int) -> None:
     """The survey's runs, at twice the widths, need the most. The engines check again as they go."""
     entries, own = (sum(network.sizes([k * n for n in widths]).values()) for k in (2, 1))
-    rows = len(network.data[0]) if network.data else 1
+    rows = network.rows or 1
     # As measured: the engine's arrays, the saved moments, and autograd's activations.
     size = 8 * (500 * entries + saves * (4 * entries + 8 * own) + 12 * rows * sum(widths))
     checks.require_memory(

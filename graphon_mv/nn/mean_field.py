@@ -17,7 +17,7 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.dynamics import Diffusion, Drift
 from graphon_mv.graphons.cells import Cells
-from graphon_mv.graphons.laws import Dirac
+from graphon_mv.graphons.laws import Law
 from graphon_mv.limit.fokker_planck.legendre import gauss_rule
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.start import Start as CellStart
@@ -39,6 +39,9 @@ class WallFelt(Exception):
 
 class NetworkField(MeanField):
     """The drift -rate·(n·∂R/∂P + decay·P) of every entry, by one backward pass at the moments.
+
+    Its cells form no symmetric matrix. So it sets the attributes that the engines read, and none of
+    the tables by which `MeanField` and `Cells` pack one.
 
     Parameters
     ----------
@@ -86,7 +89,7 @@ class NetworkField(MeanField):
             if name not in kernels
         }
 
-        values, spreads, sigmas, self._squeeze = torch.zeros(4, count, dtype=torch.float64)
+        values, spreads, sigmas, self._decay_forces = torch.zeros(4, count, dtype=torch.float64)
         measures = np.zeros((count, len(self._parts)))
         on_unit_box: dict[str, Feature] = {}
         for k, (name, part) in enumerate(self._parts.items()):
@@ -97,13 +100,14 @@ class NetworkField(MeanField):
                 spreads[cells], sigmas[cells] = (
                     size / radius for size in (kernels[name].spread, kernels[name].sigma)
                 )
-                self._squeeze[cells] = each.rate * each.decay / 2
+                self._decay_forces[cells] = each.rate * each.decay / 2
                 for key, feature in kernels[name].features.items():
                     on_unit_box[key] = _OnUnitBox(feature, sum(kernels[name].box) / 2, radius)
         self.sigmas = sigmas
-        terms = [*on_unit_box.values(), *[power(2)] * bool(self._squeeze.any())]
-        self.problem = _UnitProblem(terms, bool(sigmas.any()))
-        self.cells, self.start = _Entries(measures), _UniformStart(values.numpy(), spreads.numpy())
+        terms = [*on_unit_box.values(), *[power(2)] * bool(self._decay_forces.any())]
+        self.problem = _UnitProblem(terms, _Uniform(values.numpy(), spreads.numpy()), sigmas)
+        self.cells = _Entries(measures)
+        self.start = CellStart(self.problem, self.cells)
         self.drift, self.device = self.problem.drift, torch.device("cpu")
         self.entrywise, self.features = self.drift.entrywise, self.drift.features
         #: For each argument of the loss that moves: its parameter, and its row of the moments.
@@ -139,7 +143,7 @@ class NetworkField(MeanField):
                 mean = p[name] if part.cells.start >= self.free.start else part.centre
                 force.add_(mean, alpha=each.rate * each.decay / part.radius)
         if power(2) in self.features:
-            partials[self.features.index(power(2))] = self._squeeze
+            partials[self.features.index(power(2))] = self._decay_forces
         return partials
 
     unbuffered_partials = partials
@@ -200,21 +204,22 @@ class _Entries(Cells):
     def __init__(self, measures: Array) -> None:
         self.count, self.size, self.tracers = len(measures), math.isqrt(len(measures)), 0
         self.measures, self.areas = measures, np.full(self.count, 1 / self.count)
+        self.labels = (np.arange(self.count),) * 2
 
 
-class _UniformStart(CellStart):
+class _Uniform(Law):
+    """Entries that are uniform on ``means ± spreads``. The label x is the number of the cell."""
+
     def __init__(self, means: Array, spreads: Array) -> None:
         self._means, self._spreads = means[:, None], spreads[:, None]
         self.is_continuous = bool(spreads.any())
-        self.is_atomic, self.is_averaged = not self.is_continuous, False
 
-    def atoms(self, nodes: int, which: Array | slice = slice(None)) -> tuple[Array, Array]:
+    def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
         z, weights = (part.numpy() for part in gauss_rule(nodes if self.is_continuous else 1))
-        values = self.quantiles((z + 1) / 2, which)
-        return values, np.tile(weights / 2, (len(values), 1))
+        return self.quantiles((z + 1) / 2, x, y), np.tile(weights / 2, (len(x), 1))
 
-    def quantiles(self, levels: Array, which: Array | slice = slice(None)) -> Array:
-        return (self._means[which] + self._spreads[which] * (2 * levels - 1)).clip(*_BOX)
+    def quantiles(self, u: Array, x: Array, y: Array) -> Array:
+        return self._means[x] + self._spreads[x] * (2 * u - 1)
 
 
 class _SigmaOfEachCell(Diffusion):
@@ -233,8 +238,8 @@ class _SigmaOfEachCell(Diffusion):
 
 
 class _UnitProblem(Problem):
-    """What the engines read of a problem: the box, the features, and what σ depends on."""
+    """What the engines read of a problem: the box, the features, the start and the kind of σ."""
 
-    def __init__(self, features: list[Feature], is_noisy: bool) -> None:
+    def __init__(self, features: list[Feature], start: Law, sigmas: Tensor) -> None:
         drift = Drift(Sum([(1, entrywise(feature)) for feature in features], 0), _BOX)
-        self._set(drift, Dirac(0), (_SigmaOfEachCell if is_noisy else Diffusion)(0, _BOX))
+        self._set(drift, start, (_SigmaOfEachCell if sigmas.any() else Diffusion)(0, _BOX))

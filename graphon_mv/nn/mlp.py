@@ -13,7 +13,7 @@ from graphon_mv.box import finite_box
 from graphon_mv.checks import Array
 from graphon_mv.graphons.functions import function_name
 from graphon_mv.nn.kinds import Edges, Neurons, Shared
-from graphon_mv.nn.network import Network
+from graphon_mv.nn.network import Network, thinned
 from graphon_mv.nn.results import parameters
 from graphon_mv.nn.tables import Inputs, Targets
 from graphon_mv.tensors import plain_torch
@@ -107,7 +107,7 @@ class MLP(Network):
     def __repr__(self) -> str:
         # A result records this, so that `predict` can refuse one that was scaled by other data.
         return (
-            f"mlp(<{len(self.data[0])} rows #{self._checksum:08x}>, task={self.task!r}, "
+            f"mlp(<{self.rows} rows #{self._checksum:08x}>, task={self.task!r}, "
             f"depth={self._depth}, activation={function_name(self._activation)}, box={self._box})"
         )
 
@@ -182,7 +182,7 @@ class MLP(Network):
 
 def _principal_components(x: Array, count: int) -> tuple[Tensor, float]:
     """The leading directions, scaled to give variance 1 or less, and the largest variance."""
-    rows = torch.from_numpy(x[:: -(-len(x) // _MOST_ROWS)])
+    rows = torch.from_numpy(thinned(x, _MOST_ROWS))
     _, sizes, directions = torch.linalg.svd(rows / math.sqrt(len(rows)), full_matrices=False)
     directions, sizes = directions[:count], sizes[:count, None].clamp_min(1)
     # Their signs are LAPACK's choice, so they are fixed by a direction in general position.

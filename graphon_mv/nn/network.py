@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from graphon_mv.tensors import plain_torch
 
 #: For each axis of a tensor, the layer over whose neurons it runs, or None if it is not wide.
 Axes = tuple[int | None, ...]
+Rows = TypeVar("Rows", Tensor, checks.Array)
 
 
 class Network:
@@ -43,6 +44,8 @@ class Network:
     ----------
     axes : dict
         For each name in ``p``, the layer of each axis, or None for an axis that is not wide.
+    rows : int
+        Those of the data, or 0.
     """
 
     @plain_torch()
@@ -58,6 +61,7 @@ class Network:
             if not callable(function):
                 raise TypeError(f"{name} must be a function, got {checks.brief(function)}.")
         self.init, self.loss, self.data = init, loss, _read_data(data)
+        self.rows = len(self.data[0]) if self.data else 0
         self.label_dims = _counts("label_dims", label_dims)
         self._loss = NetworkFunction(loss, "loss")
         # Layers of distinct widths show which axis is whose, and two sizes which axes are wide.
@@ -130,12 +134,7 @@ class Network:
         with torch.enable_grad():
             leaves = {name: p[name].detach().requires_grad_() for name in names}
             loss = self.value({**p, **leaves}, data)
-        if not loss.requires_grad:
-            raise ValueError(
-                "loss does not depend on any trained parameter, as far as autograd sees. Compute "
-                "it from p with torch functions, without .detach(), .item() or NumPy."
-            )
-        found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+        found = torch.autograd.grad(require_grad(loss), list(leaves.values()), allow_unused=True)
         return {name: g for name, g in zip(leaves, found, strict=True) if g is not None}
 
     def _read(self, labels: Sequence[Tensor]) -> dict[str, Parameter | Tensor]:
@@ -227,6 +226,21 @@ def clone(tensor: Tensor, axes: Axes, clones: Sequence[int]) -> Tensor:
         if layer is not None and clones[layer] > 1:
             tensor = tensor.repeat_interleave(clones[layer], dim=axis)
     return tensor
+
+
+def thinned(rows: Rows, most: int) -> Rows:
+    """At most ``most`` of the rows, evenly spaced."""
+    return rows[:: -(-len(rows) // most)]
+
+
+def require_grad(loss: Tensor) -> Tensor:
+    """Refuse a loss that autograd cannot follow."""
+    if not loss.requires_grad:
+        raise ValueError(
+            "loss does not depend on any trained parameter, as far as autograd sees. Compute "
+            "it from p with torch functions, without .detach(), .item() or NumPy."
+        )
+    return loss
 
 
 def require_network(network: Any) -> Network:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphon_mv.errors import RefusalError
 from graphon_mv.nn.kinds import Edges
-from graphon_mv.nn.network import Network, Start, clone
+from graphon_mv.nn.network import Network, Start, clone, thinned
 
 #: Changes below this share of the loss or its gradient are rounding: it may compute in float32.
 _ROUNDING = 1e-5
@@ -111,7 +111,10 @@ def has_kinks(network: Network) -> bool:
 
 
 def _jumps(function: Callable[[float], Tensor], left: float, length: float) -> bool:
-    """Halve an interval towards the largest second difference, which only a jump keeps up."""
+    """Halve an interval towards the largest second difference, which only a jump keeps up.
+
+    `singular_points` reads 17 points a round, and each would be a backward pass here.
+    """
     three = [function(left + share * length) for share in (0, 0.5, 1)]
     rounding = 10 * _ROUNDING * max(float(value.norm()) for value in three)
     for _ in range(17):
@@ -126,7 +129,7 @@ def _jumps(function: Callable[[float], Tensor], left: float, length: float) -> b
 
 
 def _some_rows(network: Network) -> list[Tensor]:
-    return [part[:: -(-len(part) // _ROWS)] for part in network.data]
+    return [thinned(part, _ROWS) for part in network.data]
 
 
 def _generic(start: Start) -> dict[str, Tensor]:

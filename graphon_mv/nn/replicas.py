@@ -13,7 +13,7 @@ from torch import Tensor
 from graphon_mv.errors import CallError, UndefinedError
 from graphon_mv.native.thin_products import HAS_WIDE_REGISTERS, LARGE, ThinProducts
 from graphon_mv.nn.kinds import Edges, Parameter
-from graphon_mv.nn.network import Start
+from graphon_mv.nn.network import Start, require_grad
 from graphon_mv.optim.parameter_step import NO_WALLS
 from graphon_mv.stepping import devices
 from graphon_mv.stepping.entry_step import Entries
@@ -88,12 +88,7 @@ class Replicas:
             for name, each in self._moving.items()
         }
         inputs = [leaf.requires_grad_() for leaf in leaves.values()]
-        loss = self._total_loss(leaves, self._batches())
-        if not loss.requires_grad:
-            raise ValueError(
-                "loss does not depend on any trained parameter through torch operations. "
-                "Compute it from p without .item(), .detach() or NumPy."
-            )
+        loss = require_grad(self._total_loss(leaves, self._batches()))
         return torch.autograd.grad(loss, inputs, materialize_grads=True)
 
     def _total_loss(self, leaves: dict[str, Tensor], batches: list[Tensor] | None) -> Tensor:
@@ -118,10 +113,10 @@ class Replicas:
 
     def _batches(self) -> list[Tensor] | None:
         """Distinct rows for each replica, drawn afresh. None stands for all the rows."""
-        size = self._method.batch
-        if size is None or size >= len(self._data[0]):
+        size, rows = self._method.batch, self._start.network.rows
+        if size is None or size >= rows:
             return None
-        draw, rows = self._for_batches.choice, len(self._data[0])
+        draw = self._for_batches.choice
         chosen = np.array([draw(rows, size, False, shuffle=False) for _ in range(self._count)])
         index = torch.from_numpy(chosen).to(self._method.device)
         return [part[index] for part in self._data]
@@ -139,7 +134,7 @@ class Replicas:
 
 
 class _Moving:
-    """One parameter of all the replicas, and the numbers of its step."""
+    """One parameter of all the replicas, and its step."""
 
     def __init__(
         self, parameter: Parameter, method: Method, count: int, rng: np.random.Generator
@@ -155,9 +150,10 @@ class _Moving:
         self.entries = Entries(x, scheme, rng)
         self._pieces = scheme.rule.pieces(method.step, sigma, scheme.box[1] - scheme.box[0])
         dt = method.step / self._pieces
-        pace = dt * parameter.rate
-        self._numbers = pace * parameter.scale, sigma * math.sqrt(dt), pace * parameter.decay
+        rate = dt * parameter.rate
+        #: The factors on the gradient, on the noise and on P.
+        self._factors = rate * parameter.scale, sigma * math.sqrt(dt), rate * parameter.decay
 
     def advance(self, gradient: Tensor, step: int) -> None:
         for piece in range(self._pieces):
-            self.entries.advance(gradient, step * self._pieces + piece, *self._numbers)
+            self.entries.advance(gradient, step * self._pieces + piece, *self._factors)

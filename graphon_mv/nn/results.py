@@ -13,6 +13,7 @@ from graphon_mv.checks import Array
 from graphon_mv.nn.network import Network, NetworkFunction, Start
 from graphon_mv.results.observers import checked_observers
 from graphon_mv.results.provenance import storable
+from graphon_mv.results.trajectories import saved_index
 from graphon_mv.tensors import plain_torch
 
 #: The names that a result uses itself, besides those of its dimensions and errors.
@@ -99,9 +100,6 @@ def parameters(result: xr.Dataset, time: float | None = None) -> dict[str, Tenso
             f"result has {result.sizes['replica']} replicas. Pick one: result.isel(replica=0)."
         )
     times = np.atleast_1d(result["time"].values)
-    wanted = times[-1] if time is None else checks.number("time", time)
-    index = np.abs(times - wanted).argmin()
-    if not np.isclose(times[index], wanted, rtol=1e-6, atol=0):
-        raise ValueError(f"time={time} was not saved. The nearest that was is {times[index]:g}.")
+    index = -1 if time is None else saved_index(times, time, "time", "result")
     chosen = result.isel(time=index, replica=0, missing_dims="ignore")
     return {name: torch.tensor(chosen[name].values) for name in names}

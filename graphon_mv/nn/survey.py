@@ -47,15 +47,13 @@ class Survey:
         #: Whether the runs leave out the noise, which is too small for Fokker-Planck to be quick.
         self.is_quiet = False
         entries = sum(each.start.numel() for each in start.trained.values())
-        rows = len(start.network.data[0]) if start.network.data else 0
+        scale = max(1, entries / 2000) * max(1, start.network.rows / 1000)
         is_faint = any(
             0 < kernel.sigma * math.sqrt(solver.times[-1]) < _FAINT * np.ptp(kernel.box)
             for kernel in start.edges.values()
         )
         seconds = (_IF_FAINT if is_faint else _IF_STRONG) + 0.01 * len(solver.times)
-        self.base = self._run(
-            start, most_work=seconds * max(1, entries / 2000) * max(1, rows / 1000)
-        )
+        self.base = self._run(start, most_work=seconds * scale)
 
     def loss_without_noise(self) -> Array:
         """The loss along the noise-free flow."""

@@ -162,7 +162,7 @@ def require_memory(
     parameters, activations = entry_counts(network, neurons, method.batch)
     group, size = _group_size(network, neurons, method, replicas), method.dtype.itemsize
     # The reported loss takes all the rows, but one layer at a time.
-    held = max(group * activations, _rows(network) * max(neurons))
+    held = max(group * activations, network.rows * max(neurons))
     working = _BYTES_PER_PARAMETER * group * parameters + _ACTIVATION_COPIES * size * held
     request = f"A network of {tuple(neurons)} neurons" + (
         f", kept for {replicas} replicas at {saves} times," if saves else ""
@@ -174,7 +174,7 @@ def require_memory(
 
 def entry_counts(network: Network, neurons: Sequence[int], batch: int | None) -> tuple[int, int]:
     """The parameters of one network, and roughly the activations of one step."""
-    rows = _rows(network)
+    rows = network.rows
     return sum(network.sizes(neurons).values()), min(batch or rows, rows) * sum(neurons)
 
 
@@ -215,7 +215,3 @@ def _allocated(sample: Mapping[str, Array], replicas: int, saves: int) -> dict[s
 def _group_size(network: Network, neurons: Sequence[int], method: Method, replicas: int) -> int:
     entries = sum(entry_counts(network, neurons, method.batch))
     return min(replicas, max(1, _GROUP_ENTRIES.get(method.device.type, 1) // entries))
-
-
-def _rows(network: Network) -> int:
-    return len(network.data[0]) if network.data else 0

@@ -22,6 +22,8 @@ from graphon_mv.tensors import plain_torch
 class Feature(ABC):
     """A function φ of one entry. Equal features share one moment E[φ(X) | x, y]."""
 
+    _remedy = "Choose a box that leaves that value out."
+
     @abstractmethod
     def __call__(self, x: Tensor) -> Tensor:
         """φ(x), entry by entry."""
@@ -35,21 +37,18 @@ class Feature(ABC):
         return _Reflected(self)
 
     @plain_torch()
-    def check_box(self, lo: float, hi: float) -> None:
+    def check_box(self, lo: float, hi: float, *, with_slope: bool = True) -> None:
         """Refuse a box on which φ or φ′ is not finite, as far as a fine grid shows."""
         grid = torch.linspace(lo, hi, 1025, dtype=torch.float64)
         usual_poles = grid.new_tensor([0, 1, -1, 0.5])
         x = torch.cat([grid, usual_poles.clamp(lo, hi)])
-        finite = self(x).isfinite() & self.slope(x).isfinite()
+        finite = self(x).isfinite() & (self.slope(x).isfinite() if with_slope else True)
         if not finite.all():
             raise UndefinedError(
                 f"box=({lo:g}, {hi:g}) holds {x[~finite][0]:g}, where the objective's entrywise "
-                f"term {self!r} or its slope is not finite.",
-                self._remedy(),
+                f"term {self!r}{' or its slope' * with_slope} is not finite.",
+                self._remedy if with_slope else Feature._remedy,
             )
-
-    def _remedy(self) -> str:
-        return "Choose a box that leaves that value out."
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,6 +98,8 @@ IDENTITY = power(1)
 class Entropy(Feature):
     """h(p) = p log p + (1 - p) log(1 - p)."""
 
+    _remedy = "Keep the walls strictly inside (0, 1), as in box=(0.01, 0.99)."
+
     def __call__(self, x: Tensor) -> Tensor:
         rest = 1 - x
         # The tiny shift makes 0·log 0 = 0, several times faster than xlogy does.
@@ -113,9 +114,6 @@ class Entropy(Feature):
 
     def __repr__(self) -> str:
         return "entropy"
-
-    def _remedy(self) -> str:
-        return "Keep the walls strictly inside (0, 1), as in box=(0.01, 0.99)."
 
 
 @dataclass(frozen=True, repr=False)

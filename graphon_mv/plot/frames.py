@@ -11,7 +11,13 @@ from matplotlib.colors import Colormap, Normalize
 from graphon_mv import checks
 from graphon_mv.checks import ROUNDING, Array
 from graphon_mv.graphons.step import StepGraphon
-from graphon_mv.results.trajectories import Trajectory, as_trajectory, shared_times
+from graphon_mv.results.trajectories import (
+    Trajectory,
+    as_trajectory,
+    listed,
+    saved_index,
+    shared_times,
+)
 
 
 @dataclass(frozen=True)
@@ -35,22 +41,10 @@ class Frames:
         """The frame at ``time``, up to rounding; for None, the last."""
         if time is None:
             return len(self) - 1
-        wanted, times, owner = (
-            checks.number(name, time),
-            self.trajectory.times,
-            self.trajectory.name,
-        )
+        times, owner = self.trajectory.times, self.trajectory.name
         if times is None:
-            raise ValueError(
-                f"{owner} has no times, so {name}={wanted:g} picks none. Leave it out."
-            )
-        nearest = int(np.abs(times - wanted).argmin())
-        if not np.isclose(times[nearest], wanted, ROUNDING, 0):
-            raise ValueError(
-                f"{name}={wanted:g} was not saved in {owner}, which has {_listed(times)}. "
-                f"The nearest is {times[nearest]:.7g}."
-            )
-        return nearest
+            raise ValueError(f"{owner} has no times, so {name}={time} picks none. Leave it out.")
+        return saved_index(times, time, name, owner)
 
     def matched(self, other: "Frames", time: Any) -> tuple[int, int]:
         """The frame of each at ``time``, or at the last shared time."""
@@ -98,7 +92,7 @@ def frames_of(data: Any, name: str, replica: int | None) -> Frames:
     trajectory = as_trajectory(data, name)
     labels = [0] if trajectory.replicas is None else trajectory.replicas.tolist()
     if replica is not None and replica not in labels:
-        raise ValueError(f"replica must be one of {name}'s, {_listed(labels)}, got {replica!r}.")
+        raise ValueError(f"replica must be one of {name}'s, {listed(labels)}, got {replica!r}.")
     variable, box = None, None
     if isinstance(data, xr.Dataset):
         variable, box = "gamma" if "gamma" in data else "weights", data.attrs.get("box")
@@ -128,7 +122,3 @@ def require_variable(result: Any, name: str, variable: str, remedy: str) -> xr.D
     if variable not in result:
         raise ValueError(f"{name} has no {variable!r} to draw. {remedy}")
     return result
-
-
-def _listed(values: Any) -> str:
-    return np.array2string(np.asarray(values), 200, 4, separator=", ", threshold=8)

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from graphon_mv.errors import EngineLimitError
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
-from graphon_mv.response.rest import newton
+from graphon_mv.response.newton import newton
 from graphon_mv.response.spectrum import NEUTRAL, Spectrum
 from graphon_mv.response.states import State
 
-#: Lengths of a step. The longest draws a smooth curve; the second is for where a rate nears 0.
+#: Lengths of a step. The longest draws a smooth curve, and a careful one nears a rate of 0.
 _LONGEST, _CAREFUL, _SHORTEST = 0.04, 2e-3, 1e-8
 #: The most that the tangent may turn in one step, in radians.
 _TURN = 0.2
@@ -47,13 +47,13 @@ class Point:
     ) -> None:
         self.family, self.state, self.share = family, state, share
         self.tolerance, self.trust, self.spectrum = state.tolerance, state.trust, Spectrum(state, 1)
-        self.unknowns = _and(state.unknowns, share)
+        self.unknowns = _appended(state.unknowns, share)
         self._weight = state.unknowns.numel() ** -0.5
-        self.place = _and(state.moments.T / state.spans * self._weight, share)
+        self.place = _appended(state.moments.T / state.spans * self._weight, share)
         #: By default, the plane of this parameter.
-        self.normal = _and(0 * state.unknowns, 1) if normal is None else normal
+        self.normal = _appended(0 * state.unknowns, 1) if normal is None else normal
         self._target = self.place if target is None else target
-        self.residual = _and(state.residual, float(self.normal @ (self.place - self._target)))
+        self.residual = _appended(state.residual, float(self.normal @ (self.place - self._target)))
 
     def with_unknowns(self, unknowns: Tensor) -> Self:
         """Another guess on the same plane."""
@@ -93,9 +93,11 @@ class Point:
     @cached_property
     def tangents(self) -> tuple[Tensor, Tensor]:
         """The derivatives of the unknowns and of the place in arclength, towards the normal."""
-        unknowns = torch.linalg.solve_ex(self.jacobian, _and(0 * self.state.unknowns, 1)).result
+        unknowns = torch.linalg.solve_ex(
+            self.jacobian, _appended(0 * self.state.unknowns, 1)
+        ).result
         moves = self.state.moves @ unknowns[:-1].view_as(self.state.unknowns)[:, :, None]
-        place = _and(self._weight * moves, 0) + unknowns[-1] * self._in_share[1]
+        place = _appended(self._weight * moves, 0) + unknowns[-1] * self._in_share[1]
         return unknowns / place.norm(), place / place.norm()
 
     def way_to_wall(self) -> float:
@@ -110,7 +112,7 @@ class Point:
     @cached_property
     def _in_share(self) -> tuple[Tensor, Tensor]:
         nudge = math.copysign(_NUDGE, 0.5 - self.share)
-        other = self.with_unknowns(_and(self.state.unknowns, self.share + nudge))
+        other = self.with_unknowns(_appended(self.state.unknowns, self.share + nudge))
         return (other.residual - self.residual) / nudge, (other.place - self.place) / nudge
 
 
@@ -179,11 +181,13 @@ def _ahead(point: Point, step: float) -> Point | None:
         return None
     if room <= step:
         unknowns[-1] = end
-    guess = point.moved(unknowns, _and(0 * tangent[:-1], 2 * end - 1) if room <= step else tangent)
+    guess = point.moved(
+        unknowns, _appended(0 * tangent[:-1], 2 * end - 1) if room <= step else tangent
+    )
     if (found := guess.solved(step <= _CAREFUL)) is None or (room > step and found.share in (0, 1)):
         return None
     if room <= step:  # Newton's steps leave rounding in the share.
-        found = found.moved(_and(found.state.unknowns, end), guess.normal)
+        found = found.moved(_appended(found.state.unknowns, end), guess.normal)
     miss = (found.place - point.place - min(step, room) * tangent).norm() / step
     is_smooth = miss <= _TURN and found.tangents[1] @ tangent > math.cos(_TURN)
     return found if is_smooth or (step < _CORNER and miss < 20) else None
@@ -277,5 +281,5 @@ def _between(a: Point, b: Point, s: float, solve: bool = True) -> Point:
     return found
 
 
-def _and(values: Tensor, last: float) -> Tensor:
+def _appended(values: Tensor, last: float) -> Tensor:
     return torch.nn.functional.pad(values.flatten(), (0, 1), value=last)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from graphon_mv import checks
 from graphon_mv.errors import EngineLimitError
 from graphon_mv.limit.calls.arguments import FINE_TOLERANCE, Call
 from graphon_mv.limit.calls.engines import solve_fokker_planck, stationary
@@ -16,14 +17,14 @@ from graphon_mv.problem import Problem
 from graphon_mv.progress import progress
 from graphon_mv.response.arclength import Point, Stop, follow
 from graphon_mv.response.family import Family
+from graphon_mv.response.newton import refine_levels
 from graphon_mv.response.rest import (
+    FINEST_TOLERANCE,
     NEAR,
     Given,
     Rest,
     cells_for_labels,
-    checked_tolerance,
     tells_labels_apart,
-    to_tolerance,
 )
 from graphon_mv.response.states import GibbsState, kind_for
 from graphon_mv.results.datasets import grid_coordinates
@@ -74,7 +75,7 @@ def continuation(
         first, 1, FINE_TOLERANCE, resolution=resolution, tolerance=tolerance, observe=observe
     )
     observed = checked_observers(observe, [*_NAMES, *EVENTS, *(f"{n}_error" for n in _NAMES)])
-    checked_tolerance(call.request.tolerance * first.width, first.width)
+    checks.tolerance(call.request.tolerance * first.width, FINEST_TOLERANCE * first.width)
     result, rest = _first_state(family, call, observed)
     family.hold(result["width"].to_numpy(), rest.block, resolution is None)
 
@@ -153,7 +154,7 @@ class _Table:
     def settle(self, stop: Stop) -> Point:
         """Add a row, and give the point at the level before the one that was taken."""
         goal = stop.point.tolerance
-        coarse, fine, *_ = to_tolerance(stop, lambda last: last.finer(), self._worst, goal)
+        coarse, fine, *_ = refine_levels(stop, lambda last: last.finer(), self._worst, goal)
         point, gaps = fine.point, self._gaps(coarse, fine)
         self.rows.append(
             self._values(point)

@@ -21,7 +21,7 @@ from graphon_mv.limit.refinement import Refined, refine, richardson_factor
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.start import Start, on_own_blocks
 from graphon_mv.problem import Problem
-from graphon_mv.response.readers import Twins
+from graphon_mv.response.readers import LeafReader
 from graphon_mv.response.tape import Tape, Tapes, require_evolution
 from graphon_mv.response.variances import variances
 from graphon_mv.results.provenance import provenance
@@ -169,7 +169,7 @@ def _on_cells(
     vertices = (int(min(3.2 * 1.5**k / goal**0.5, _MOST_VERTICES)) * has_labels for k in count())
 
     def answer(tape: Tape) -> Array:
-        with parameters.read_by(Twins()):
+        with parameters.read_by(LeafReader()):
             return variances(tapes.classes, times, observed, has_weights, next(vertices), tape)
 
     runs = tapes.refined(answer, lambda coarse, fine: _relative(fine - coarse, fine), goal / 2)

@@ -20,7 +20,7 @@ from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Solution
 from graphon_mv.problem import DEFAULT_RESOLUTION, Problem
 from graphon_mv.response.adjoint import pull_back
-from graphon_mv.response.readers import Finder, Twins
+from graphon_mv.response.readers import Finder, LeafReader
 from graphon_mv.response.replay import Replay
 from graphon_mv.response.start import followed_atoms, graphon_of
 from graphon_mv.response.tape import Tape, Tapes, require_evolution
@@ -107,8 +107,11 @@ class _Limit:
         packed.index_add_(1, index, weights.flatten(1))
         if not (natural := float(weights.abs().sum()) * self._call.problem.width) < np.inf:
             return [torch.full_like(each, torch.nan) for each in self.parameters]
-        twins, gamma = Twins(self.parameters), torch.tensor(self._tapes.solution.fields["gamma"])
-        floors = [_SMALL * natural / max(1, float(p.detach().abs().max())) for p in twins.leaves]
+        reader, gamma = (
+            LeafReader(self.parameters),
+            torch.tensor(self._tapes.solution.fields["gamma"]),
+        )
+        floors = [_SMALL * natural / max(1, float(p.detach().abs().max())) for p in reader.leaves]
 
         def gap(coarse: _Gradients, fine: _Gradients) -> float:
             moved, missed = (float(fine.gamma.dist(g, np.inf)) for g in (coarse.gamma, gamma))
@@ -123,7 +126,7 @@ class _Limit:
             ]
             return float(np.max(gaps))
 
-        answer = partial(self._pull_back, packed, twins)
+        answer = partial(self._pull_back, packed, reader)
         runs = self._tapes.refined(answer, gap, share ** (2 / 3))
         self.attrs["gradient_error"] = runs.errors[-1]
         return runs.fine.each
@@ -139,7 +142,7 @@ class _Limit:
         """Note the start's parameters, and refuse at once those that these cells would lose."""
         field = self._field
         followed_atoms(field, 1, np.inf)
-        with parameters.read_by(Twins(self._finder.found())):
+        with parameters.read_by(LeafReader(self._finder.found())):
             moves = parameters.held_by(followed_atoms(field, 1, np.inf))
             widths = self._followed_widths()
         if moves and field.start.is_averaged:
@@ -164,13 +167,13 @@ class _Limit:
 
     def _refuse_changes_of_kind(self) -> None:
         """Refuse a parameter whose least change would call for other elements or other cells."""
-        twins, rng, field = Twins(self.parameters), np.random.default_rng(0), self._field
-        for twin in twins.leaves:
-            nudge = torch.from_numpy(np.array(rng.uniform(1e-3, 1e-2, twin.shape))).to(twin)
-            twin.data = twin.data + nudge * (1 + twin.data.abs())
+        reader, rng, field = LeafReader(self.parameters), np.random.default_rng(0), self._field
+        for leaf in reader.leaves:
+            nudge = torch.from_numpy(np.array(rng.uniform(1e-3, 1e-2, leaf.shape))).to(leaf)
+            leaf.data = leaf.data + nudge * (1 + leaf.data.abs())
         problem, jumps = field.problem, self._tapes.classes.kinks.jumps
         is_coarse = self._call.resolution is None and field.cells.size < DEFAULT_RESOLUTION
-        with parameters.read_by(twins), torch.no_grad():
+        with parameters.read_by(reader), torch.no_grad():
             moved = Kinks(problem, field.entrywise).jumps if len(jumps) else jumps
             needs_labels = is_coarse and reads_labels(problem, self._call.request)
         if moved.shape != jumps.shape or (np.abs(moved - jumps) > 1e-8 * problem.width).any():
@@ -185,10 +188,10 @@ class _Limit:
             )
 
     @torch.enable_grad()
-    def _pull_back(self, weights: Tensor, twins: Twins, tape: Tape) -> _Gradients:
-        # A custom autograd function gets the parameter itself, unseen, and not its twin.
-        inputs, count = [*twins.leaves, *self.parameters], len(self.parameters)
-        with parameters.read_by(twins):
+    def _pull_back(self, weights: Tensor, reader: LeafReader, tape: Tape) -> _Gradients:
+        # A custom autograd function gets the parameter itself, unseen, and not its leaf.
+        inputs, count = [*reader.leaves, *self.parameters], len(self.parameters)
+        with parameters.read_by(reader):
             replay = Replay(self._tapes.classes, tape, self._followed_widths())
             found, gamma = pull_back(replay, self._call.request.times, weights, inputs)
         return _Gradients(list(map(torch.add, found[:count], found[count:])), gamma)

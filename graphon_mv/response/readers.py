@@ -71,7 +71,7 @@ class Finder(Reader):
         return tensor
 
 
-class Twins(Reader):
+class LeafReader(Reader):
     """It lets autograd follow a leaf in place of each of ``parameters``.
 
     The tensors themselves would not do: if one was computed from another, its share would be
@@ -80,11 +80,11 @@ class Twins(Reader):
 
     def __init__(self, parameters: Iterable[Tensor] = ()) -> None:
         super().__init__(follows=True)
-        self._twins = {id(each): each.detach().requires_grad_() for each in parameters}
-        self.leaves, self._suspicions = list(self._twins.values()), Counter[str]()
+        self._leaves = {id(each): each.detach().requires_grad_() for each in parameters}
+        self.leaves, self._suspicions = list(self._leaves.values()), Counter[str]()
 
     def read(self, parameter: Tensor) -> Tensor:
-        return self._twins.get(id(parameter), parameter)
+        return self._leaves.get(id(parameter), parameter)
 
     def call(self, name: str, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         with _Watch(self.read) as watch:

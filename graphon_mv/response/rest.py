@@ -1,9 +1,9 @@
 """From a graphon or a result that is nearly at rest to the state at rest itself."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,91 +17,23 @@ from graphon_mv.graphons.laws import Dirac
 from graphon_mv.limit.labels.averaging import start_on
 from graphon_mv.limit.labels.grids import reads_labels
 from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
-from graphon_mv.limit.refinement import Refined, Run, refine
 from graphon_mv.limit.request import Request
 from graphon_mv.objectives.objective import Objective
 from graphon_mv.problem import DEFAULT_RESOLUTION, Problem, require_problem
 from graphon_mv.response.frozen import coefficients_at
+from graphon_mv.response.newton import newton
 from graphon_mv.response.states import GibbsState, State, classes_on, kind_for, spans_of
 
 #: A state counts as near rest within this share of the box: twice `solve_limit`'s tolerance.
 NEAR = 2e-3
 #: The rates come from differences of the forces, which keep about ten digits.
-_FINEST = 1e-9
+FINEST_TOLERANCE = 1e-9
 #: Blocks that are this close, as a share of the box, are one block.
 _SAME = 1e-7
 #: Among more blocks than this, those that are within `NEAR` of each other are one.
 _MANY = 12
 #: The most moments in all: 100 blocks with one feature, which take minutes.
 _MOST_UNKNOWNS = 5050
-_MOST_LEVELS = 7
-
-
-class Guess(Protocol):
-    """What Newton's method needs, which a `State` has."""
-
-    unknowns: Tensor
-    residual: Tensor
-    tolerance: float
-    trust: float
-
-    @property
-    def jacobian(self) -> Tensor: ...
-
-    def with_unknowns(self, unknowns: Tensor) -> Self: ...
-
-
-G = TypeVar("G", bound=Guess)
-
-
-def newton(
-    guess: G, strays: Callable[[G], bool] | None = None, most: int = 40, slack: float = 1e-5
-) -> G | None:
-    """The root near ``guess``; None if it takes over ``most`` steps, or one of them ``strays``.
-
-    A residual of ``slack`` tolerances will do, since at a fold rounding may leave no root at all.
-    """
-    factors, last, tolerance = None, math.inf, guess.tolerance
-    for _ in range(most):
-        if guess.residual.abs().max() <= slack * tolerance:
-            return guess
-        step = factors and torch.linalg.lu_solve(*factors, guess.residual[:, None])
-        if step is None or step.abs().max() > last / 20:  # The old Jacobian no longer serves.
-            factors = torch.linalg.lu_factor_ex(guess.jacobian)[:2]
-            step = torch.linalg.lu_solve(*factors, guess.residual[:, None])
-        size = float(step.abs().max())
-        if size <= 1e-4 * tolerance or 0.9 * last < size <= tolerance / 10:  # That is rounding.
-            return guess
-        if not math.isfinite(size):
-            break
-        unknowns = guess.unknowns.flatten() - step[:, 0] * min(1, guess.trust / size)
-        guess, last = guess.with_unknowns(unknowns), size
-        if strays and strays(guess):
-            break
-    return None
-
-
-def to_tolerance(
-    first: Run, finer: Callable[[Run], Run | None], gap: Callable[[Run, Run], float], goal: float
-) -> Refined[Run]:
-    """Go up the levels until two agree within ``goal``, or refuse."""
-
-    def following(so_far: Refined[Run]) -> Run:
-        gaps = [math.inf] * 4 + so_far.errors
-        if len(so_far.errors) == _MOST_LEVELS or gaps[-1] > gaps[-4] / 2:
-            raise EngineLimitError(
-                f"Ever finer results still differ by {min(gaps):.2g}, past the tolerance "
-                f"{goal:.2g}: the problem is too rough at this state, or its noise too small.",
-                "Loosen tolerance.",
-            )
-        if (run := finer(so_far.fine)) is None:
-            raise EngineLimitError(
-                "The state at rest breaks off: the problem jumps there, or it is not isolated.",
-                "Smooth the jump.",
-            )
-        return run
-
-    return refine(first, following, gap, goal)
 
 
 def require_steady(problem: Any, user: str) -> Problem:
@@ -123,15 +55,6 @@ def require_steady(problem: Any, user: str) -> Problem:
             "Give it the form that it has at late times."
         )
     return problem
-
-
-def checked_tolerance(tolerance: Any, unit: float = 1.0) -> float:
-    """A tolerance that the growth rates can meet, in units of ``unit``."""
-    if (value := checks.positive("tolerance", tolerance)) < _FINEST * unit * (1 - 1e-9):
-        raise ValueError(
-            f"tolerance={value:g} is finer than rounding allows. Use at least {_FINEST * unit:g}."
-        )
-    return value
 
 
 def tells_labels_apart(problem: Problem, observed: Mapping[str, Objective]) -> bool:

@@ -16,15 +16,14 @@ from graphon_mv.graphons.step import block_widths
 from graphon_mv.limit.calls.arguments import FINE_TOLERANCE
 from graphon_mv.limit.probe.refusals import refuse_along_path
 from graphon_mv.problem import Problem
+from graphon_mv.response.newton import newton, refine_levels
 from graphon_mv.response.rest import (
+    FINEST_TOLERANCE,
     Given,
     Rest,
     cells_for_labels,
-    checked_tolerance,
-    newton,
     require_steady,
     tells_labels_apart,
-    to_tolerance,
 )
 from graphon_mv.response.spectrum import KINDS, Spectrum
 from graphon_mv.results.datasets import grid_coordinates
@@ -70,7 +69,7 @@ def stability(
         ``mode_sine``·sin ωt). ``stable`` says that no mode grows.
     """
     require_steady(problem, "stability")
-    count, tolerance = checks.count("count", count), checked_tolerance(tolerance)
+    count, tolerance = checks.count("count", count), checks.tolerance(tolerance, FINEST_TOLERANCE)
     given = _read(problem, rest, resolution)
     if (found := given.polished(tolerance)) is None:
         raise ValueError(
@@ -85,7 +84,7 @@ def stability(
     def gap(coarse: Spectrum, fine: Spectrum) -> float:
         return float((fine.gaps(coarse, count) / np.abs(fine.leading(count).values).clip(1)).max())
 
-    coarse, fine, *_ = to_tolerance(Spectrum(found.state, count), finer, gap, tolerance)
+    coarse, fine, *_ = refine_levels(Spectrum(found.state, count), finer, gap, tolerance)
     errors = fine.gaps(coarse, count)
     attrs = provenance(
         "stability",

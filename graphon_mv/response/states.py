@@ -200,7 +200,7 @@ class GibbsState(State):
     @cached_property
     def jacobian(self) -> Tensor:
         answers = torch.einsum("cqdk,dkl->cqdl", self.coupling, self.moves * self.spans[:, None])
-        return _one_less(answers / self._scales[:, :, None, None])
+        return _identity_minus(answers / self._scales[:, :, None, None])
 
     @cached_property
     def moves(self) -> Tensor:
@@ -256,7 +256,9 @@ class GeneralState(State):
     @cached_property
     def jacobian(self) -> Tensor:
         responses = self._frozen.responses() / self.spans[:, None]
-        return _one_less(torch.einsum("clq,cqdk->cldk", responses, self.coupling) * self.spans)
+        return _identity_minus(
+            torch.einsum("clq,cqdk->cldk", responses, self.coupling) * self.spans
+        )
 
     @cached_property
     def moves(self) -> Tensor:
@@ -291,6 +293,6 @@ def _diffusion(problem: Problem) -> float:
     return problem.diffusion.constant**2 / 2
 
 
-def _one_less(answers: Tensor) -> Tensor:
+def _identity_minus(answers: Tensor) -> Tensor:
     matrix = answers.flatten(2).flatten(0, 1)
     return torch.eye(len(matrix), dtype=matrix.dtype) - matrix

@@ -85,6 +85,23 @@ def shared_times(first: Trajectory, second: Trajectory) -> tuple[Array | None, A
     return first.times[kept], kept, nearest[kept]
 
 
+def saved_index(times: Array, time: Any, name: str, owner: str) -> int:
+    """The place of the argument ``name=time`` among the ``times`` of ``owner``, up to rounding."""
+    wanted = checks.number(name, time)
+    nearest = int(np.abs(times - wanted).argmin())
+    if not np.isclose(times[nearest], wanted, ROUNDING, 0):
+        raise ValueError(
+            f"{name}={wanted:g} was not saved in {owner}, which has {listed(times)}. "
+            f"The nearest is {times[nearest]:.7g}."
+        )
+    return nearest
+
+
+def listed(values: Any) -> str:
+    """Numbers as an error shows them: only the first and last, if there are many."""
+    return np.array2string(np.asarray(values), 200, 4, separator=", ", threshold=8)
+
+
 def _nearest(queries: Array, times: Array) -> Array:
     order = np.argsort(times)
     return order[np.searchsorted((times[order][:-1] + times[order][1:]) / 2, queries)]

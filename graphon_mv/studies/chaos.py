@@ -12,7 +12,7 @@ from graphon_mv import checks
 from graphon_mv.batch.checkpoint import Checkpoint, Folder
 from graphon_mv.batch.tasks import require_executor, run_tasks, task_rng
 from graphon_mv.checks import Array, Seed
-from graphon_mv.graphons.step import block_of, block_widths, midpoints
+from graphon_mv.graphons.step import block_of, grid_labels, midpoints
 from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
@@ -141,7 +141,7 @@ def _limit_law(
 
 def _group(algorithm: Pnsgd, n: int, pair: Array, count: int, seed: int, k: int) -> xr.Dataset:
     """The entry in ``count`` runs, and their pooled covariances."""
-    labels = midpoints(block_widths(None, n))
+    labels = grid_labels(n)
     first = np.abs(labels - pair[0]).argmin()
     second = np.where(np.arange(n) == first, np.inf, np.abs(labels - pair[1])).argmin()
     labels[[first, second]] = pair

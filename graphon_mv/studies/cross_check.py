@@ -14,11 +14,12 @@ from graphon_mv.studies.common.default_step import Scales
 from graphon_mv.studies.common.reference import small_resolution, worst_rms
 
 STANDARD_ERRORS = 4.5
-#: The most cells a side for each check, and for torchsde the replicas, the range of steps, the
-#: particle steps in the finer run, and the range of particles in a cell of each replica. All are
-#: chosen so that a check of the ripple takes a few seconds.
+# These sizes are chosen so that a check of the ripple takes a few seconds.
+#: The most cells a side for each check.
 _PARTICLE_CELLS, _TORCHSDE_CELLS = 32, 4
-_REPLICAS, _FEWEST_STEPS, _MOST_STEPS, _WORK, _PARTICLES = 16, 100, 4000, 3e7, (128, 1024)
+_REPLICAS, _FEWEST_STEPS, _MOST_STEPS = 16, 100, 4000
+#: Particles times steps in torchsde's finer run, and the range of a replica's particles in a cell.
+_WORK, _PARTICLES = 3e7, (128, 1024)
 #: The reference's tolerance as a share of the box: under a third of the particles' default.
 _TOLERANCE = 3e-4
 

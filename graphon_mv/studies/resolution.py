@@ -60,7 +60,7 @@ def resolution_study(
     """
     problem, times, executor = require_problem(problem), as_times(times), require_executor(executor)
     sizes = as_sizes("resolutions", resolutions)
-    problem.cells(sizes[-1])
+    problem.cells(sizes[-1])  # This refuses a grid that cannot fit, before any work.
     goal = (
         _TOLERANCE * problem.width if tolerance is None else checks.positive("tolerance", tolerance)
     )

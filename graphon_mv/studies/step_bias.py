@@ -19,7 +19,7 @@ from graphon_mv.finite.start import vertex_count
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
 from graphon_mv.studies.common.algorithm import Pnsgd
-from graphon_mv.studies.common.arguments import as_list, checked_options, study_times
+from graphon_mv.studies.common.arguments import as_steps, checked_options, study_times
 from graphon_mv.studies.common.default_step import steps_for
 from graphon_mv.studies.common.estimates import (
     CONFIDENCE,
@@ -80,7 +80,8 @@ def step_study(
     problem, times = require_problem(problem), study_times(times)
     if problem.diffusion.is_zero:
         raise ValueError("problem has sigma=0, so clipping has no bias of order √τ. Add noise.")
-    options, taus = checked_options(options, _OPTIONS, step_study), _as_steps(steps, problem, times)
+    steps = [*steps_for(None, problem, _DIVISORS, times).values()] if steps is None else steps
+    options, taus = checked_options(options, _OPTIONS, step_study), as_steps(steps)[::-1]
     n, replicas = _size(problem, n, options), checks.count("replicas", replicas, 3)
     algorithms = [Pnsgd(problem, times, {n: tau}, options) for tau in taus]
     executor, settings = require_executor(executor), {"n": n, "steps": taus, "replicas": replicas}
@@ -113,16 +114,6 @@ def step_study(
         np.log(taus)[seen], np.log(gap[seen]), (error[seen] / gap[seen]) ** 2, replicas
     )
     return result.assign(rate._asdict() | {"fitted": ("step", seen)})
-
-
-def _as_steps(steps: Any, problem: Problem, times: Array) -> list[float]:
-    given = [*steps_for(None, problem, _DIVISORS, times).values()] if steps is None else steps
-    taus = sorted((checks.positive("steps", tau) for tau in as_list("steps", given)), reverse=True)
-    if not taus or len(set(taus)) < len(taus):
-        raise ValueError(
-            f"steps must be numbers without repeats, such as [0.04, 0.01], got {taus}."
-        )
-    return taus
 
 
 def _size(problem: Problem, n: int | None, options: dict[str, Any]) -> int:

@@ -50,14 +50,8 @@ class Call:
 
 
 def _relative_tolerance(problem: Problem, tolerance: Any) -> float:
-    share = checks.positive("tolerance", tolerance) / problem.width
     finest = _FINEST_TOLERANCE * max(1, max(map(abs, problem.box)) / problem.width / 100)
-    if share < finest * (1 - 1e-9):
-        raise ValueError(
-            f"tolerance={tolerance} is finer than rounding allows. "
-            f"Use at least {finest * problem.width:.1g}."
-        )
-    return share
+    return checks.tolerance(tolerance, finest * problem.width) / problem.width
 
 
 def _observed(observe: Any) -> dict[str, Objective]:

@@ -146,10 +146,8 @@ def _describe(solution: Solution, state: _State) -> None:
     stays = classes.on_cells(end.moments[0]).numpy() if is_trapped else gamma.copy()
     solution.fields["gamma_metastable"] = stays[None]
     solution.variables["stable"] = (), is_stable(classes, law, family.diffusion)
-    solution.variables["relaxation_time"] = (
-        (),
-        float(torch.tensor(log_time, dtype=torch.float64).exp()),
-    )
+    with np.errstate(over="ignore"):
+        solution.variables["relaxation_time"] = (), np.exp(log_time)
     if is_trapped:
         cell = np.abs(stays - gamma).argmax()
         x, y = (labels[cell] for labels in classes.cells.labels)

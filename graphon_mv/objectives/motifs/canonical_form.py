@@ -1,5 +1,6 @@
 """One numbering for all isomorphic copies of a small rooted graph."""
 
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 #: ``arcs[u][v]`` is the label of the arc from u to v. Each arc has a reverse; labels are ordered.
@@ -58,3 +59,11 @@ def are_twins(arcs: Arcs, u: int, v: int) -> bool:
 def _ranks(signatures: dict[int, Any]) -> dict[int, int]:
     rank = {signature: k for k, signature in enumerate(sorted(set(signatures.values())))}
     return {v: rank[signature] for v, signature in signatures.items()}
+
+
+def arcs_of(edges: Iterable[tuple[int, int, int]], roots: tuple[int, ...] = ()) -> Arcs:
+    """The graph with these (u, v, label), and the ``roots`` even if they are isolated."""
+    arcs: Arcs = {root: {} for root in roots}
+    for u, v, label in edges:
+        arcs.setdefault(u, {})[v] = arcs.setdefault(v, {})[u] = label
+    return arcs

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from graphon_mv.objectives.evaluation import Node
 from graphon_mv.objectives.features import Feature
 from graphon_mv.objectives.motifs import nodes
-from graphon_mv.objectives.motifs.canonical_form import Arcs, canonical_numbers
+from graphon_mv.objectives.motifs.canonical_form import arcs_of, canonical_numbers
 from graphon_mv.objectives.motifs.contraction import contraction
 from graphon_mv.objectives.motifs.nodes import NON_EDGE, ONE
 from graphon_mv.objectives.motifs.tiling import Work
@@ -70,10 +70,7 @@ def orbits(edges: Edges, copies: int = 1) -> tuple[Orbit, ...]:
 
 
 def _rooted(edges: Edges, *roots: int) -> Edges:
-    arcs: Arcs = {root: {} for root in roots}
-    for u, v, multiplicity in edges:
-        arcs.setdefault(u, {})[v] = arcs.setdefault(v, {})[u] = multiplicity
-    k = canonical_numbers(arcs, roots)
+    k = canonical_numbers(arcs_of(edges, roots), roots)
     return tuple(sorted((min(k[u], k[v]), max(k[u], k[v]), times) for u, v, times in edges))
 
 

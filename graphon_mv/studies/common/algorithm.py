@@ -34,7 +34,7 @@ class Pnsgd:
     step_vanishes: bool = True
 
     def __post_init__(self) -> None:
-        Clock(min(self.taus.values()), self.times[-1])
+        Clock(min(self.taus.values()), self.times[-1])  # This refuses too many steps.
         for n in list(self.steps)[:2]:  # No step is taken, but every option is checked.
             pnsgd(self.problem, 0, n=n, step=self.steps[n], rng=0, **self.options)
 
@@ -96,10 +96,8 @@ class Pnsgd:
         """c·σ·√τ, by which clipping seems to move each wall outward. NaN if σ is a function."""
         if self.options.get("scheme", "projection") != "projection":
             return 0.0
-        law, sigma = (
-            NOISE_LAWS[self.options.get("noise", "gaussian")],
-            self.problem.diffusion.constant,
-        )
+        law = NOISE_LAWS[self.options.get("noise", "gaussian")]
+        sigma = self.problem.diffusion.constant
         return math.nan if sigma is None else law.overshoot * sigma * math.sqrt(tau)
 
     def judged(self, matrices: Array) -> Array:

@@ -28,7 +28,7 @@ def study_times(times: Any) -> Array:
 
 def as_sizes(name: str, sizes: Any, *, fewest: int = 2, smallest: int = 1) -> list[int]:
     """At least ``fewest`` distinct whole numbers, sorted."""
-    counts = sorted(checks.count(name, size, smallest) for size in as_list(name, sizes))
+    counts = sorted(checks.count(name, size, smallest) for size in _as_list(name, sizes))
     if len(counts) < fewest or len(set(counts)) < len(counts):
         raise ValueError(
             f"{name} must hold {fewest} or more numbers without repeats, such as [32, 64, 128], "
@@ -37,7 +37,17 @@ def as_sizes(name: str, sizes: Any, *, fewest: int = 2, smallest: int = 1) -> li
     return counts
 
 
-def as_list(name: str, numbers: Any) -> list[float]:
+def as_steps(steps: Any) -> list[float]:
+    """One or more distinct values of τ, sorted."""
+    taus = sorted(checks.positive("steps", tau) for tau in _as_list("steps", steps))
+    if not taus or len(set(taus)) < len(taus):
+        raise ValueError(
+            f"steps must be numbers without repeats, such as [0.04, 0.01], got {taus}."
+        )
+    return taus
+
+
+def _as_list(name: str, numbers: Any) -> list[float]:
     """One number, or any flat collection of them."""
     given = list(numbers) if isinstance(numbers, Iterator | set) else numbers
     return checks.real_array(name, given, decimal=True).ravel().tolist()

@@ -20,9 +20,15 @@ BLOCKS = 8
 class Rate(NamedTuple):
     """A slope, with its confidence interval."""
 
-    rate: float
-    rate_ci_low: float
-    rate_ci_high: float
+    rate: float = np.nan
+    rate_ci_low: float = np.nan
+    rate_ci_high: float = np.nan
+
+    @classmethod
+    def around(cls, slope: float, variance: float, freedom: float) -> "Rate":
+        """Student's interval, for a ``variance`` with so many degrees of ``freedom``."""
+        margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2) * np.sqrt(variance))
+        return cls(slope, slope - margin, slope + margin)
 
 
 def fitted_rate(x: Array, means: Array, variances: Array, replicas: int) -> Rate:
@@ -33,14 +39,13 @@ def fitted_rate(x: Array, means: Array, variances: Array, replicas: int) -> Rate
     Without any variance there is nothing to be confident about, and it is NaN.
     """
     if len(x) < 2:
-        return Rate(np.nan, np.nan, np.nan)
+        return Rate()
     weights = (x - x.mean()) / ((x - x.mean()) ** 2).sum()
     slope, shares = float(weights @ means), weights**2 * variances
     if shares.sum() == 0:
-        return Rate(slope, np.nan, np.nan)
+        return Rate(slope)
     freedom = (replicas - 1) / ((shares / shares.sum()) ** 2).sum()
-    margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2) * np.sqrt(shares.sum()))
-    return Rate(slope, slope - margin, slope + margin)
+    return Rate.around(slope, shares.sum(), freedom)
 
 
 def small_floor(n: int) -> float:

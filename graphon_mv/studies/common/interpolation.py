@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
-from graphon_mv.graphons.step import StepGraphon, block_of, block_widths, midpoints
+from graphon_mv.graphons.step import StepGraphon, block_of, grid_labels, midpoints
 
 #: Two rows have a jump between them if the slope there is this many times that on either side.
 #: A smooth kernel that its cells resolve has ratios near 1.
@@ -16,7 +16,7 @@ def interpolated(kernel: StepGraphon, size: int) -> StepGraphon:
     A jump between two of the kernel's blocks is kept, with a spline on each side.
     """
     nodes = midpoints(kernel.widths)
-    labels, values = midpoints(block_widths(None, size)), kernel.values
+    labels, values = grid_labels(size), kernel.values
     if len(nodes) == size and np.allclose(nodes, labels):
         return kernel
     slopes = np.linalg.norm(np.diff(values, axis=0), axis=1) / np.diff(nodes)

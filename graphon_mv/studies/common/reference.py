@@ -74,9 +74,8 @@ def as_reference(
         return Reference(kernels, True, 2 * n, error, label_errors(start, fine).max())
     labels = float(label_errors(start, kernels).max())
     if finest:
-        labels = grid_error(labels * first.size / n, n, finest) + float(
-            attrs["interpolation_error"]
-        )
+        labels = grid_error(labels * first.size / n, n, finest)
+        labels += float(attrs["interpolation_error"])
     return Reference(kernels, sampled and first.has_equal_blocks, finest, error, labels)
 
 

@@ -25,12 +25,12 @@ from graphon_mv.studies.convergence.cut_solver import CutSolver
 
 #: The cut norm of n×n independent entries of variance 1 is a little over this times n^(-½).
 _CUT_NORM_OF_NOISE = 0.43
-#: The shares of the expected gap that are left to all errors, which is under the third that a
-#: verdict allows, and to two of them. The labels get most, since theirs is the dearest to lower.
+#: Shares of the expected gap. All errors together stay under the third that a verdict allows. The
+#: labels get more of it than the solver, since their error is the dearest to lower.
 _WHOLE_SHARE, _LABEL_SHARE, _SOLVER_SHARE = 0.32, 1 / 5, 1 / 14
 #: Shares of the box's width: the first solution's tolerance, and a gap that counts as none.
 _ROUGH, _NO_GAP = 1e-3, 1e-7
-#: Grids up to the second are cheap enough to solve on. From the first on, they may be interpolated.
+#: The coarsest grid that may be interpolated, and the finest that is cheap enough to solve on.
 _ROUGH_RESOLUTION, _CHEAP_RESOLUTION = 32, 128
 
 

@@ -17,7 +17,7 @@ from graphon_mv.errors import RefusalError
 from graphon_mv.finite.pnsgd import pnsgd
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.laws import Tabulated
-from graphon_mv.graphons.step import StepGraphon, block_of, block_widths, midpoints
+from graphon_mv.graphons.step import StepGraphon, block_of, block_widths, grid_labels, midpoints
 from graphon_mv.limit.calls.solve import solve_block_model
 from graphon_mv.problem import Problem
 from graphon_mv.stepping.noise.laws import NOISE_LAWS
@@ -129,7 +129,7 @@ def rounding_shifts(algorithm: Algorithm, sizes: list[int]) -> Array:
         model, lags = problem, algorithm.passing_lags(n)
         kept: Array | slice = slice(None)
         if widths is not None and len(widths) <= _RESOLUTION:
-            labels = midpoints(block_widths(None, n))
+            labels = grid_labels(n)
             kept, counts = np.unique(block_of(widths, labels), return_counts=True)
             if len(counts) < len(widths) or not np.allclose(counts / n, widths):
                 cells, centres = Cells(counts / n), midpoints(widths)[kept]

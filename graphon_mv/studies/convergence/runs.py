@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -33,6 +34,23 @@ _RESERVE = 2, 4
 #: A task holds the work of about two runs at n = 128, which dwarfs the cost of starting it, but at
 #: most this many runs, which bounds its memory.
 _LARGEST_GROUP = 256
+
+
+def run_replicas(
+    run: Callable[..., list[xr.Dataset]],
+    task: Callable[[int, int], xr.Dataset],
+    sizes: list[int],
+    replicas: int,
+    are_equal: bool,
+) -> tuple[list[xr.Dataset], Array]:
+    """The results of ``task(n, k)``, and the place among them of each (n, replica).
+
+    Replicas that ``are_equal`` share one task.
+    """
+    distinct = 1 if are_equal else replicas
+    tasks = {f"n{n}-replica{k}": partial(task, n, k) for n in sizes for k in range(distinct)}
+    order = np.arange(len(sizes))[:, None] * distinct + np.arange(replicas) % distinct
+    return run("convergence", tasks), order
 
 
 def replica_task(
@@ -117,14 +135,14 @@ class Budget:
     ) -> Judgement:
         """``add`` groups of runs, as `spend` names them, until the verdict is clear or none fit."""
         judgement = look()
-        for allowed, is_reserve in self.rounds():
+        for allowed, is_reserve in self._rounds():
             if judgement.error is None or (is_reserve and not judgement.is_close):
                 break
             add(self.spend(allowed, judgement.error))
             judgement = look()
         return judgement
 
-    def rounds(self) -> list[tuple[float, bool]]:
+    def _rounds(self) -> list[tuple[float, bool]]:
         """The work that may have been done by the end of each round, and whether it is reserve."""
         reserve = [(k * self._least, True) for k in _RESERVE if k * self._least > self._total]
         return [(share * self._total, False) for share in _ROUNDS] + reserve

@@ -28,7 +28,13 @@ from graphon_mv.studies.common.estimates import CONFIDENCE
 from graphon_mv.studies.common.reference import Reference, as_reference, l2_level
 from graphon_mv.studies.convergence.default_limit import default_limit
 from graphon_mv.studies.convergence.evidence import MatrixEvidence
-from graphon_mv.studies.convergence.runs import Budget, group_task, replica_task, run_work
+from graphon_mv.studies.convergence.runs import (
+    Budget,
+    group_task,
+    replica_task,
+    run_replicas,
+    run_work,
+)
 from graphon_mv.studies.convergence.verdict import judge
 
 _OPTIONS = "batch", "gradient", "noise", "scheme", "labels", "dtype", "device"
@@ -176,14 +182,8 @@ def _measured(
     is_own: bool,
 ) -> xr.Dataset:
     """Run the replicas, and then further runs until the verdict is clear or the budget is spent."""
-    distinct = 1 if algorithm.deterministic else replicas
-    tasks = {
-        f"n{n}-replica{k}": partial(replica_task, algorithm, reference, n, k, seed)
-        for n in sizes
-        for k in range(distinct)
-    }
-    summaries = run("convergence", tasks)
-    order = np.arange(len(sizes))[:, None] * distinct + np.arange(replicas) % distinct
+    task = partial(replica_task, algorithm, reference, seed=seed)
+    summaries, order = run_replicas(run, task, sizes, replicas, algorithm.deterministic)
     columns = {name: np.array([s[name] for s in summaries])[order] for name in _GAPS}
     columns["gap"] = columns["cut_lower"].max(axis=-1)
     evidence = MatrixEvidence(

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.special import stdtrit
 
 from graphon_mv import checks
 from graphon_mv.batch.checkpoint import Checkpoint, Folder
@@ -17,12 +16,12 @@ from graphon_mv.problem import Problem, require_problem
 from graphon_mv.results.provenance import provenance
 from graphon_mv.stepping.clock import iterations_at
 from graphon_mv.studies.common.arguments import (
-    as_list,
     as_sizes,
+    as_steps,
     require_solvable_blocks,
     study_times,
 )
-from graphon_mv.studies.common.estimates import CONFIDENCE
+from graphon_mv.studies.common.estimates import CONFIDENCE, Rate
 from graphon_mv.studies.coupling.shared_path import couple, require_room
 from graphon_mv.tensors import plain_torch
 
@@ -77,7 +76,7 @@ def coupling_study(
         that has one point, has the rate NaN.
     """
     problem, times = require_problem(problem), study_times(times)
-    sizes, steps = as_sizes("sizes", sizes, fewest=1), _as_steps(steps, times)
+    sizes, steps = as_sizes("sizes", sizes, fewest=1), _steps_within(steps, times)
     replicas, executor = checks.count("replicas", replicas), require_executor(executor)
     if executor is None:
         require_room(sizes[-1], replicas, times, len(steps))
@@ -123,10 +122,8 @@ def coupled_paths(
     return result
 
 
-def _as_steps(steps: Any, times: Array) -> list[float]:
-    taus = sorted(checks.positive("steps", step) for step in as_list("steps", steps))
-    if not taus or len(set(taus)) < len(taus):
-        raise ValueError(f"steps must hold one or more numbers without repeats, got {taus}.")
+def _steps_within(steps: Any, times: Array) -> list[float]:
+    taus = as_steps(steps)
     iterations_at(times, taus[0], "steps")
     if not iterations_at(times, taus[-1])[-1]:
         raise ValueError(
@@ -164,11 +161,9 @@ def _pathwise(first: Array, second: Array) -> Array:
 
 def _rate(name: str, x: list[Any], gaps: Array, rounding: float) -> dict[str, float]:
     """The mean of the replicas' own slopes, since the points of one replica may share a path."""
-    rate = margin = np.nan
+    rate, count = Rate(), gaps.shape[1]
     if len(x) > 1 and gaps.min() > rounding:
         slopes = np.polyfit(np.log(x), np.log(gaps), 1)[0]
-        rate = slopes.mean()
-        if len(slopes) > 1:
-            quantile = stdtrit(len(slopes) - 1, (1 + CONFIDENCE) / 2)
-            margin = quantile * slopes.std(ddof=1) / np.sqrt(len(slopes))
-    return {name: rate, f"{name}_ci_low": rate - margin, f"{name}_ci_high": rate + margin}
+        variance = slopes.var(ddof=1) / count if count > 1 else np.nan
+        rate = Rate.around(slopes.mean(), variance, count - 1)
+    return {key.replace("rate", name): value for key, value in rate._asdict().items()}
