@@ -9,6 +9,7 @@ import numpy as np
 from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import block_of, common_refinement, midpoints
+from graphon_mv.limit.labels.fronts import ROUNDED_BY, front_sizes
 from graphon_mv.limit.labels.survey import Survey, powers
 from graphon_mv.limit.solution import Solution
 from graphon_mv.limit.start import on_own_blocks
@@ -23,8 +24,8 @@ _ROWS, _TIMES = 256, 16
 def estimate_label_error(solution: Solution, survey: Survey | None = None) -> float:
     """The RMS error of Γ on equal cells, as a share of the box. ``survey`` saves making one."""
     problem, cells = solution.mean_field.problem, solution.mean_field.cells
+    survey = survey or Survey(problem, np.empty(0))
     if problem.initial.widths is None:
-        survey = survey or Survey(problem, np.empty(0))
         at_start = survey.quadrature_error(cells.blocks)
     else:
         at_start = _blocks_defect(problem, cells.blocks, solution.mean_field.start.is_averaged)
@@ -32,7 +33,10 @@ def estimate_label_error(solution: Solution, survey: Survey | None = None) -> fl
     examined = np.unique(np.linspace(0, len(gamma) - 1, _TIMES).astype(int))
     rows = gamma[examined][:, cells.index[: size : size // _ROWS + 1, :size]]
     later = _rows_defect((rows - problem.box[0]) / problem.width)
-    return min(RESPONSE * max(at_start, later), 0.5)
+    # In the rows' alternating sum, two fronts can cancel.
+    fronts = front_sizes(gamma[examined] / problem.width, cells, survey.jumps)
+    at_fronts = ROUNDED_BY * float(np.linalg.norm(fronts)) / size
+    return min(RESPONSE * max(at_start, later, at_fronts), 0.5)
 
 
 def _blocks_defect(problem: Problem, cells: Cells, is_averaged: bool) -> float:

@@ -13,6 +13,7 @@ import numpy as np
 from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import block_edges, block_of, block_widths
+from graphon_mv.limit.labels.fronts import ROUNDED_BY, SEPARATED, front_sizes
 from graphon_mv.limit.labels.grids import Grid, Grids
 from graphon_mv.limit.labels.rules import midpoint
 from graphon_mv.limit.mean_field import MeanField
@@ -27,9 +28,6 @@ Surrogate: TypeAlias = Callable[[MeanField], Solution]
 _USUALLY_KEPT, _MOST_KEPT = 0.25, 0.9
 #: Nodes a side at which smooth solutions are compared, and labels between the nodes.
 _PROBES, _TRACERS = 16, 8
-#: Neighbouring rows this far apart, in shares of the box, and this many times further apart than
-#: most, have separated.
-_FRONT, _ABRUPT = 0.1, 5
 #: In averaged cells, a standard deviation below this share of the box is judged by its square.
 _LEAST_SPREAD = 0.1
 
@@ -59,7 +57,9 @@ def measure(grids: Grids, grid: Grid, surrogate: Surrogate) -> Measurement:
         grids.labels if grid.rule is midpoint else np.append(midpoint(_TRACERS)[0], grids.labels)
     )
     own = solve(grid.cells.with_tracers(tracers))
-    has_front, kept = not grids.crossing_jump and _has_front(own), _USUALLY_KEPT
+    cells = own.mean_field.cells
+    fronts = front_sizes(own.fields["gamma"] / grids.problem.width, cells, cells.breaks)
+    has_front, kept = not grids.crossing_jump and bool(fronts.any()), _USUALLY_KEPT
     if grids.crossing_jump and grids.can_afford(3 * grid.cells.size):
         thirds = block_widths(np.repeat(grid.cells.widths / 3, 3), 3 * grid.cells.size)
         better = Grid(midpoint, Cells(thirds, None, grid.cells.breaks))
@@ -68,12 +68,13 @@ def measure(grids: Grids, grid: Grid, surrogate: Surrogate) -> Measurement:
         before, after = (_mixing(each.cells, grids.survey.jumps) for each in (grid, better))
         kept = min(max(after / (before + 1e-9), kept), _MOST_KEPT)
     else:
-        better, probes = (
-            _better(grids, grid, has_front),
-            _probes(grids, own.mean_field.cells, has_front),
-        )
-        other = solve(better.cells.with_tracers(own.mean_field.cells.nodes[probes]))
-        errors = _gaps_at_tracers(own, other, probes)
+        better, probes = _better(grids, grid, has_front), _probes(grids, cells, has_front)
+        other = solve(better.cells.with_tracers(cells.nodes[probes]))
+        errors = _gaps_at_rows(own, other, probes, better.cells.size + np.arange(len(probes)))
+    if has_front:  # The better grid rounds each front too, and maybe to the same place.
+        share = ROUNDED_BY * np.count_nonzero(fronts) ** 0.5 * grid.cells.size / better.cells.size
+        moved = _gaps_from_moving(own, int(fronts.argmax()), solve)
+        errors = {name: np.hypot(error, share * moved[name]) for name, error in errors.items()}
     errors = {name: error / (1 - kept) for name, error in errors.items()}
     if (unseen := grids.start_error(better)) > grids.goal:  # Both grids may share this error.
         errors["gamma"] = np.maximum(errors["gamma"], unseen * grids.problem.width)
@@ -113,26 +114,30 @@ def _probes(grids: Grids, own: Cells, has_front: bool) -> Array:
     return np.concatenate([np.union1d(spread, sides), np.arange(cells.size, own.size)])
 
 
-def _has_front(solution: Solution) -> bool:
-    cells, width = solution.mean_field.cells, solution.mean_field.problem.width
-    blocks = cells.blocks
-    rows = cells.unpack(solution.fields["gamma"])[:, : blocks.size, : blocks.size]
-    steps = np.sqrt(np.einsum("tij,j->ti", np.diff(rows, axis=1) ** 2, blocks.widths)) / width
-    steps = steps[:, np.diff(np.searchsorted(cells.breaks, blocks.nodes)) == 0]
-    return bool(
-        steps.size
-        and (steps.max(axis=1) > np.maximum(_FRONT, _ABRUPT * np.median(steps, axis=1))).any()
-    )
+def _gaps_from_moving(own: Solution, front: int, solve: Callable[[Cells], Solution]) -> Errors:
+    """What it does to move the front after the block ``front`` by one cell.
+
+    The next block gets that one's label. Rows that change sides are left out.
+    """
+    cells, nodes = own.mean_field.cells, own.mean_field.cells.nodes.copy()
+    nodes[front + 1] = nodes[front]
+    other = solve(Cells(cells.widths, nodes, cells.breaks))
+    squares = cells.unpack((own.fields["gamma"] - other.fields["gamma"]) ** 2)
+    changes = np.sqrt(np.median(squares, axis=-1).max(axis=0)) / own.mean_field.problem.width
+    stays = changes <= max(SEPARATED, np.median(changes[: cells.blocks.size]))
+    stays[front + 1] = False
+    return _gaps_at_rows(own, other, *[np.flatnonzero(stays)] * 2)
 
 
-def _gaps_at_tracers(own: Solution, other: Solution, probes: Array) -> Errors:
+def _gaps_at_rows(own: Solution, other: Solution, probes: Array, rows: Array) -> Errors:
+    """Between the rows ``probes`` of ``own``, and the ``rows`` of ``other`` with their labels."""
     mine, theirs = own.mean_field.cells, other.mean_field.cells
     # Each probe stands for the blocks that are nearest to it.
     inner = probes[probes < mine.blocks.size]
     nearest = np.searchsorted((inner[:-1] + inner[1:]) / 2, np.arange(mine.blocks.size))
     compared = Cells(np.bincount(nearest, mine.blocks.widths, len(probes)), mine.nodes[probes])
     here = compared.pack(mine.index[np.ix_(probes, probes)])
-    there = compared.pack(theirs.index[-len(probes) :, -len(probes) :])
+    there = compared.pack(theirs.index[np.ix_(rows, rows)])
     return {
         name: own.size((q - other.quantities[name]) ** 2)
         if q.ndim == 1
@@ -149,7 +154,7 @@ def _gaps_from_thirds(own: Solution, other: Solution) -> Errors:
     ninths = theirs.index[rows[:, :, None], columns[:, None]].reshape(-1, 9)
     fields = {
         name: other.fields[name][:, ninths].mean(axis=2)
-        for name in own.fields.keys() - {"log_density"}
+        for name in own.fields
     }
     fields["variance"] += other.fields["gamma"][:, ninths].var(axis=2)
     errors = own.gaps(replace(own, fields=fields, values=other.values))

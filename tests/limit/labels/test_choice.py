@@ -189,6 +189,29 @@ def test_parts_that_have_separated_get_a_warning_or_a_refusal():
         gmv.solve_limit(problem, 10, tolerance=1e-5)
 
 
+def test_a_front_that_two_grids_round_alike_still_counts():
+    """The parts meet just off ½, where every even grid has an edge.
+
+    Plain finite volumes on 300 cells a side put 152 of them into the first part.
+    """
+
+    def start(x, y):
+        return 0.5 - 0.4 * np.cos(2.97 * x) * np.cos(2.97 * y)
+
+    problem = gmv.Problem(gmv.triangle() - gmv.edge(), start, sigma=0.2, box=(0, 1))
+    parts = gmv.block_model([[0.1, 0.9], [0.9, 0.1]], [152, 148])
+    rest, true = gmv.stationary(problem), gmv.stationary(problem.replace(initial=parts))
+    error = rms(rest.gamma - gmv.as_step_graphon(true.gamma, rest.sizes["x"]).values)
+    assert 1e-3 < error < 2 * rest.label_error < 5 * error
+
+
+def test_fronts_do_not_cancel_in_the_error_of_a_given_resolution():
+    problem = gmv.Problem(gmv.triangle() - gmv.edge(), gmv.ripple, sigma=0.15, box=(0, 1))
+    rest = gmv.stationary(problem, resolution=33, tolerance=1e-3)
+    # The parts have the shares 0.54 and 0.46, and 33 cells round three fronts.
+    assert 0.005 < abs((rest.gamma[0] < 0.5).mean() - 0.54) < rest.label_error < 0.1
+
+
 def test_a_jump_along_a_curve_cannot_have_six_digits():
     with pytest.raises(ValueError, match="out of reach"):
         gmv.solve_limit(star_problem("jump on a curve"), 1, tolerance=1e-6)

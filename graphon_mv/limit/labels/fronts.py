@@ -1,0 +1,28 @@
+"""Fronts: labels at which the rows of Γ have separated, and which a grid can only round."""
+
+import math
+
+import numpy as np
+
+from graphon_mv.checks import Array
+from graphon_mv.graphons.cells import Cells
+
+#: Neighbouring rows this far apart, in shares of the box, and this many times further apart than
+#: most, have separated.
+SEPARATED, _ABRUPT = 0.1, 5
+#: The RMS distance from a front to the nearest edge, in cells: that of a uniform rounding.
+ROUNDED_BY = 1 / math.sqrt(12)
+
+
+def front_sizes(gamma: Array, cells: Cells, breaks: Array) -> Array:
+    """The largest jump from each block's row to the next one's, or 0 where there is no front.
+
+    ``gamma`` is packed, of shape (time, cells), in units of the box's width. A jump at one of
+    ``breaks`` is the start's own.
+    """
+    blocks = cells.blocks
+    rows = gamma[:, cells.index[: blocks.size, : blocks.size]]
+    jumps = np.sqrt(np.einsum("tij,j->ti", np.diff(rows, axis=1) ** 2, blocks.widths))
+    is_free = np.diff(np.searchsorted(breaks, blocks.nodes)) == 0
+    usual = np.median(jumps[:, is_free], axis=1, keepdims=True) if is_free.any() else 0
+    return (jumps * (is_free & (jumps > np.maximum(SEPARATED, _ABRUPT * usual)))).max(axis=0)
