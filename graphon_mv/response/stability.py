@@ -1,6 +1,5 @@
 """How fast small perturbations of a state at rest grow, and what they look like."""
 
-import math
 from contextlib import suppress
 from typing import Any
 
@@ -9,11 +8,11 @@ import xarray as xr
 
 from graphon_mv import checks
 from graphon_mv.checks import Array
-from graphon_mv.errors import CallError, RefusalError
+from graphon_mv.errors import CallError, EngineLimitError, RefusalError, warn_of_accuracy
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.laws import Dirac
 from graphon_mv.graphons.step import block_widths
-from graphon_mv.limit.calls.arguments import FINE_TOLERANCE
+from graphon_mv.limit.calls.arguments import FINE_TOLERANCE, ROUGH_TOLERANCE
 from graphon_mv.limit.probe.refusals import refuse_along_path
 from graphon_mv.problem import Problem
 from graphon_mv.response.newton import newton, refine_levels
@@ -38,7 +37,7 @@ def stability(
     *,
     count: int = 3,
     resolution: int | None = None,
-    tolerance: float = FINE_TOLERANCE,
+    tolerance: float | None = None,
 ) -> xr.Dataset:
     """The leading growth rates λ of a state at rest: a small δΓ = ``mode`` grows like exp(λt).
 
@@ -57,8 +56,9 @@ def stability(
         How many rates to give.
     resolution : int, optional
         Equal cells a side, in place of the blocks of ``rest``. A function gets 32.
-    tolerance : float
-        The error allowed in a rate, relative to it where it is above 1.
+    tolerance : float, optional
+        The error allowed in a rate, relative to it where it is above 1. By default 10⁻⁶, and 10⁻³
+        for the error from the labels, which counts unless a ``resolution`` chose the cells.
 
     Returns
     -------
@@ -69,7 +69,8 @@ def stability(
         ``mode_sine``·sin ωt). ``stable`` says that no mode grows.
     """
     require_steady(problem, "stability")
-    count, tolerance = checks.count("count", count), checks.tolerance(tolerance, FINEST_TOLERANCE)
+    count, insists = checks.count("count", count), tolerance is not None
+    tolerance = checks.tolerance(tolerance, FINEST_TOLERANCE) if insists else FINE_TOLERANCE
     given = _read(problem, rest, resolution)
     if (found := given.polished(tolerance)) is None:
         raise ValueError(
@@ -81,18 +82,32 @@ def stability(
         state = newton(coarse.state.with_unknowns(coarse.state.unknowns, 1))
         return Spectrum(state, count) if state else None
 
+    def worst(errors: Array, spectrum: Spectrum) -> float:
+        return float((errors / np.abs(spectrum.leading(count).values).clip(1)).max())
+
     def gap(coarse: Spectrum, fine: Spectrum) -> float:
-        return float((fine.gaps(coarse, count) / np.abs(fine.leading(count).values).clip(1)).max())
+        return worst(fine.gaps(coarse, count), fine)
 
     coarse, fine, *_ = refine_levels(Spectrum(found.state, count), finer, gap, tolerance)
-    errors = fine.gaps(coarse, count)
+    errors, from_labels = fine.gaps(coarse, count), _label_errors(fine, given, count)
+    # A result leaves its labels out of its own error if a resolution chose them.
+    if resolution is None and given.problem.initial.label_error <= given.problem.initial.error:
+        errors = np.hypot(errors, from_labels)
+        account = f"{given.cells.size} cells a side leave an error of {errors.max():.2g} in a rate."
+        if insists and worst(from_labels, fine) > tolerance:
+            raise EngineLimitError(
+                f"tolerance={tolerance:g} is out of reach: {account}",
+                "Loosen it, leave it out, or pass resolution to take one block model.",
+            )
+        if not insists and worst(from_labels, fine) > ROUGH_TOLERANCE:
+            warn_of_accuracy(f"estimated_error is larger than usual: {account}")
     attrs = provenance(
         "stability",
         problem,
         count=count,
         tolerance=tolerance,
         estimated_error=errors.max(),
-        label_error=_label_error(fine, given, count),
+        label_error=from_labels.max(),
     )
     return _dataset(fine, Rest(fine.state, found.block), given.cells, errors, attrs)
 
@@ -115,20 +130,22 @@ def _read(problem: Problem, rest: Any, resolution: int | None) -> Given:
     return given
 
 
-def _label_error(fine: Spectrum, given: Given, count: int) -> float:
-    """How far the rates move on two grids of about half the size, which put the edges elsewhere."""
+def _label_errors(fine: Spectrum, given: Given, count: int) -> Array:
+    """From how far the rates move on two grids of about half the size, whose edges differ."""
     law, cells, gaps = given.problem.initial, given.cells, []
+    unknown = np.full(len(fine.leading(count).values), np.inf)
     if not (given.is_labelled or law.label_error or law.widths is None):
-        return 0.0
+        return np.zeros_like(unknown)
     for size in {max(cells.size // 2, 1), cells.size // 2 + 1} - {cells.size}:
         fewer = Cells(block_widths(None, size))
         moments = given.moments[:, cells.at(*fewer.labels)]
-        gaps.append(math.inf)
+        gaps.append(unknown)
         with suppress(RefusalError, CallError):
             sampled = given._replace(cells=fewer, moments=moments, reach=1)
             if other := sampled.polished(fine.state.tolerance):
-                gaps[-1] = fine.gaps(Spectrum(other.state, count), count).max()
-    return float(max(gaps, default=math.inf))
+                gaps[-1] = fine.gaps(Spectrum(other.state, count), count)
+    # The gap is the error if that falls like 1/m. Twice the gap allows for about 1/√m.
+    return 2 * np.max(gaps or [unknown], axis=0)
 
 
 def _dataset(

@@ -159,6 +159,23 @@ def test_a_function_start_and_the_error_of_its_labels():
     assert found.mode.shape == (3, 64, 64)
 
 
+def test_the_error_of_a_rate_counts_the_cells_that_round_a_part():
+    problem = turan(gmv.block_model([[0.1, 0.9], [0.9, 0.1]], [0.54, 0.46])).replace(sigma=0.1)
+    rest = gmv.stationary(problem)
+    true, values = gmv.stability(problem, rest), rest.gamma.values
+
+    def kernel(x, y):
+        return values[(x > 0.54).astype(int), (y > 0.54).astype(int)]
+
+    with pytest.warns(gmv.AccuracyWarning, match="32 cells a side"):
+        found = gmv.stability(problem, kernel)
+    gap = abs(found.growth_rate - true.growth_rate)
+    assert ((gap > 0.1) & (gap < found.growth_rate_error)).all()
+    assert gmv.stability(problem, kernel, resolution=50).estimated_error < 1e-5
+    with pytest.raises(ValueError, match="out of reach"):
+        gmv.stability(problem, kernel, tolerance=1e-3)
+
+
 def test_label_error_covers_the_gap_to_a_finer_grid():
     def misfit(w):
         return (w.mean(1) - (torch.arange(len(w)) + 0.5) / len(w)).square().mean()
