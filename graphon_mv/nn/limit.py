@@ -22,7 +22,7 @@ from graphon_mv.nn import engines
 from graphon_mv.nn.network import Network, Start, require_network
 from graphon_mv.nn.probe import refuse_hidden_entrywise_terms, refuse_sums
 from graphon_mv.nn.results import Observers, network_dataset
-from graphon_mv.nn.survey import TWIN_WIDTH, Survey, Twins, observed, rms
+from graphon_mv.nn.survey import TWIN_WIDTH, Survey, Twins, has_many, observed, rms
 from graphon_mv.results.provenance import provenance
 from graphon_mv.stepping.clock import as_times
 from graphon_mv.tensors import plain_torch
@@ -88,7 +88,7 @@ def limit(
     engine : {"auto", "deterministic", "particles"}
         The second is Fokker-Planck, or the flow if there is no noise. By default the sooner.
     label_error : bool
-        Whether to estimate the error from the labels, by rough runs with twice as many.
+        Whether to estimate the error from the labels, by rough runs with other numbers of them.
     on_saddle : {"raise", "warn"}
         What to do if the limit follows an unstable path, which real networks leave. A mild
         instability only warns.
@@ -115,17 +115,17 @@ def limit(
     tolerance = None if tolerance is None else checks.tolerance(tolerance, _FINEST_TOLERANCE)
     step = None if step is None else checks.positive("step", step)
     _refuse_clashes(network, observe or {})
-    _require_memory(network, widths, len(times))
+    _require_memory(network, widths, labels, len(times))
     start = network.start(widths, labels, seed)
     refuse_sums(network)
     refuse_hidden_entrywise_terms(network)
     first = observers(start.tensors())["loss"]  # A faulty observer fails before the long work.
 
     solver = engines.Solver(times, bool(noise), step or 0)
-    survey = Survey(solver, start)
+    survey = Survey(solver, start, labels, seed)
     twins = survey.twins()
     is_stable = _is_stable(twins, np.append(survey.base.values["loss"], first), times, on_saddle)
-    found = survey.label_errors(observers, labels, seed) if label_error else {}
+    found = survey.label_errors(observers) if label_error else {}
     solution = _solve(solver, survey, start, tolerance, engine, seed)
 
     values = observed(observers, solution)
@@ -233,9 +233,10 @@ def _refuse_clashes(network: Network, observe: Mapping[str, Any]) -> None:
         raise ValueError(f"The result needs the name {clash.pop()!r} for itself. Rename yours.")
 
 
-def _require_memory(network: Network, widths: tuple[int, ...], saves: int) -> None:
-    """The survey's runs, at twice the widths, need the most. The engines check again as they go."""
-    entries, own = (sum(network.sizes([k * n for n in widths]).values()) for k in (2, 1))
+def _require_memory(network: Network, widths: tuple[int, ...], labels: str, saves: int) -> None:
+    """The survey's widest runs need the most. The engines check again as they go."""
+    widest = 1 if has_many(widths, labels) else 2
+    entries, own = (sum(network.sizes([k * n for n in widths]).values()) for k in (widest, 1))
     rows = network.rows or 1
     # As measured: the engine's arrays, the saved moments, and autograd's activations.
     size = 8 * (500 * entries + saves * (4 * entries + 8 * own) + 12 * rows * sum(widths))

@@ -1,6 +1,7 @@
 """Rough runs beside the limit, which tell how far it is from a prediction for real networks."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -26,6 +27,9 @@ _IF_FAINT, _IF_STRONG = 1.0, 30.0
 _FAINT = 0.1
 #: Twins differ as much as the neurons of a real network of this width do.
 TWIN_WIDTH = 256
+#: From this many labels in every layer on, half as many still show the same dynamics. The runs
+#: that would have twice the widths, and be most of the work, then begin from that half.
+_MANY_LABELS = 128
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,13 @@ class Twins:
 
 
 class Survey:
-    """A rough run of the limit, and the others that are compared with it."""
+    """A rough run of the limit, and the others that are compared with it.
 
-    def __init__(self, solver: Solver, start: Start) -> None:
+    ``labels`` and ``seed`` are those of ``start``.
+    """
+
+    def __init__(self, solver: Solver, start: Start, labels: str, seed: int) -> None:
+        self._labels, self._seed, self._has_many = labels, seed, has_many(start.widths, labels)
         self._solver, self._start, self.has_kinks = solver, start, has_kinks(start.network)
         self._tolerance = _WITH_KINKS if self.has_kinks else _ROUGH
         #: Whether the runs leave out the noise, which is too small for Fokker-Planck to be quick.
@@ -60,19 +68,13 @@ class Survey:
         flow = self.base if self.is_quiet else self._run(self._start, quiet=True)
         return flow.values["loss"]
 
-    def label_errors(self, observers: Observers, labels: str, seed: int) -> dict[str, Array]:
+    def label_errors(self, observers: Observers) -> dict[str, Array]:
         """How far the observed values may be from those of infinitely many labels.
 
         Scrambling the labels anew would show their noise but not their bias, so each further run
-        has twice as many too. Values whose shape follows the widths cannot be compared.
+        has twice or half as many too. Values whose shape follows the widths cannot be compared.
         """
-        network, widths = self._start.network, self._start.widths
-        if labels == "grid":
-            pairs = zip(widths, network.label_dims, strict=True)
-            finer = [network.start([_finer_grid(*pair) for pair in pairs], labels, seed)]
-        else:
-            finer = [network.start([2 * n for n in widths], labels, seed + k) for k in (1, 2)]
-        runs = [self._run(start) for start in finer]
+        runs = [self._run(self._resized(k)) for k in ((1,) if self._labels == "grid" else (1, 2))]
         base, *others = (observed(observers, run) for run in (self.base, *runs))
         return {
             name: 2 * np.max([rms(other[name] - values) for other in others], axis=0)
@@ -87,6 +89,7 @@ class Survey:
         each neuron's input. Without such parts, neurons of one label stay equal, and this is None.
         """
         start, horizon = self._start, self._solver.times[-1]
+        start = self._resized(0) if self._has_many else start
         axes, pairs = start.network.axes, [2] * len(start.labels)
         split, generator, offsets = start.cloned(pairs), torch.Generator().manual_seed(0), {}
         for name, kernel in split.edges.items():
@@ -107,7 +110,16 @@ class Survey:
             return max(float(_between_twins(x, axes[n]).square().mean()) for n, x in moved.items())
 
         distances = np.sqrt([distance(p) for p in tensors_of(run)])
-        return Twins(distances, np.abs(run.values["loss"] - self.base.values["loss"]))
+        whole = self._run(start) if self._has_many else self.base
+        return Twins(distances, np.abs(run.values["loss"] - whole.values["loss"]))
+
+    def _resized(self, scramble: int) -> Start:
+        network, widths = self._start.network, self._start.widths
+        if self._labels == "grid":
+            resized = list(map(_finer_grid, widths, network.label_dims))
+        else:
+            resized = [n // 2 if self._has_many else 2 * n for n in widths]
+        return network.start(resized, self._labels, self._seed + scramble)
 
     def _run(self, start: Start, quiet: bool = False, **options: Any) -> Solution:
         try:
@@ -119,6 +131,11 @@ class Survey:
                 raise
         self.is_quiet, self.base = True, self._run(self._start, quiet=True)
         return self.base if start is self._start else self._run(start, **options)
+
+
+def has_many(widths: Sequence[int], labels: str) -> bool:
+    """Whether the survey starts from half the labels. Half a grid may have one point a side."""
+    return min(widths) >= _MANY_LABELS and labels != "grid"
 
 
 def observed(observers: Observers, solution: Solution) -> dict[str, Array]:

@@ -55,6 +55,13 @@ def test_the_error_from_the_labels_covers_the_way_to_infinitely_many(deep_limit)
     assert (gap < 1.3 * deep_limit["loss_label_error"]).all()
 
 
+def test_many_labels_are_judged_by_half_as_many(monkeypatch):
+    monkeypatch.setattr("graphon_mv.nn.survey._MANY_LABELS", 16)
+    found = limit(deep(), TIMES, widths=16, tolerance=1e-4, rng=0)
+    assert 1 < found["loss_label_error"].max() / abs(found["loss"] - DEEP_WIDE_LOSS).max() < 30
+    assert found.attrs["stable"]
+
+
 @pytest.mark.parametrize("engine", ["deterministic", "particles"])
 def test_the_errors_cover_the_gap_to_a_finer_run(deep_limit, engine):
     rough = on_grid(deep(), tolerance=5e-3, engine=engine, observe=PREDICTIONS, rng=0)

@@ -86,7 +86,8 @@ def saddles(seeds):
             verdict, loss = "passed" if limit.attrs["stable"] else "warned", limit["loss"].values
         except UnstableStateError:  # The rough run still shows what the limit would have said.
             start = network.start([LABELS] * len(network.label_dims), "sobol", seed)
-            verdict, loss = "refused", Survey(Solver(times, True, STEP), start).base.values["loss"]
+            survey = Survey(Solver(times, True, STEP), start, "sobol", seed)
+            verdict, loss = "refused", survey.base.values["loss"]
         gaps[verdict].append(np.abs(plain_sgd(network, times, seed) - loss).max() / loss[0])
     for verdict, found in gaps.items():
         largest = np.sort(found)[::-1][:12].round(3)
@@ -102,10 +103,12 @@ def labels(seeds):
         observe = {"f": lambda p, forward=forward, x=network.data[0]: forward(p, x)}
         observers, solver = Observers(network, observe), Solver(times, False, 0)
         few, many = (
-            Survey(solver, network.start([width] * len(network.label_dims), "sobol", rng))
+            Survey(
+                solver, network.start([width] * len(network.label_dims), "sobol", rng), "sobol", rng
+            )
             for width, rng in (((8, 12, 16)[seed % 3], seed), (96, 10**6))
         )
-        errors = few.label_errors(observers, "sobol", seed)
+        errors = few.label_errors(observers)
         found, true = (observed(observers, survey.base) for survey in (few, many))
         ratios.append([rms(found[name] - true[name]) / errors[name] for name in errors])
     covered, typical = np.mean(np.less(ratios, 1), (0, 2)), np.median(ratios, (0, 2))
