@@ -40,11 +40,16 @@ def finite_box(box: Any) -> tuple[float, float]:
     return float(lo), float(hi)
 
 
-def furthest_outside(values: Array, lo: Any, hi: Any, scale: Any) -> tuple[int, ...] | None:
+def furthest_outside(values: Array, lo: Any, hi: Any, scale: Any = None) -> tuple[int, ...] | None:
     """The index of a value that is not finite, or else of the one furthest outside the box.
 
-    None if no value is outside by more than the rounding of numbers of size ``scale``.
+    None if no value is outside by more than the rounding of numbers of size ``scale``, which is
+    by default its own.
     """
+    least, most = values.min(), values.max()
+    if math.isfinite(least) and math.isfinite(most) and np.all((lo <= least) & (most <= hi)):
+        return None  # The usual case needs no copies.
+    scale = np.abs(values) if scale is None else scale
     with np.errstate(invalid="ignore"):
         slack = np.minimum(ROUNDING * scale, 1e-3 * (hi - lo))
         excess = np.maximum(lo - values, values - hi) - slack
@@ -54,7 +59,7 @@ def furthest_outside(values: Array, lo: Any, hi: Any, scale: Any) -> tuple[int, 
 
 def require_inside(name: str, values: Array, lo: Any, hi: Any) -> None:
     """Refuse ``values`` that are not finite, or are outside the box by more than rounding."""
-    if (where := furthest_outside(values, lo, hi, np.abs(values))) is not None:
+    if (where := furthest_outside(values, lo, hi)) is not None:
         low, high = (np.broadcast_to(wall, values.shape)[where] for wall in (lo, hi))
         raise ValueError(
             f"{name} is {values[where]:g} at {where}, outside box=({low:g}, {high:g}). "

@@ -17,7 +17,10 @@ def worst_asymmetry(
     By default ``mirrored`` is the transpose of each matrix in a stack, and the ``scale`` of
     rounding is the largest value.
     """
-    gap = np.abs(values - (values.mT if mirrored is None else mirrored))
+    mirrored = values.mT if mirrored is None else mirrored
+    if np.array_equal(values, mirrored):  # The usual case needs no copies.
+        return None
+    gap = np.abs(values - mirrored)
     if gap.max() <= _ROUNDING_GAP * (scale or np.abs(values).max()):
         return None
     return tuple(map(int, np.unravel_index(gap.argmax(), gap.shape)))

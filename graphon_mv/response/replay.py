@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv import parameters
-from graphon_mv.coefficient import as_time
+from graphon_mv.coefficient import Unreadable, as_time
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.fokker_planck.equation import Equation, Point
 from graphon_mv.limit.fokker_planck.legendre import Basis
@@ -133,7 +133,7 @@ class Replay:
         if diffusion.depends_on_graphon:
             sigma = self.classes.sigma(t, inside(gamma.nan_to_num(), self.problem.box))
             return 2 * (sigma[:, None] / self.problem.width) ** 2
-        unread: Any = object()
+        unread: Any = Unreadable()
         return self._from_sigma(diffusion.sampled(as_time(t), unread))
 
     def _from_sigma(self, sigma: object) -> Tensor:

@@ -45,9 +45,7 @@ def require_steady(problem: Any, user: str) -> Problem:
     if diffusion.constant is None and not diffusion.depends_on_entry:
         cells = problem.cells()
         gamma = torch.from_numpy(cells.unpack(problem.initial.means(*cells.labels)))
-        try:  # The object supports nothing, so this fails if σ reads the time.
-            torch.as_tensor(diffusion.sampled(object(), gamma))
-        except Exception:
+        if diffusion.reads_time(gamma):
             changing.append("sigma")
     if changing:
         raise ValueError(
