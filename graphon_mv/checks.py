@@ -129,6 +129,13 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.{hint}")
 
 
+def require_later_time(times: Array) -> Array:
+    """Refuse saved ``times`` with none past the start."""
+    if not times[-1]:
+        raise ValueError("times holds only 0, where nothing has moved. Add a later time.")
+    return times
+
+
 def seed_from(rng: Seed) -> int:
     """The integer that replays a run. Results record it as text, which is accepted too."""
     rng = task_stream.get() if rng is None else rng

@@ -18,7 +18,7 @@ from graphon_mv.errors import (
     warn_of_accuracy,
 )
 from graphon_mv.limit.solution import Solution
-from graphon_mv.nn import engines
+from graphon_mv.nn import deterministic, engines
 from graphon_mv.nn.network import Network, Start, require_network
 from graphon_mv.nn.probe import refuse_hidden_entrywise_terms, refuse_sums
 from graphon_mv.nn.results import Observers, network_dataset
@@ -175,10 +175,10 @@ def _solve(
     if engine != "particles" and not survey.is_quiet:
         if tolerance is None and survey.base.attrs["work"] <= most_work:
             with suppress(EngineLimitError):
-                return solver(engines.deterministic, start, fine, _PATIENCE)
+                return solver(deterministic.solve, start, fine, _PATIENCE)
         if engine == "auto":
             with suppress(TooLittleNoiseError):
-                return solver(engines.deterministic, start, tolerance or rough)
+                return solver(deterministic.solve, start, tolerance or rough)
     return solver(partial(engines.by_engine, engine, seed), start, tolerance or rough)
 
 

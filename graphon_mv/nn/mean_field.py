@@ -37,6 +37,10 @@ class WallFelt(Exception):
     """The kernel named in ``args`` was taken as free, but its entries can reach a wall."""
 
 
+class OutOfRoom(Exception):
+    """A free parameter has come near the walls, which it must never feel."""
+
+
 class NetworkField(MeanField):
     """The drift -rate·(n·∂R/∂P + decay·P) of every entry, by one backward pass at the moments.
 

@@ -9,7 +9,7 @@ import xarray as xr
 from graphon_mv.batch.tasks import task_rng
 from graphon_mv.checks import Array
 from graphon_mv.errors import EngineLimitError
-from graphon_mv.nn import engines
+from graphon_mv.nn import deterministic, engines
 from graphon_mv.nn.claim import Claim
 from graphon_mv.nn.network import Start
 from graphon_mv.nn.replicas import Method
@@ -92,7 +92,7 @@ class Runs:
         for solver in (engines.Solver(claim.times, True, tau) for tau in (step, 0)):
             try:
                 solved = solver(
-                    engines.deterministic_once, claim.start, _SHIFT_TOLERANCE, _SHIFT_SECONDS
+                    deterministic.solve_once, claim.start, _SHIFT_TOLERANCE, _SHIFT_SECONDS
                 )
             except EngineLimitError:
                 return None

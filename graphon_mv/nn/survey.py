@@ -12,7 +12,8 @@ from torch import Tensor
 from graphon_mv.checks import Array
 from graphon_mv.errors import EngineLimitError
 from graphon_mv.limit.solution import Solution
-from graphon_mv.nn.engines import Solver, deterministic_once, tensors_of
+from graphon_mv.nn.deterministic import solve_once
+from graphon_mv.nn.engines import Solver, tensors_of
 from graphon_mv.nn.mean_field import NetworkField
 from graphon_mv.nn.network import Axes, Start
 from graphon_mv.nn.probe import has_kinks
@@ -124,7 +125,7 @@ class Survey:
     def _run(self, start: Start, quiet: bool = False, **options: Any) -> Solution:
         try:
             return self._solver(
-                deterministic_once, start, self._tolerance, quiet=quiet or self.is_quiet, **options
+                solve_once, start, self._tolerance, quiet=quiet or self.is_quiet, **options
             )
         except EngineLimitError:
             if quiet or self.is_quiet:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv.checks import Array
+from graphon_mv.checks import Array, require_later_time
 from graphon_mv.errors import EngineLimitError
 from graphon_mv.limit.calls.arguments import Call
 from graphon_mv.limit.deterministic.error_control import shaken, to_tolerance
@@ -126,8 +126,7 @@ def require_evolution(call: Call, user: str) -> None:
     """Refuse, in the name of ``user``, a call in which there is no density to follow."""
     if call.problem.diffusion.is_zero:
         raise ValueError(f"{user} needs a density, but sigma is 0. Give the problem some noise.")
-    if not call.request.times[-1]:
-        raise ValueError("times holds only 0, where nothing has moved. Add a later time.")
+    require_later_time(call.request.times)
 
 
 def _without_density() -> EngineLimitError:

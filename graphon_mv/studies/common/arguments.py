@@ -20,10 +20,7 @@ from graphon_mv.stepping.clock import as_times
 
 def study_times(times: Any) -> Array:
     """`as_times`, with one time past the start."""
-    saved = as_times(times)
-    if not saved[-1]:
-        raise ValueError("times holds only 0, where nothing has moved. Add a later time.")
-    return saved
+    return checks.require_later_time(as_times(times))
 
 
 def as_sizes(name: str, sizes: Any, *, fewest: int = 2, smallest: int = 1) -> list[int]:
