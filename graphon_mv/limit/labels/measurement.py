@@ -152,10 +152,7 @@ def _gaps_from_thirds(own: Solution, other: Solution) -> Errors:
     parts = np.concatenate([np.arange(3 * size), np.arange(3 * size, theirs.size).repeat(3)])
     rows, columns = (parts.reshape(-1, 3)[block] for block in mine.upper)
     ninths = theirs.index[rows[:, :, None], columns[:, None]].reshape(-1, 9)
-    fields = {
-        name: other.fields[name][:, ninths].mean(axis=2)
-        for name in own.fields
-    }
+    fields = {name: other.fields[name][:, ninths].mean(axis=2) for name in own.fields}
     fields["variance"] += other.fields["gamma"][:, ninths].var(axis=2)
     errors = own.gaps(replace(own, fields=fields, values=other.values))
     # Without noise a cell's variance comes from its extent alone, which a root would magnify.
