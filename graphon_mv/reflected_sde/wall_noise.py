@@ -1,6 +1,7 @@
 """What is known of g on the walls, which spares most calls of it there."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -25,11 +26,15 @@ class WallNoise:
 
     A probe of every wall makes a guess, and the calls of g that steps make there must bear it out.
     Between calls the paths keep watch, by `is_noisy_on` and `is_faint`. A flat g is called again
-    now and then. A silent one need not be, since paths land exactly on such a wall. After a wrong
-    guess g is called in every step, until the next probe, for which the wait doubles.
+    now and then, and if it reads the time, it is watched on a wall in each step. A silent one need
+    not be, since paths land exactly on such a wall. After a wrong guess g is called in every step,
+    until the next probe, for which the wait doubles.
     """
 
-    def __init__(self, box: Box, longest_step: float) -> None:
+    def __init__(self, box: Box, longest_step: float, reads_time: Callable[[Tensor], bool]) -> None:
+        self._reads_time, self._some = reads_time, slice(None)
+        #: States with ``_some`` paths on the lower or on the upper walls, and how many had noise.
+        self.watched: list[tuple[Tensor, int]] = []
         self._box, self._root = box, math.sqrt(longest_step)
         self._guess, self._trusted = UNKNOWN, range(0)
         self._next_probe, self._wait = 0, 4
@@ -39,6 +44,12 @@ class WallNoise:
     def kind(self, step: int) -> int:
         """What the step with this number may assume."""
         return self._guess if step in self._trusted else UNKNOWN
+
+    def watch(self, g: Coefficient, step: int) -> None:
+        """No path would show that a wall has begun to absorb while the noise beside it stays."""
+        probe, noisy = self.watched[step % len(self.watched)]
+        if g(probe)[self._some].count_nonzero().item() != noisy:
+            self._guess, self._trusted, self.watched = UNKNOWN, range(0), []
 
     def lets_freeze(self, here: Tensor, step: int) -> bool:
         """Whether g of the entries beside a wall may stand for g on it."""
@@ -63,13 +74,16 @@ class WallNoise:
 
     def _probe(self, g: Coefficient, y: Tensor) -> None:
         """Guess from g on the lower and the upper walls, and a step's reach inside them."""
-        some = slice(None, None, len(y) // _PROBED | 1)
-        lo, hi = self._box.lo[some], self._box.hi[some]
+        self._some = some = slice(None, None, len(y) // _PROBED | 1)
+        lo, hi, self.watched = self._box.lo[some], self._box.hi[some], []
+
+        def moved_to(points: Tensor) -> Tensor:
+            probe = y.detach().clone()
+            probe[some] = torch.where(points.isfinite(), points.clamp(lo, hi), y[some])
+            return probe
 
         def noise_at(points: Tensor) -> Tensor:
-            probe, exists = y.clone(), points.isfinite()
-            probe[some] = torch.where(exists, points.clamp(lo, hi), y[some])
-            return g(probe)[some].where(exists, 0.0)
+            return g(moved_to(points))[some].where(points.isfinite(), 0.0)
 
         there = torch.stack([noise_at(lo), noise_at(hi)])
         size = there.abs()
@@ -79,6 +93,9 @@ class WallNoise:
         beside = zip((lo + reach[0], hi - reach[1]), there, _FLATNESS * size, strict=True)
         if all(((noise_at(at) - wall).abs() <= most).all() for at, wall, most in beside):
             self._guess, self.floor = FLAT, float(size.where(size > 0, math.inf).min()) / 2
+            if self._reads_time(y):
+                probes = [moved_to(wall) for wall in walls if wall.isfinite().any()]
+                self.watched = [(probe, int(g(probe)[some].count_nonzero())) for probe in probes]
         elif not size.any():
             self._guess = SILENT
 

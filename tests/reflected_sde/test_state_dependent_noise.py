@@ -137,11 +137,13 @@ def test_a_silent_wall_that_turns_noisy_reflects(recorded):
     assert errors_off(ys[-1], math.sqrt(1 / math.pi), bias=1e-3) < 4.5
 
 
-def test_absorption_that_begins_later_is_found_by_the_next_call():
-    y0 = torch.zeros(200, 1, dtype=F64)
-    ys, up, _ = switching(torch.ones_like, lambda y: 1.0 * (y > 0), y0, 1 / 640)
-    assert (up[2] - up[1]).mean() < 0.1  # Reflection would give 0.23.
-    assert (ys[-1] == 0).double().mean() > 0.3
+@pytest.mark.parametrize("recorded", [False, True])
+def test_absorption_that_begins_later_is_seen_at_once(recorded):
+    y0 = torch.zeros(2000, 1, dtype=F64, requires_grad=recorded)
+    ys, up, _ = switching(torch.ones_like, lambda y: 1.0 * (y > 0), y0, 0.005)
+    assert (up[2] - up[1]).mean() < 1e-3  # Reflection would give 0.23.
+    # Half of the paths of Brownian motion have a zero between ½ and 1.
+    assert errors_off((ys[-1] == 0).double(), 0.5, bias=0.02) < 4.5
 
 
 def test_noise_that_vanishes_only_on_the_wall_of_another_coordinate():
