@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.limit.pieces import singular_points
 
@@ -34,7 +35,13 @@ class Kink:
 
     place: float
 
-    def layer(self, frozen: Frozen) -> tuple[Tensor, Tensor, Tensor] | None:
+    def has_layer(self, frozen: Frozen, table: SlopeTable) -> bool:
+        """Whether a row on the CPU has a thin layer. ``table`` rules most steps out, for far less."""
+        speeds = table.inward_speeds(frozen.partials.numpy()[:, 0], self.place)
+        is_possible = speeds * frozen.dt**0.5 > frozen.sigma.numpy()[0] * _SETTLING_TIMES**0.5 / 2
+        return bool(is_possible.any()) and self._layer(frozen) is not None
+
+    def _layer(self, frozen: Frozen) -> tuple[Tensor, Tensor, Tensor] | None:
         """b·dt towards the kink from below and from above, and which rows have a thin layer."""
         pulls = frozen.pull(frozen.gamma.new_tensor([self.place - _SIDE, self.place + _SIDE]))
         below, above = pulls[:, :1], -pulls[:, 1:]
@@ -48,7 +55,7 @@ class Kink:
 
         Euler's step takes ``x`` to ``drifted`` without its noise, and to ``ahead`` with it.
         """
-        if (layer := self.layer(frozen)) is None:
+        if (layer := self._layer(frozen)) is None:
             return None
         below, above, level = (part.to(x.dtype) for part in (*layer[:2], frozen.level()))
         place, is_thin = self.place, layer[2]

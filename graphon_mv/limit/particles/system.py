@@ -224,10 +224,11 @@ class ParticleSystem:
             return None
         scans = self._scan(frozen)
         kinks = () if problem.diffusion.depends_on_entry else setup.kinks
+        table, fit = setup.table, setup.interpolation
         on_tables = setup.has_tables and frozen.homes is None
-        if setup.interpolation and on_tables and not any(kink.layer(frozen) for kink in kinks):
+        if table and fit and on_tables and not any(k.has_layer(frozen, table) for k in kinks):
             assert isinstance(particles, CompiledParticles)
-            if tables := setup.interpolation.tables(frozen, scans):
+            if tables := fit.tables(frozen, scans):
                 given = frozen.partials[0], frozen.sigma, frozen.dt, tables
                 return particles.advance_on_tables(*given, self._witnesses)
         return self._witnessed(direct_step(particles, frozen, kinks))
