@@ -51,13 +51,13 @@ class MatrixLayout:
 
         ``gamma`` has shape (cells,) or (runs, cells).
         """
-        cells, runs, size = self._cells, gamma.shape[:-1], len(self.index)
+        cells, runs, size = self._cells, gamma.shape[:-1], len(self._rows)
         if x.shape[-1] > (most := max(_MOST_VALUES // (runs.numel() * size**2), 1)):
             parts = [self.evaluate(function, t, part, gamma) for part in x.split(most, -1)]
             return torch.cat(parts, -1)
-        matrix = gamma.index_select(-1, self.index.view(-1)).view(*runs, size, size)
+        matrix = _take(gamma, self.index)
         if x.ndim == 1 and self._has_single_entry:
-            values = _call(function, t, x[:, None, None].expand(*runs, -1, size, size), matrix)
+            values = _call(function, t, x.view(-1, 1, 1).expand(*runs, -1, size, size), matrix)
             if size > cells.blocks.size:
                 values = values.index_select(-2, self.first).index_select(-1, self.first)
             return self.packed(values).mT
@@ -123,7 +123,8 @@ def _call(function: Coefficient, t: float, x: Tensor, matrix: Tensor) -> Tensor:
 
 def _take(values: Tensor, index: Tensor) -> Tensor:
     """``values[..., index]``, several times faster."""
-    runs = values.shape[:-1]
+    if not (runs := values.shape[:-1]):
+        return values.take(index)
     return values.gather(-1, index.view(-1).expand(*runs, -1)).view(*runs, *index.shape)
 
 

@@ -74,7 +74,7 @@ class Frozen:
     def added_at(self, name: str, entries: Tensor) -> Tensor:
         """`added` at float64 ``entries`` of the box itself, which all rows share."""
         read = self.field.added_drift if name == "drift" else self.field.sigma_at
-        values = read(self.time, entries, self.gamma).flatten(0, 1)
+        values = read(self.time, entries, self.gamma.squeeze(0)).flatten(0, -2)
         values = values if self.homes is None else values[self.homes]
         return values if name == "drift" else values.square()
 

@@ -203,7 +203,8 @@ class ParticleSystem:
             moments = self._landing(now, self.partials)
             partials, weight = self.field.partials(moments), 0.5
         gamma = self._gamma_towards(moments, weight)
-        return self.frozen_until(end, self.partials.lerp(partials, weight), gamma)
+        forces = partials if partials is self.partials else self.partials.lerp(partials, weight)
+        return self.frozen_until(end, forces, gamma)
 
     def _gamma_towards(self, moments: Tensor, weight: float) -> Tensor:
         """The Γ at ``weight`` on the line from here to ``moments``, if anything will read it."""
@@ -261,7 +262,8 @@ class ParticleSystem:
 
     def _take_stock(self) -> None:
         self.moments = self._moments(self.particles)
-        self.partials = self.field.partials(self.moments)
+        if self.last is None or self.field.drift.objective is not None:
+            self.partials = self.field.partials(self.moments)
 
     def _tag(self, setup: Setup, rng: np.random.Generator) -> Particles:
         problem = self.field.problem
