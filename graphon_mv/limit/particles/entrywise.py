@@ -151,6 +151,8 @@ def _with_variations(values: Array) -> Array:
 
 
 # What follows runs on one particle in the loop, and on arrays of all of them as its twin.
+_min, _max = in_python(np.minimum)(min), in_python(np.maximum)(max)
+_where = in_python(np.where)(inlined(lambda holds, yes, no: yes if holds else no))
 
 
 @partial(deferred, price=1.5)  # Seconds, as measured.
@@ -170,7 +172,7 @@ def _examine(
     start, ahead = np.float64(way[0, cell, i]), np.float64(way[1, cell, i])
     change, end = np.float64(way[2, cell, i]), np.float64(way[4, cell, i])
     allowed, move = np.float64(way[3, cell, i]) + slip, abs(end - start)
-    low, high = np.minimum(start, np.minimum(ahead, end)), np.maximum(start, np.maximum(ahead, end))
+    low, high = _min(start, _min(ahead, end)), _max(start, _max(ahead, end))
     row, unseen = cell * (len(added) > 1), 0.0
     rise = added[row, 0, -1] - added[row, 0, 0]
     wiggles = (added[row, 1, -1] - abs(rise)) * scale > slip / 100
@@ -183,14 +185,13 @@ def _examine(
     if may_hold(abs(change) / allowed > found[0]):  # Otherwise it cannot bend enough.
         ends = _drift_at(start, cell, drift) + _drift_at(ahead, cell, drift)
         bend = scale * (2 * _drift_at((start + ahead) / 2, cell, drift) - ends)
-        ratio = np.maximum(ratio, np.minimum(abs(bend), abs(change)) / allowed)
+        ratio = _max(ratio, _min(abs(bend), abs(change)) / allowed)
     if may_hold(ratio > found[0]):
         rate = change / (start - ahead)
         rise = scale * (_drift_at(end, cell, drift) - _drift_at(start, cell, drift))
         off_line = abs(rise + rate * (end - start)) + scale * unseen
-        in_well = np.maximum(np.maximum(move / allowed, off_line / slip), rate / _STIFFEST)
-        is_pulled_back = change * (ahead - start) < 0  # Otherwise the quotient is ∞ or NaN.
-        _raise(found, 0, np.fmin(ratio, in_well / is_pulled_back))
+        in_well = _max(_max(move / allowed, off_line / slip), rate / _STIFFEST)
+        _raise(found, 0, _where(change * (ahead - start) < 0, _min(ratio, in_well), ratio))
 
 
 @in_python(lambda found, k, values: found.put(k, values.max(initial=found[k])))
@@ -202,7 +203,7 @@ def _raise(found: Array, k: int, value: float) -> None:
 @inlined
 def _part(table: Array, x: Any) -> Any:
     parts = table.shape[2] - 1
-    return np.minimum(np.maximum(np.int64(x * parts), 0), parts - 1)
+    return _min(_max(np.int64(x * parts), 0), parts - 1)
 
 
 @inlined

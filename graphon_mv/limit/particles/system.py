@@ -128,6 +128,7 @@ class ParticleSystem:
         self.tagged = self._tag(setup, for_tags) if len(setup.tags) else None
         self._groups = [self.particles] + ([] if self.tagged is None else [self.tagged])
         self.last: Step | None = None
+        self._unread = start.new_zeros((len(self.field.entrywise), *self.shape[:2]))
         self._take_stock()
         self._sigma = self.field.sigma(0, self.moments[0])
 
@@ -256,7 +257,7 @@ class ParticleSystem:
         if not field.entrywise:
             return gamma
         if field.is_separable:
-            return torch.nn.functional.pad(gamma, (0, 0, 0, 0, 0, len(field.entrywise)))
+            return torch.cat([gamma, self._unread])
         x = field.to_box(particles.x).view(1, *self.shape)
         return torch.cat([gamma, *(feature(x).mean(-1) for feature in field.entrywise)])
 

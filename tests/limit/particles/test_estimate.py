@@ -71,3 +71,13 @@ def test_the_push_of_a_wall_on_the_side_of_a_well(seed):
     limit = gmv.simulate_limit(problem, 40, rng=seed)
     error = abs((limit.local_time_lo - limit.gamma).item() / (40 * push) - 1)
     assert error < min(3 * limit.estimated_error, 2e-3)
+
+
+def test_a_local_time_in_a_thin_curved_layer_is_not_taken_to_be_of_second_order():
+    """Halving the steps divides this bias by only 2.2 to 2.6. At rest dL/dt = σ²·p(wall)/2."""
+    sigma, x = 0.066, np.linspace(0.01, 0.1, 10**5)
+    problem = gmv.Problem(4.93 * gmv.edge() + gmv.entropy(), 0.012, sigma=sigma, box=(0.01, 0.99))
+    potential = 4.93 * x + x * np.log(x) + (1 - x) * np.log1p(-x)
+    rate = sigma**2 / 2 / np.trapezoid(np.exp(-2 * (potential - potential[0]) / sigma**2), x)
+    limit = gmv.simulate_limit(problem, 40, tolerance=2e-3, rng=0)
+    assert abs(limit.local_time_lo.item() / (40 * rate) - 1) < 2 * limit.attrs["estimated_error"]

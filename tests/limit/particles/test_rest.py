@@ -62,3 +62,13 @@ def test_rare_crossings_of_a_barrier_are_not_taken_for_rest():
     gained = limit.gamma.diff("time").item()
     assert gained == pytest.approx(0.6 * rate * (time - 2), abs=3 * limit.attrs["sampling_error"])
     assert gained > 0.2 * rate * (time - 2)
+
+
+def test_a_drift_that_reads_the_time_rests_between_its_jumps():
+    def drift(t, x, gamma):
+        return 10 * ((0.3 if t < 150 else 0.6) - x)
+
+    problem = gmv.Problem(None, 0.5, drift=drift, sigma=0.1, box=(0, 1))
+    limit = gmv.simulate_limit(problem, [100, 150.1, 200], rng=0)
+    np.testing.assert_allclose(limit.gamma.squeeze(), [0.3, 0.6 - 0.3 / math.e, 0.6], atol=1e-3)
+    assert limit.attrs["steps"] < 1500  # The time is 2,000 times that to relax.
