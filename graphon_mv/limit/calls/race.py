@@ -26,7 +26,7 @@ _SHARE = 1 / 3
 def race(
     first: Engine | None, particles: Engine | None, field: MeanField, request: Request
 ) -> Solution:
-    """The solution of the engine that finishes. One that refuses leaves the problem to the other."""
+    """The solution of the engine that finishes. One that refuses leaves it to the other."""
     rival = _Rival(particles, field, request)
     try:
         if first is not None:
