@@ -56,9 +56,7 @@ class SlopeTable:
             if function.is_local and function.name in self.scans:
                 continue
             grid = torch.tensor(frozen.grid(function.name), device=field.device)
-            values = frozen.first_replica().added(function.name, grid)[
-                : 1 if function.is_local else None
-            ]
+            values = frozen.first_replica().added(function.name, grid)
             self.scans[function.name] = found = values.contiguous().cpu().numpy()
             if function.name == "drift":
                 self._added = _with_variations(found)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.coefficient import Coefficient
 from graphon_mv.limit.matrix_layout import ranks
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.objectives.features import Feature
@@ -60,28 +61,32 @@ class Frozen:
         entries = self.field.to_box(x.double())
         if x.ndim == 1:
             return self.added_at(name, entries)
-        read = self.field.added_drift if name == "drift" else self.field.sigma_at
         if self.homes is None:
-            values = read(self.time, entries.view(*self.gamma.shape, -1), self.gamma).flatten(0, 1)
-        else:
-            rank, counts = ranks(self.homes.cpu().numpy())
-            at = self.homes, torch.tensor(rank, device=x.device)
-            slots = self.gamma[0, :, None, None].repeat(1, counts.max(), x.shape[1])
-            values = read(self.time, slots.index_put_(at, entries).flatten(1), self.gamma[0])
-            values = values.reshape(slots.shape)[at]
-        return values if name == "drift" else values.square()
+            return self._read(name, entries.view(*self.gamma.shape, -1), self.gamma).flatten(0, 1)
+        rank, counts = ranks(self.homes.cpu().numpy())
+        at = self.homes, torch.tensor(rank, device=x.device)
+        slots = self.gamma[0, :, None, None].repeat(1, counts.max(), x.shape[1])
+        values = self._read(name, slots.index_put_(at, entries).flatten(1), self.gamma[0])
+        return values.reshape(slots.shape)[at]
 
     def added_at(self, name: str, entries: Tensor) -> Tensor:
-        """`added` at float64 ``entries`` of the box itself, which all rows share."""
-        read = self.field.added_drift if name == "drift" else self.field.sigma_at
-        values = read(self.time, entries, self.gamma.squeeze(0)).flatten(0, -2)
-        values = values if self.homes is None else values[self.homes]
-        return values if name == "drift" else values.square()
+        """`added` at shared float64 ``entries`` of the box. A function of X alone gives one row."""
+        if self._function(name).is_local:
+            return self._read(name, entries, self.gamma[0, :1])
+        values = self._read(name, entries, self.gamma.squeeze(0)).flatten(0, -2)
+        return values if self.homes is None else values[self.homes]
+
+    def _read(self, name: str, entries: Tensor, gamma: Tensor) -> Tensor:
+        if name == "drift":
+            return self.field.added_drift(self.time, entries, gamma)
+        return self.field.sigma_at(self.time, entries, gamma).square()
+
+    def _function(self, name: str) -> Coefficient:
+        return next(each for each in self.field.problem.coefficients if each.name == name)
 
     def grid(self, name: str) -> Array:
         """The entries at which to scan a user's function."""
-        (function,) = (each for each in self.field.problem.coefficients if each.name == name)
-        parts = _SCANNED_VALUES // self.field.values_per_entry(function)
+        parts = _SCANNED_VALUES // self.field.values_per_entry(self._function(name))
         return np.linspace(0, 1, 1 + int(np.clip(parts, *_SCANNED_PARTS)))
 
     def profile(self, name: str, x: Array) -> Array:

@@ -86,10 +86,9 @@ class _Interpolant:
         field, series = self._field, self._lasting
         if series is None:
             assert self._function is not None
-            name, is_local = self._function.name, self._function.is_local
-            values = frozen.added_at(name, self._nodes)
-            series = self._fit(values[:1] if is_local else values, scans.get(name))
-            self._lasting = series if is_local else None
+            name = self._function.name
+            series = self._fit(frozen.added_at(name, self._nodes), scans.get(name))
+            self._lasting = series if self._function.is_local else None
         if self._features:
             if self._of_slopes is None:
                 slopes = torch.stack([feature.slope(self._nodes) for feature in self._features])

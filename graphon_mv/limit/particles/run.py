@@ -114,6 +114,8 @@ class Runner:
         copies = 6 + 9 * len(field.entrywise) + (0 if fused else 12)
         copies += 0 if setup.has_tables else 40 * len(field.problem.coefficients)
         working = rows * (particles * setup.dtype.itemsize * copies + 200 + 24 * bins)
+        # A scan of a user's function holds 129 float64 for each cell, about twelve times over.
+        working += 12_000 * cells.count * sum(not f.is_local for f in field.problem.coefficients)
         kept = 32 * len(self.request.times) * (cells.size**2 * (5 + bins) + 2 * len(setup.tags))
         request = (
             f"resolution={cells.size} with particles={particles:,}, replicas={setup.replicas} "
