@@ -46,7 +46,7 @@ class KernelDerivative:
         return torch.cat([first, *self._constants]) if self._constants else first
 
     def of_matrices(self) -> tuple[Tensor, float]:
-        """The derivative in Γ: an upper triangle, which holds until the next call, plus a number."""
+        """The derivative in Γ: an upper triangle, good until the next call, plus a number."""
         upper, constant, _ = self._gradient(self.matrices)
         assert upper is not None
         return upper, constant

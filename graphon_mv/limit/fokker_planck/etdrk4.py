@@ -33,9 +33,9 @@ TABLEAU = np.array(
 ADDS_TO_KEPT = 2
 #: The share of the step at which each sum but the last is a state.
 SHARES = 0.5, 0.5, 1, 1
-_IS_USED = TABLEAU.any(axis=2)
-_TERMS = [np.flatnonzero(row).tolist() for row in _IS_USED]
-_USED = TABLEAU[_IS_USED]
+#: The terms that each sum uses, and their weights one after another.
+_TERMS = [np.flatnonzero(row.any(axis=1)).tolist() for row in TABLEAU]
+_USED = TABLEAU[TABLEAU.any(axis=2)]
 
 #: Within this of 0 the recurrence for φ₃ loses over three digits, and nine Taylor terms lose none.
 _NEAR = 0.15

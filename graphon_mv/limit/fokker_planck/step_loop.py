@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -28,8 +28,11 @@ _NO_MATRIX = np.empty((0, 0, 0))
 class _Tiled(Point):
     """A point whose state and rate stay in the loop's tiles until they are asked for."""
 
-    def __init__(self, tiles: tuple[Array, Array], **others: Any) -> None:
-        self.__dict__.update(others, _tiles=tiles)
+    def __init__(self, tiles: Array, work: stage_loop.Work, diffusion: Tensor, time: float) -> None:
+        self._tiles = tiles[:, work.slots[SUM]], tiles[:, work.slots[KEPT]]
+        self.moments = torch.from_numpy(work.moments.copy())
+        self.partials = torch.from_numpy(work.partials.copy())
+        self.diffusion, self.time, self.values = diffusion, time, None
 
     @cached_property
     def state(self) -> Tensor:  # type: ignore[override]
@@ -76,7 +79,8 @@ class StepLoop:
             np.arange(4),
             self._loop.working_space(size * LANES, dtype=torch.float64),
             np.empty((len(etdrk4.TABLEAU), size, 4)),
-            *np.empty((2, features, count)),
+            np.empty((features, count)),
+            np.empty((features, count)),
             np.empty((4, count)),
         )
         self._moments, self._gamma = map(torch.from_numpy, (work.moments, work.moments[0]))
@@ -105,7 +109,7 @@ class StepLoop:
             self._load(now, now.state, now.rate)
         self._before, self._after = now, None
         point = self._run(0, t, exact, diffusion)
-        return point and (point, torch.from_numpy(self._work.squares))
+        return (point, torch.from_numpy(self._work.squares)) if point else None
 
     def at(self, state: Tensor, like: Point) -> Point | None:
         """`Equation.at`, with the time and D of another point: the end of a step of length 0."""
@@ -132,14 +136,7 @@ class StepLoop:
             else:
                 work.partials[:] = self._classes.partials(self._moments).numpy()
             self._loop(row, True, 0.0, taken, last.item(), slope, constant, *self._fixed)
-        self._after = _Tiled(
-            (self._tiles[:, work.slots[SUM]], self._tiles[:, work.slots[KEPT]]),
-            moments=torch.from_numpy(work.moments.copy()),
-            partials=torch.from_numpy(work.partials.copy()),
-            diffusion=last,
-            time=t,
-            values=None,
-        )
+        self._after = _Tiled(self._tiles, work, last, t)
         return self._after
 
     def _load(self, point: Point, *terms: Tensor) -> None:

@@ -1,8 +1,8 @@
 """The grids that suit a problem: which rules its functions allow, and where its start breaks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
