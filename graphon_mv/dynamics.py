@@ -136,7 +136,7 @@ class Diffusion:
     def constant(self) -> float | None:
         """σ, if it is a number, or the present value of a tensor that requires grad."""
         if isinstance(self.given, Tensor):
-            return _checked_number(parameters.reader().read(self.given))
+            return checks.non_negative("sigma", parameters.reader().read(self.given))
         return None if callable(self.given) else self.given
 
     @property
@@ -220,15 +220,8 @@ def _checked_sigma(sigma: Any) -> Any:
         )
     if callable(sigma):
         return sigma
-    level = _checked_number(sigma)
+    level = checks.non_negative("sigma", sigma)
     return sigma if parameters.held_by(sigma) else level
-
-
-def _checked_number(sigma: Any) -> float:
-    level = checks.number("sigma", sigma)
-    if level < 0:
-        raise ValueError(f"sigma must be at least 0, got {sigma}.")
-    return level
 
 
 def _call_sigma(sigma: UserFunction, t: float, gamma: Tensor) -> Tensor:
