@@ -5,7 +5,7 @@ pays only for the operations that the time enters. Whatever could change a tenso
 share its memory, raises TypeError.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ class Memoised:
 
     def __init__(self, value: Tensor, reads: list[Any]) -> None:
         self.value, self._reads = value, reads
-        self._results: dict[Hashable, Any] = {}
+        self._results: dict[object, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
         return self._apply(getattr, self, name)
@@ -71,7 +71,7 @@ _IMMUTABLE |= {torch.Size, torch.dtype, torch.device}
 _ABOUT_SHAPE = getattr, Tensor.size, Tensor.dim, Tensor.numel
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> object:
     """Equal only for equal arguments. A user's own tensor may have changed, so it equals none."""
     if (kind := type(value)) in _IMMUTABLE:
         return kind, value

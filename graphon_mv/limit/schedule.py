@@ -72,7 +72,7 @@ class Schedule:
         return self._scanned(coefficient)[0]
 
     def is_steady(self, field: MeanField, start: float, end: float) -> bool:
-        """Whether no function of (t, x, gamma) changes by itself in a step that crosses no break."""
+        """Whether no function of (t, x, gamma) changes by itself, in a step between breaks."""
         scanned = map(self._scanned, field.problem.coefficients)
         return all(steady[bisect_left(ends, (start + end) / 2)] for ends, steady in scanned)
 

@@ -43,7 +43,7 @@ class TimeScan:
         function: Coefficient | Diffusion,
         gamma: Tensor | None,
         entries: tuple[Tensor, Tensor] | None = None,
-        order: Array | None = None,
+        order: Tensor | None = None,
     ) -> None:
         self._function, self._is_drift = function.user_function, False
         self._tensors: tuple[Tensor, ...] = ()
