@@ -83,8 +83,9 @@ class SlopeTable:
         drift, scale = (partials.copy(), self._features, self._added), dt / self._width
         given = way, drift, scale, slip, found
         if _examine_all(5e-4 + 3e-8 * way.size, *given) is None:  # The twin's loss, as measured.
+            cells, particles = np.indices(way.shape[1:], sparse=True)
             with np.errstate(all="ignore"):
-                _examine(*np.indices(way.shape[1:], sparse=True), *given)
+                _examine(cells, particles, *given)
         ratio, found[0] = float(found[0]), 1
         return ratio, found
 

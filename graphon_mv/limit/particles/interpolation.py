@@ -74,6 +74,10 @@ class Interpolation:
 class _Interpolant:
     """A user's ``function`` if any, less Σₖ DₖF·φₖ′ if ``slopes`` has rows, on its own pieces."""
 
+    #: The series that never change: of the function, if it reads only the entry, and of φₖ′.
+    _lasting: Array | None
+    _of_slopes: Array | None
+
     def __init__(
         self, field: MeanField, function: Coefficient | None, slopes: Array, allowed: float
     ) -> None:
@@ -165,9 +169,8 @@ class _Interpolant:
         nodes = (self._origins + _places(terms)[:, None] * self._spans).clip(*self._ends)
         self._nodes = self._field.to_box(torch.tensor(nodes.ravel(), device=self._field.device))
         self._fails, self._needs_far_origin = np.zeros(len(left), dtype=bool), False
-        #: The series that never change: of the function, if it reads only the entry, and of φₖ′.
         self._lasting = None if self._function else np.zeros((1, terms, len(left)))
-        self._of_slopes: Array | None = None
+        self._of_slopes = None
 
 
 def _places(terms: int) -> Array:

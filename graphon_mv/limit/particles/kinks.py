@@ -36,7 +36,7 @@ class Kink:
     place: float
 
     def has_layer(self, frozen: Frozen, table: SlopeTable) -> bool:
-        """Whether a row on the CPU has a thin layer. ``table`` rules most steps out, for far less."""
+        """Whether a row on the CPU has a thin layer. ``table`` can often rule that out cheaply."""
         speeds = table.inward_speeds(frozen.partials.numpy()[:, 0], self.place)
         is_possible = speeds * frozen.dt**0.5 > frozen.sigma.numpy()[0] * _SETTLING_TIMES**0.5 / 2
         return bool(is_possible.any()) and self._layer(frozen) is not None
