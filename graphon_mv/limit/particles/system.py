@@ -226,11 +226,13 @@ class ParticleSystem:
             return None
         scans = self._scan(frozen)
         kinks = () if problem.diffusion.depends_on_entry else setup.kinks
-        table, fit = setup.table, setup.interpolation
-        on_tables = setup.has_tables and frozen.homes is None
-        if table and fit and on_tables and not any(k.has_layer(frozen, table) for k in kinks):
-            assert isinstance(particles, CompiledParticles)
-            if tables := fit.tables(frozen, scans):
+        if setup.has_tables and frozen.homes is None:
+            table, fit = setup.table, setup.interpolation
+            assert table is not None
+            assert fit is not None
+            is_caught = any(kink.has_layer(frozen, table) for kink in kinks)
+            if not is_caught and (tables := fit.tables(frozen, scans)):
+                assert isinstance(particles, CompiledParticles)
                 given = frozen.partials[0], frozen.sigma, frozen.dt, tables
                 return particles.advance_on_tables(*given, self._witnesses)
         return self._witnessed(direct_step(particles, frozen, kinks))
