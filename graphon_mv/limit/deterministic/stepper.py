@@ -87,7 +87,7 @@ class Stepper(ABC):
         self.is_steady = not any(each.reads_time for each in classes.problem.coefficients)
         self._attempts, self._recent = 0, deque([time], maxlen=_TRIAL + 1)
         #: During a trial: the time that the other method covered for its work, and its next step.
-        self._rival: tuple[float, float] | None = None
+        self._incumbent: tuple[float, float] | None = None
         #: Work since the last trial, and how many trials' worth of it must pass before the next.
         self._waited, self._patience = 0.0, 1
         self._milestone = time
@@ -128,18 +128,16 @@ class Stepper(ABC):
                     # Enough steps also let a growing mode be seen while it is below the accuracy.
                     longest = min(end - self.time, (self.horizon - self.start_time) / 8)
                     while self.time < end:
-                        self._advance(
-                            end, longest / (self.level + 1), end == saved and self.reads_walls
-                        )
+                        self._advance(end, longest / (self.level + 1), end == saved)
                         self._choose_method()
                         self._refuse_if_hopeless(len(times))
                         bar.update(self.time - bar.n)
                 yield saved
 
-    def _advance(self, end: float, longest: float, reads_walls: bool) -> None:
+    def _advance(self, end: float, longest: float, is_saved: bool) -> None:
         pieces = max(math.ceil((end - self.time) / min(self.step, longest) - 1e-9), 1)
         step = (end - self.time) / pieces
-        if reads_walls and pieces == 1 and self.level and step > self.step / 3:
+        if is_saved and self.reads_walls and self.level and pieces == 1 and step > self.step / 3:
             # The density at a wall remembers only the last step, so a short one makes it accurate.
             pieces, step = 2, 0.8 * step
         try:
@@ -167,8 +165,8 @@ class Stepper(ABC):
         if len(self._recent) <= _TRIAL:
             return
         mean_step = (self.time - self._recent[0]) / _TRIAL
-        if self._rival is not None:
-            (speed, step), self._rival = self._rival, None
+        if self._incumbent is not None:
+            (speed, step), self._incumbent = self._incumbent, None
             self._waited, self._patience = 0, min(2 * self._patience, 16)
             if mean_step / cost < speed:
                 self._switch(step)
@@ -183,7 +181,7 @@ class Stepper(ABC):
         ):
             self._waited = 0
             if self.implicit or self.may_be_stiff(mean_step):
-                self._rival = mean_step / cost, self.step
+                self._incumbent = mean_step / cost, self.step
                 self._switch(1.5 * mean_step * other_cost / cost)
 
     def _switch(self, step: float) -> None:

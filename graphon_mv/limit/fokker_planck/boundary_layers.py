@@ -47,12 +47,11 @@ def refuse_thin_layers(
         )
 
 
-def speed_of(classes: CellClasses, values: Tensor, weights: Tensor, time: float) -> float:
+def speed_of(classes: CellClasses, forces: Forces, values: Tensor, weights: Tensor) -> float:
     """The largest mean |b| of a class's weighted atoms, on the box [-1, 1]."""
-    drift = classes.drift(classes.forces(time, classes.moments(values, weights)), values)
-    speed = float((drift.abs() * weights).sum(dim=1).max())
+    speed = float((classes.drift(forces, values).abs() * weights).sum(dim=1).max())
     if not math.isfinite(speed):
-        raise classes.field.drift.undefined(time)
+        raise classes.field.drift.undefined(forces.time)
     return 2 * speed / classes.problem.width
 
 

@@ -75,16 +75,17 @@ class Galerkin(Stepper):
         self._varying = schedule if self._is_additive else None
 
         values, weights = start or classes.atoms(16, 1e-3)
-        moments, speed = classes.moments(values, weights), speed_of(classes, values, weights, time)
+        forces = classes.forces(time, moments := classes.moments(values, weights))
+        speed = speed_of(classes, forces, values, weights)
         # The modes must serve at the first reading, or once the drift has crossed a quarter box.
         delays = times[times > time] - time
         first = min(delays.min(initial=math.inf), 0.5 / speed if speed else math.inf)
         early = [time + first * share for share in (0.1, 0.5, 0.9)] if schedule else [time]
         diffusions = [diffusion_at(classes, t, moments[0]) for t in early]
-        diffusion = float(np.mean([float(each.min()) for each in diffusions]))
+        diffusion = sum(float(each.min()) for each in diffusions) / len(early)
         refuse_thin_layers(classes, speed, diffusion, time, times[-1])
         fewest = modes_to_leave_walls(classes, values, weights, diffusion, delays, tolerance)
-        squeeze = squeeze_of(classes, forces := classes.forces(early[0], moments))
+        squeeze = squeeze_of(classes, forces := forces._replace(time=early[0]))
         peclet = (squeeze + speed * (not self._is_additive)) / diffusion if diffusion else 0
         at_start = early[0], moments[0]
         self._modes = Modes(
@@ -102,9 +103,9 @@ class Galerkin(Stepper):
         else:
             density = self.basis.project(z, self.weights)
         density = (self.basis.to_legendre @ density.T).T
-        state = self._take_up_basis(density, density.new_zeros(classes.count, 2))
-        self._now = self._equation.at(early[0], state.contiguous(), None)
-        self._start_powers = self.position().T
+        self._start_powers = self.basis.powers.T @ density.T
+        integrals = density.new_zeros(classes.count, 2)
+        self._load(density, integrals, early[0], diffusions[0], forces.partials)
         # A run takes 20 steps or more, and is checked by a finer one.
         self.budget.require(20 * self.cost(False), time)
 
@@ -220,9 +221,7 @@ class Galerkin(Stepper):
         self._modes.note_walls(now.values)
         if change:
             density = self._modes.move(change, self.density, now.time)
-            state = self._take_up_basis(density, now.state[:, -2:])
-            point = self._loop and self._loop.at(state, now)
-            self._now = point or self._equation.at(now.time, state.contiguous(), None)
+            self._load(density, now.state[:, -2:], now.time, now.diffusion, now.partials)
         if self.steps % 50 == 49:
             self._look_ahead()
         return is_kept
@@ -262,8 +261,10 @@ class Galerkin(Stepper):
             diffusion = max(float(diffusion_at(self.classes, t, gamma).min()) for t in stretch)
             refuse_thin_layers(self.classes, speed, diffusion, stretch[0], self.horizon)
 
-    def _take_up_basis(self, density: Tensor, integrals: Tensor) -> Tensor:
-        """Make the equation on a new basis, and give its state."""
+    def _load(
+        self, density: Tensor, integrals: Tensor, t: float, diffusion: Tensor, partials: Tensor
+    ) -> None:
+        """Take up a new basis, at a state whose D and partials are known to rounding."""
         # As measured: the matrices of an entrywise term cost more than hundreds of steps.
         terms = len(self.classes.field.entrywise) + len(self.classes.problem.coefficients)
         work = 1.5e-9 * terms * density.shape[1] ** 3
@@ -275,4 +276,6 @@ class Galerkin(Stepper):
         is_plain = self.equation_type is Equation and not self._equation.nodes
         suits = is_plain and density.shape[1] <= LONGEST_ROW
         self._loop = StepLoop(self._equation, self._modes.to_tails) if suits else None
-        return torch.cat([density.T, integrals.T]).T
+        state = torch.cat([density.T, integrals.T]).T
+        point = self._loop and self._loop.at(t, state, diffusion, partials)
+        self._now = point or self._equation.at(t, state.contiguous(), None)

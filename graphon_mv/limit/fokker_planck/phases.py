@@ -78,8 +78,9 @@ class Phases:
     def _transient(self) -> Transient | None:
         classes, radius = self._classes, self._classes.problem.width / 2
         atoms = classes.atoms(16, 1e-3)
-        speed, limit = speed_of(classes, *atoms, 0), peclet_limit(classes)
-        diffusion = float(diffusion_at(classes, 0, classes.moments(*atoms)[0]).min())
+        forces = classes.forces(0, classes.moments(*atoms))
+        speed, limit = speed_of(classes, forces, *atoms), peclet_limit(classes)
+        diffusion = float(diffusion_at(classes, 0, forces.moments[0]).min())
         if not 0 < limit * diffusion < speed or not self._first_break:
             return None
         # From a thousandth of the time to cross the box to several crossings.

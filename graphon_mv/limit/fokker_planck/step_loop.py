@@ -101,27 +101,27 @@ class StepLoop:
         self, now: Point, t: float, h: float, exact: Tensor, diffusion: Diffusion
     ) -> tuple[Point, Tensor] | None:
         """`Equation.step`: the point at t, a step h later, and the squares of its errors."""
-        if not self._weigh(h, exact, now):
+        if not self._weigh(h, exact, now.diffusion):
             return None
         if now is self._after:  # The sum and what is kept become the state and its rate.
             self._work.slots[:] = self._work.slots[::-1]
         elif now is not self._before:
-            self._load(now, now.state, now.rate)
+            self._load(now.partials, now.state, now.rate)
         self._before, self._after = now, None
         point = self._run(0, t, exact, diffusion)
         return (point, torch.from_numpy(self._work.squares)) if point else None
 
-    def at(self, state: Tensor, like: Point) -> Point | None:
-        """`Equation.at`, with the time and D of another point: the end of a step of length 0."""
-        if not self._weigh(0.0, like.diffusion, like):
+    def at(self, t: float, state: Tensor, diffusion: Tensor, partials: Tensor) -> Point | None:
+        """`Equation.at`, as the end of a step of length 0. It keeps any constant ``partials``."""
+        if not self._weigh(0.0, diffusion, diffusion):
             return None
-        self._load(like, state)
-        return self._run(NEW, like.time, like.diffusion, lambda *_: like.diffusion)
+        self._load(partials, state)
+        return self._run(NEW, t, diffusion, lambda *_: diffusion)
 
-    def _weigh(self, h: float, exact: Tensor, now: Point) -> bool:
-        if exact.numel() > 1 or now.diffusion.numel() > 1:
+    def _weigh(self, h: float, exact: Tensor, first: Tensor) -> bool:
+        if exact.numel() > 1 or first.numel() > 1:
             return False
-        given = h, exact.item(), now.diffusion.item(), _NO_MATRIX, 0.0
+        given = h, exact.item(), first.item(), _NO_MATRIX, 0.0
         return not self._loop(WEIGH, False, *given, *self._fixed)
 
     def _run(self, first: int, t: float, exact: Tensor, diffusion: Diffusion) -> Point | None:
@@ -139,8 +139,8 @@ class StepLoop:
         self._after = _Tiled(self._tiles, work, last, t)
         return self._after
 
-    def _load(self, point: Point, *terms: Tensor) -> None:
-        self._work.partials[:] = point.partials.numpy()
+    def _load(self, partials: Tensor, *terms: Tensor) -> None:
+        self._work.partials[:] = partials.numpy()
         whole, rest = divmod(self._classes.count, LANES)
         for slot, term in zip(self._work.slots, terms, strict=False):
             rows, tiles = term.numpy(), self._tiles[:, slot].swapaxes(1, 2)

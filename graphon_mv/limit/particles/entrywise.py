@@ -83,7 +83,7 @@ class SlopeTable:
         drift, scale = (partials.copy(), self._features, self._added), dt / self._width
         given = way, drift, scale, slip, found
         if _examine_all(5e-4 + 3e-8 * way.size, *given) is None:  # The twin's loss, as measured.
-            cells, particles = np.indices(way.shape[1:], sparse=True)
+            cells, particles = np.ogrid[: way.shape[1], : way.shape[2]]
             with np.errstate(all="ignore"):
                 _examine(cells, particles, *given)
         ratio, found[0] = float(found[0]), 1
