@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv.checks import Array
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.random_bits import new_key
 from graphon_mv.native.tables import Table, vanishes_at_ends
@@ -182,7 +181,7 @@ class CompiledParticles(Particles):
         dt: float,
         tables: Sequence[Table],
         kept: tuple[int, int],
-    ) -> Array:
+    ) -> Tensor:
         """`advance` float32 particles, with ``tables`` of more drift, b·dt, and perhaps of σ²·dt.
 
         It gives the way of the first ``kept`` (rows, particles).
@@ -192,7 +191,7 @@ class CompiledParticles(Particles):
         if scheme is general_scheme and rule.step is bridge and vanishes_at_ends(tables[1]):
             rule = WALL_RULES["projection"]  # The bridge is no more than that at noiseless walls.
         self._run(rule, scheme, gradient, sigma, dt, (tables[0], tables[-1], ways))
-        return ways
+        return torch.from_numpy(ways)
 
     def _run(
         self, rule: WallRule, scheme: Any, gradient: Tensor, sigma: Tensor, dt: float, tables: Any

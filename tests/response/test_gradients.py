@@ -41,7 +41,7 @@ def test_the_slope_of_triangles_in_sigma(start, value, slope):
 
 @pytest.mark.parametrize("seed", [0, 3])
 def test_drawn_problems_against_finite_differences(seed):
-    assert gradient_gap(seed, directions=1, tolerance=1e-6)[0] < ALLOWED
+    assert gradient_gap(seed, directions=1, tolerance=1e-6, h=3e-4)[0] < ALLOWED
 
 
 def test_a_state_at_rest_has_the_gradients_of_linear_response():

@@ -79,7 +79,7 @@ def test_the_loop_on_tables_is_the_twin_of_the_step_on_the_functions_themselves(
     expected = torch.stack(direct_step(plain, frozen, ()))
     torch.testing.assert_close(loop.x.double(), plain.x, rtol=0, atol=2e-5)
     torch.testing.assert_close(loop.summary, plain.summary, rtol=0, atol=2e-5)
-    torch.testing.assert_close(torch.tensor(way).double(), expected[..., :20], rtol=0, atol=2e-5)
+    torch.testing.assert_close(way.double(), expected[..., :20], rtol=0, atol=2e-5)
 
 
 def test_going_back_restores_the_particles_and_draws_fresh_noise(device):

@@ -65,7 +65,7 @@ def draw(seed):
     return problem, torch.tensor(rng.uniform(0.2, 0.8, 8)), times, resolution
 
 
-def gradient_gap(seed, directions=2, tolerance=1e-7):
+def gradient_gap(seed, directions=2, tolerance=1e-7, h=5e-5):
     """How far autograd is from differences of `solve_fokker_planck`, and what it claimed."""
     problem, at, times, resolution = draw(seed)
     rng, leaf = np.random.default_rng(seed), at.clone().requires_grad_()
@@ -78,7 +78,7 @@ def gradient_gap(seed, directions=2, tolerance=1e-7):
         limit = gmv.solve_fokker_planck(moved, times, resolution=resolution, tolerance=tolerance)
         return (limit.gamma.to_numpy() * weights).sum()
 
-    gaps, h = [], 3e-4
+    gaps = []
     for move in torch.tensor(rng.normal(size=(directions, 8))):
         slope = (value(at + h * move) - value(at - h * move)) / (2 * h)
         gaps.append(abs(slope - leaf.grad @ move) / (leaf.grad * move).abs().sum())
@@ -136,7 +136,8 @@ def main(seeds):
         faults += gap > ALLOWED
         print(f"seed {seed}: the gradient is off by {gap:.1e}, and claimed {claimed:.1e}")
     for kind in KINDS:
-        found = study(kind, 48, 2000, 1 / 128)
+        # The prediction is for n → ∞. A start on the walls is 12% below it at n = 48.
+        found = study(kind, 128 if kind == "a sampled graph" else 48, 2000, 1 / 128)
         faults += bool((abs(found.ratio - 1) > 4.5 * found.ratio_stderr).any())
         ratios = zip(found.ratio.to_numpy(), found.ratio_stderr.to_numpy(), strict=True)
         print(f"{kind}: measured/predicted", ", ".join(f"{r:.3f} ± {e:.3f}" for r, e in ratios))

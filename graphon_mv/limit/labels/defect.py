@@ -9,7 +9,7 @@ import numpy as np
 from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import block_of, common_refinement, midpoints
-from graphon_mv.limit.labels.fronts import ROUNDED_BY, front_sizes
+from graphon_mv.limit.labels.fronts import ROUNDED_BY, find_fronts
 from graphon_mv.limit.labels.survey import Survey, powers
 from graphon_mv.limit.solution import Solution
 from graphon_mv.limit.start import on_own_blocks
@@ -34,7 +34,7 @@ def estimate_label_error(solution: Solution, survey: Survey | None = None) -> fl
     rows = gamma[examined][:, cells.index[: size : size // _ROWS + 1, :size]]
     later = _rows_defect((rows - problem.box[0]) / problem.width)
     # In the rows' alternating sum, two fronts can cancel.
-    fronts = front_sizes(gamma[examined] / problem.width, cells, survey.jumps)
+    fronts = find_fronts(gamma[examined] / problem.width, cells, survey.jumps).formed
     at_fronts = ROUNDED_BY * float(np.linalg.norm(fronts)) / size
     return min(RESPONSE * max(at_start, later, at_fronts), 0.5)
 

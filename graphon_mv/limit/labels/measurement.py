@@ -13,7 +13,7 @@ import numpy as np
 from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.step import block_edges, block_of, block_widths
-from graphon_mv.limit.labels.fronts import ROUNDED_BY, SEPARATED, front_sizes
+from graphon_mv.limit.labels.fronts import ROUNDED_BY, SEPARATED, find_fronts
 from graphon_mv.limit.labels.grids import Grid, Grids
 from graphon_mv.limit.labels.rules import midpoint
 from graphon_mv.limit.mean_field import MeanField
@@ -58,7 +58,7 @@ def measure(grids: Grids, grid: Grid, surrogate: Surrogate) -> Measurement:
     )
     own = solve(grid.cells.with_tracers(tracers))
     cells = own.mean_field.cells
-    fronts = front_sizes(own.fields["gamma"] / grids.problem.width, cells, cells.breaks)
+    fronts, formed = find_fronts(own.fields["gamma"] / grids.problem.width, cells, cells.breaks)
     has_front, kept = not grids.crossing_jump and bool(fronts.any()), _USUALLY_KEPT
     if grids.crossing_jump and grids.can_afford(3 * grid.cells.size):
         thirds = block_widths(np.repeat(grid.cells.widths / 3, 3), 3 * grid.cells.size)
@@ -71,9 +71,9 @@ def measure(grids: Grids, grid: Grid, surrogate: Surrogate) -> Measurement:
         better, probes = _better(grids, grid, has_front), _probes(grids, cells, has_front)
         other = solve(better.cells.with_tracers(cells.nodes[probes]))
         errors = _gaps_at_rows(own, other, probes, better.cells.size + np.arange(len(probes)))
-    if has_front:  # The better grid rounds each front too, and maybe to the same place.
+    if has_front and formed.any():  # The better grid rounds it too, and maybe to the same place.
         share = ROUNDED_BY * np.count_nonzero(fronts) ** 0.5 * grid.cells.size / better.cells.size
-        moved = _gaps_from_moving(own, int(fronts.argmax()), solve)
+        moved = _gaps_from_moving(own, int(formed.argmax()), solve)
         errors = {name: np.hypot(error, share * moved[name]) for name, error in errors.items()}
     errors = {name: error / (1 - kept) for name, error in errors.items()}
     if (unseen := grids.start_error(better)) > grids.goal:  # Both grids may share this error.

@@ -51,7 +51,7 @@ class Landing:
         partials = _on_host(step.partials), _on_host(system.partials)
         assumed, ratio = _on_host(step.assumed.partials), 0.0
         if self._table is not None and step.way is not None:
-            ratio, self._slopes = self._table.examine(assumed[:, 0], step.way, dt, _SLIP)
+            ratio, self._slopes = self._table.examine(assumed[:, 0], _on_host(step.way), dt, _SLIP)
         defect = _defect(assumed, *partials, 0.5, self._slopes)
         self.move = _largest_move(*moments)
         if not math.isfinite(ratio + defect + self.move):

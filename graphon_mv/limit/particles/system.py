@@ -86,7 +86,7 @@ class Step(NamedTuple):
     partials: Tensor
     #: What moved the particles, and the way of a few of them if the entry is read.
     assumed: Frozen
-    way: Array | None
+    way: Tensor | None
     #: For an implicit step, whether its equation was solved.
     is_solved: bool | None = None
 
@@ -219,7 +219,7 @@ class ParticleSystem:
         self._advance(trial, replace(frozen, partials=partials))
         return self._moments(trial)
 
-    def _advance(self, particles: Particles, frozen: Frozen) -> Array | None:
+    def _advance(self, particles: Particles, frozen: Frozen) -> Tensor | None:
         problem, setup = self.field.problem, self.setup
         if not (self.field.entrywise or problem.coefficients):
             particles.advance(frozen.partials, frozen.sigma, frozen.dt)
@@ -245,9 +245,9 @@ class ParticleSystem:
         self.setup.table.scan(frozen)
         return self.setup.table.scans
 
-    def _witnessed(self, way: Sequence[Tensor]) -> Array:
+    def _witnessed(self, way: Sequence[Tensor]) -> Tensor:
         rows, kept = self._witnesses
-        return torch.stack([part[:rows, :kept] for part in way]).cpu().numpy()
+        return torch.stack([part[:rows, :kept] for part in way])
 
     def _moments(self, particles: Particles) -> Tensor:
         """Γ = E[X | x, y] and Mₖ = E[φₖ(X) | x, y]: means over the particles of each cell.
