@@ -117,14 +117,16 @@ def _probes(grids: Grids, own: Cells, has_front: bool) -> Array:
 def _gaps_from_moving(own: Solution, front: int, solve: Callable[[Cells], Solution]) -> Errors:
     """What it does to move the front after the block ``front`` by one cell.
 
-    The next block gets that one's label. Rows that change sides are left out.
+    The next block gets that one's label, so there can be no tracers, which are interpolated. Rows
+    that change sides are left out.
     """
-    cells, nodes = own.mean_field.cells, own.mean_field.cells.nodes.copy()
+    cells = own.mean_field.cells.blocks
+    nodes, kept = cells.nodes.copy(), cells.pack(own.mean_field.cells.index)
     nodes[front + 1] = nodes[front]
     other = solve(Cells(cells.widths, nodes, cells.breaks))
-    squares = cells.unpack((own.fields["gamma"] - other.fields["gamma"]) ** 2)
+    squares = cells.unpack((own.fields["gamma"][:, kept] - other.fields["gamma"]) ** 2)
     changes = np.sqrt(np.median(squares, axis=-1).max(axis=0)) / own.mean_field.problem.width
-    stays = changes <= max(SEPARATED, np.median(changes[: cells.blocks.size]))
+    stays = changes <= max(SEPARATED, np.median(changes))
     stays[front + 1] = False
     return _gaps_at_rows(own, other, *[np.flatnonzero(stays)] * 2)
 

@@ -263,3 +263,12 @@ def test_a_sliver_of_a_block_keeps_its_own_values(engine, width):
     )
     limit = engine(problem, [0, 0.1])
     np.testing.assert_allclose(limit.gamma, [values, values - 0.1], atol=3e-3)
+
+
+def test_a_front_is_moved_beside_a_users_function_and_labels():
+    """A function is interpolated at labels, which two blocks with one label would make NaN."""
+    users = gmv.functional(lambda w: (w @ w * w).mean() / len(w)) - gmv.edge()
+    with pytest.warns(gmv.AccuracyWarning, match="parts have separated"):
+        flow = gmv.gradient_flow(gmv.Problem(users, gmv.ripple, sigma=0, box=(0, 1)), 8, labels=0.5)
+    fine = gmv.gradient_flow(turan(), 8, resolution=101, tolerance=1e-3)
+    assert abs(flow.objective - fine.objective).item() < flow.objective_error.item() < 0.1
