@@ -1,5 +1,6 @@
 """Quick solvers that show how the limit of a noisy problem depends on its cells."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -23,8 +24,8 @@ _BEFORE_PARTICLES = 8
 
 
 def _by_density(field: MeanField, request: Request) -> Solution:
-    seconds = _IF_FAINT if _is_faint(field.problem, request.times[-1]) else _IF_STRONG
-    seconds += _FOR_A_TIME * len(request.times)
+    is_faint = _spread(field.problem, request.times[-1]) < _FAINT * field.problem.width
+    seconds = (_IF_FAINT if is_faint else _IF_STRONG) + _FOR_A_TIME * len(request.times)
     if field.problem.diffusion.depends_on_graphon:
         seconds *= _BEFORE_PARTICLES
     scale = max(1, field.cells.count / 2000) * max(1, 1e-4 / request.tolerance)
@@ -36,7 +37,9 @@ def _by_flow(field: MeanField, request: Request) -> Solution:
     if field.problem.diffusion.depends_on_graphon:
         raise EngineLimitError("The flow cannot show how sigma depends on the cells.")
     quiet = MeanField(field.problem.replace(sigma=0), field.cells, start=field.start)
-    return flow.solve_once(quiet, request)
+    # A narrow density turns a small error in Γ into a large one in the bins.
+    spreads = np.array([_spread(field.problem, t) for t in request.times]) if request.bins else None
+    return flow.solve_once(quiet, request, spreads)
 
 
 def _by_particles(field: MeanField, request: Request) -> Solution:
@@ -45,11 +48,10 @@ def _by_particles(field: MeanField, request: Request) -> Solution:
     return ParticleEngine(request.times, rng=0)(field, loose)
 
 
-def _is_faint(problem: Problem, horizon: float) -> bool:
-    levels = [problem.diffusion.without_graphon(t) for t in np.linspace(0, horizon, 33).tolist()]
-    if None in levels:
-        return False
-    return bool(horizon * np.square(np.array(levels)).mean() < (_FAINT * problem.width) ** 2)
+def _spread(problem: Problem, t: float) -> float:
+    """About how far the noise takes an entry by the time t; ∞ if that depends on Γ."""
+    levels = [problem.diffusion.without_graphon(s) for s in np.linspace(0, t, 33).tolist()]
+    return math.inf if None in levels else math.sqrt(t * np.square(np.array(levels)).mean())
 
 
 #: In the order in which they are tried.

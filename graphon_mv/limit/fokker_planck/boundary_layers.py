@@ -12,7 +12,7 @@ from graphon_mv.limit.deterministic.cell_classes import CellClasses, Forces
 from graphon_mv.limit.fokker_planck.legendre import Basis
 
 #: The finer run needs 1.6 times as many, which is the largest basis.
-_MOST_FIRST_MODES = 400
+MOST_FIRST_MODES = 400
 
 
 def too_little_noise(evidence: str, way_out: str = "solve_limit") -> TooLittleNoiseError:
@@ -89,7 +89,7 @@ def modes_to_leave_walls(
         moved = spread / math.sqrt(math.pi) * float(classes.norm_from_squares(on_walls.square()))
         if moved <= 0.9 * tolerance:
             continue
-        if (modes := math.sqrt(2 / spread)) > _MOST_FIRST_MODES:
+        if (modes := math.sqrt(2 / spread)) > MOST_FIRST_MODES:
             raise EngineLimitError(
                 f"times holds {delay:g}, too early to resolve how the start leaves a wall.",
                 f"Drop it, set tolerance above {1.2 * moved * (hi - lo):.1e}, or use solve_limit.",

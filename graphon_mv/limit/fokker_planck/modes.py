@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
-from graphon_mv.limit.fokker_planck.boundary_layers import too_little_noise
+from graphon_mv.limit.fokker_planck.boundary_layers import MOST_FIRST_MODES, too_little_noise
 from graphon_mv.limit.fokker_planck.legendre import basis_of
 from graphon_mv.limit.fokker_planck.nodal import NodalValues, nodes_on_box, vanishes_at_walls
 
@@ -77,7 +77,11 @@ class Modes:
         if self.is_singular:  # As measured on Beta laws, for moments and for the first bin's edge.
             wanted = max(wanted, digits * max(1.6, 0.8 * bins**0.5))
         wanted *= 1 + level / 4
-        affordable = math.inf if bins else _AMPLE if classes.count < 10_000 else 32
+        affordable = MOST_FIRST_MODES if bins else _AMPLE if classes.count < 10_000 else 32
+        # From the third on, runs share the largest size, so they would agree on a wrong density.
+        # Up to this shortfall their gap was measured to match the error; at twice it, not a tenth.
+        if bins and level > 1 and wanted > 3 * _SIZES[-1]:
+            raise too_little_noise(f"the first density needs about {wanted:.0f} modes")
         modes = max(min(wanted, affordable * 1.6**level), fewest * 1.6**level)
         index = sum(size < modes for size in _SIZES[:-1])
         # Only the gap between runs tells the error there, so no rounding may narrow it.

@@ -276,3 +276,12 @@ def test_a_steep_well_takes_few_steps_and_ends_in_its_gibbs_law():
 def test_an_observed_term_whose_slope_is_infinite_on_the_walls():
     result = solve(drifting(0, 0.3, 1, (0, 1)), 20, observe={"entropy": gmv.entropy()})
     assert result.entropy.item() == pytest.approx(-0.5, abs=1e-6)  # That of the uniform law.
+
+
+def test_a_density_far_too_sharp_for_the_modes_is_refused_and_left_to_particles():
+    """The nearest edge is ten standard deviations away, but 704 and 768 modes put 0.3% past it."""
+    problem = gmv.Problem(0.1 * gmv.edge(), -0.7311, sigma=0.0165, box=(-1, 1))
+    with pytest.raises(ValueError, match="the first density needs about"):
+        gmv.solve_fokker_planck(problem, 0.01, density=7, tolerance=2e-3)
+    limit = gmv.solve_limit(problem, 0.01, density=7, rng=0)
+    assert limit.density.values.ravel()[0] * 2 / 7 == pytest.approx(1, abs=1e-4)

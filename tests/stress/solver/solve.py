@@ -123,6 +123,8 @@ def _refine(case, labels, places, kind, goal):
             # Moving volumes converge slowly past this, and no engine is asked for more there.
             # The first two extrapolations of a general case were seen to agree by accident.
             is_early = level == 2 and case.is_general and goal < 1e-6
+            # A user's drift may carry a far tail to the other wall, and only the finest see that.
+            is_early |= kind is MovingVolumes and case.is_general
             if not is_early and _worst(best) <= max(goal, 2e-5 * (kind is MovingVolumes)):
                 break
     return best, runs, len(runs) - 1
