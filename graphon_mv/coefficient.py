@@ -155,11 +155,7 @@ class Coefficient:
         return entries[:, None, None].expand(-1, *gamma.shape)
 
     def _fails(self, *arguments: Any) -> bool:
-        try:
-            torch.as_tensor(self.user_function.call(*arguments))
-        except Exception:  # If the function itself is at fault, a true call will say so.
-            return True
-        return False
+        return fails(self.user_function.call, *arguments)
 
     def _check(self, t: float, x: Tensor, values: Tensor) -> None:
         lowest, highest = map(float, values.aminmax())
@@ -210,3 +206,12 @@ class Unreadable:
 
     def __bool__(self) -> NoReturn:
         raise TypeError
+
+
+def fails(function: Callable[..., Any], *arguments: Any) -> bool:
+    """Whether a user's function gives no numbers. With an `Unreadable` argument, it reads that."""
+    try:
+        torch.as_tensor(function(*arguments))
+    except Exception:  # If the function itself is at fault, a true call will say so.
+        return True
+    return False

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graphon_mv import checks, parameters
 from graphon_mv.checks import Array
-from graphon_mv.coefficient import Coefficient, OverRuns, Unreadable, as_time, takes_entry
+from graphon_mv.coefficient import Coefficient, OverRuns, Unreadable, as_time, fails, takes_entry
 from graphon_mv.errors import UndefinedError
 from graphon_mv.graphons.functions import FunctionGraphon, function_name
 from graphon_mv.graphons.step import StepGraphon
@@ -185,11 +185,7 @@ class Diffusion:
 
     def reads_time(self, gamma: Tensor) -> bool:
         """Whether ``sigma(t, gamma)`` reads t at this graphon."""
-        try:
-            torch.as_tensor(self.sampled(Unreadable(), gamma))
-        except Exception:
-            return True
-        return False
+        return fails(self.sampled, Unreadable(), gamma)
 
     def without_graphon(self, t: float) -> float | None:
         """σ(t) if that is one number whatever the graphon is, and otherwise None.

@@ -1,12 +1,12 @@
 """Reading an SDE object, and its options, as torchsde defines them."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
 from graphon_mv import checks
-from graphon_mv.coefficient import Unreadable
+from graphon_mv.coefficient import Unreadable, fails
 
 _METHODS = {"drift": "f", "diffusion": "g", "drift_and_diffusion": "f_and_g"}
 #: torchsde's options that are switched off by default. Left off, they ask for nothing.
@@ -63,11 +63,7 @@ class Coefficients:
 
     def noise_reads_time(self, y: Tensor) -> bool:
         """Whether g fails at ``y`` without a time."""
-        try:
-            self.diffusion(cast(Tensor, Unreadable()), y)
-        except Exception:  # It has just succeeded with a time, so the time is to blame.
-            return True
-        return False
+        return fails(self.diffusion, Unreadable(), y)
 
     def _like_state(self, role: str, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
