@@ -21,7 +21,12 @@ from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_a
 from graphon_mv.limit.fokker_planck.legendre import Basis
 from graphon_mv.limit.fokker_planck.modes import Modes
 from graphon_mv.limit.fokker_planck.step_loop import LONGEST_ROW, StepLoop
-from graphon_mv.limit.fokker_planck.steps import compiled_step, explicit_step, implicit_step
+from graphon_mv.limit.fokker_planck.steps import (
+    compiled_step,
+    exact_diffusion,
+    explicit_step,
+    implicit_step,
+)
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import IDENTITY, Feature
 
@@ -192,14 +197,7 @@ class Galerkin(Stepper):
         return end
 
     def attempt(self, step: float) -> float:
-        now, found = self._now, None
-        if self._loop and not self.implicit:
-            found = compiled_step(self, self._loop, now, step, self._varying)
-        if found is None:
-            method = implicit_step if self.implicit else explicit_step
-            point, gap, error = method(self, self._equation, now, step, self._varying)
-            found = point, self._error_squares(gap, point.state), error
-        self._next, squares, error = found
+        self._next, squares, error = self._take(step)
         size, ripples, tail, lower_tail = self.classes.norm_from_squares(squares).tolist()
         self._next_tails = ripples, tail, lower_tail
         # Errors in the last modes hardly count in that norm, so they have a limit of their own.
@@ -243,6 +241,18 @@ class Galerkin(Stepper):
         jacobian = min(rows * features, 10) * (3e-4 + 2 * forces / features)
         solves = rows * size**2 * (3e-8 + 6e-11 * size) * (1 + coefficients)
         return 2e-3 + stages + jacobian + solves
+
+    def _take(self, step: float) -> tuple[Point, Tensor, float]:
+        """The next point, its `_error_squares`, and the size of any further error."""
+        given = self._now, step, self._varying
+        if self.implicit:
+            point, gap, error = implicit_step(self, self._equation, *given)
+        else:
+            exact = exact_diffusion(self, *given)
+            if self._loop and (found := compiled_step(self, self._loop, *given, exact)):
+                return found
+            point, gap, error = explicit_step(self, self._equation, *given, exact)
+        return point, self._error_squares(gap, point.state), error
 
     def _error_squares(self, gap: Tensor, state: Tensor) -> Tensor:
         """In each class, the squared size of a gap, of its tail, and of the state's two tails."""

@@ -42,17 +42,14 @@ class Basis:
         self.decay = torch.cat([singular.new_zeros(1), singular.flip(0) ** 2])
         #: To Legendre coefficients; its transpose leads back.
         self.to_legendre = torch.cat([low[:, :1].T / math.sqrt(2), (left.T @ rest).flip(0)])
-        #: To E ψₖ′(Z).
-        self.slopes = self.to_legendre @ self._derivative.T @ self.to_legendre.T
+        slopes = self.to_legendre @ self._derivative.T @ self.to_legendre.T
         #: To the total mass, and to E Z and E Z².
         self.mass, self.powers = (self.to_legendre @ low).split([1, 2], dim=1)
         self.mass[1:] = 0
         #: To the density at the two walls.
         self.at_walls = self.to_legendre @ ends[[0, -1]].T
         #: To E f′(Z) for f = ψ₀, ψ₁, …, z, z².
-        self.all_slopes = padded(
-            torch.column_stack([self.slopes, self.mass, 2 * self.powers[:, 0]])
-        )
+        self.all_slopes = padded(torch.column_stack([slopes, self.mass, 2 * self.powers[:, 0]]))
         self.all_slopes[:, 0] = 0  # No rounding in the total mass.
         self._from: dict[int, Tensor] = {}
         self._tails: dict[int, Tensor] = {}

@@ -23,11 +23,16 @@ _SIMPSON_LESS_GAUSS = torch.tensor([1, 4, 1, -3, -3], dtype=torch.float64, devic
 
 
 def explicit_step(
-    stepper: Stepper, equation: Equation, now: Point, h: float, varying: Schedule | None
+    stepper: Stepper,
+    equation: Equation,
+    now: Point,
+    h: float,
+    varying: Schedule | None,
+    exact: Tensor,
 ) -> tuple[Point, Tensor, float]:
-    """ETDRK4, in which the decay by the D of the step's middle is exact."""
+    """ETDRK4, in which the decay by the `exact_diffusion` is exact."""
     start, end = stepper.time, stepper.time + h
-    exact, last, diffusions = _exact_diffusion(stepper, now, h, varying), now, []
+    last, diffusions = now, []
 
     def rate(share: float, state: Tensor) -> Tensor:
         nonlocal last
@@ -49,10 +54,10 @@ def explicit_step(
 
 
 def compiled_step(
-    stepper: Stepper, loop: StepLoop, now: Point, h: float, varying: Schedule | None
+    stepper: Stepper, loop: StepLoop, now: Point, h: float, varying: Schedule | None, exact: Tensor
 ) -> tuple[Point, Tensor, float] | None:
     """`explicit_step` if ``loop`` takes it, with the squares of the errors in place of the gap."""
-    exact, diffusions = _exact_diffusion(stepper, now, h, varying), []
+    diffusions: list[Tensor] = []
     time_at = partial(Schedule.within, stepper.time, stepper.time + h)
 
     def diffusion(share: float, gamma: Tensor) -> Tensor:
@@ -65,7 +70,8 @@ def compiled_step(
     return *found, _missed_noise(stepper, loop.equation, now, h, varying, exact, diffusions)
 
 
-def _exact_diffusion(stepper: Stepper, now: Point, h: float, varying: Schedule | None) -> Tensor:
+def exact_diffusion(stepper: Stepper, now: Point, h: float, varying: Schedule | None) -> Tensor:
+    """The D of the step's middle."""
     if not varying:
         return now.diffusion
     return diffusion_at(stepper.classes, stepper.time + h / 2, now.moments[0])
