@@ -87,11 +87,6 @@ class Cells:
         return self.upper[0] * self.size + self.upper[1]
 
     @cached_property
-    def flat_pairs(self) -> Array:
-        """`flat`, and below it the place of each cell's mirror image."""
-        return np.array([self.flat, self.upper[1] * self.size + self.upper[0]], dtype=np.uint32)
-
-    @cached_property
     def labels(self) -> tuple[Array, Array]:
         """The labels (x, y) of each cell."""
         return self.nodes[self.upper[0]], self.nodes[self.upper[1]]
@@ -139,4 +134,9 @@ class Cells:
 
 def norm_from_squares(squares: Array, measures: Array) -> Array:
     """The largest RMS along the last axis, in any of the columns of ``measures``."""
-    return np.sqrt(np.einsum("...c,cm->...m", squares, measures).max(axis=-1, initial=0))
+    return norm_from_means(np.einsum("...c,cm->...m", squares, measures))
+
+
+def norm_from_means(means: Array) -> Array:
+    """The same, from the mean square in each measure."""
+    return np.sqrt(means.max(axis=-1, initial=0))

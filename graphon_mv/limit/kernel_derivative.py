@@ -38,6 +38,7 @@ class KernelDerivative:
         runs = torch.arange(len(self.matrices), device=like.device).view(*batch, 1)
         self._pack = size**2 * runs + upper
         self._gradient = Gradient(coupled, self.matrices, None, None, widths)
+        self.polynomial = self._gradient.polynomial()
 
     def __call__(self, moments: Tensor) -> Tensor:
         torch.gather(moments[:1], -1, self._unpack, out=self._entries)

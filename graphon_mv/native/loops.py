@@ -37,6 +37,7 @@ class Loop:
     then helps the others: cores are seldom equally fast.
 
     Until compiling would pay, ``twin(*arguments)`` stands in, and loses ``loss`` seconds a call.
+    A caller with a stand-in of its own gives no twin, and uses `attempt`.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class Loop:
         loss: float = math.inf,
     ) -> None:
         self._twin: Any = twin
-        self._loss = math.inf if twin is None else loss
+        self._loss = loss
         self._threads, self._parts = min(threads, parts), parts
         self._claimed = self.working_space(1, dtype=torch.int64)
         self._run = _launcher(task, *formulas)
@@ -61,12 +62,15 @@ class Loop:
 
     def __call__(self, *arguments: Any) -> float:
         """The sum of what the parts return."""
-        if self._threads == 1:
-            total = self._run(self._loss, self._parts, self._claimed, arguments)
-        else:
-            with _turn:
-                total = self._run(self._loss, self._parts, self._claimed, arguments)
+        total = self.attempt(*arguments)
         return run_twin(self._twin, *arguments) if total is None else total
+
+    def attempt(self, *arguments: Any) -> float | None:
+        """The same, or None if the loop is not compiled yet."""
+        if self._threads == 1:
+            return self._run(self._loss, self._parts, self._claimed, arguments)
+        with _turn:
+            return self._run(self._loss, self._parts, self._claimed, arguments)
 
 
 @intrinsic

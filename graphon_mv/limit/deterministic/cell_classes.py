@@ -156,7 +156,7 @@ class CellClasses:
 
     def norm_from_squares(self, squares: Tensor) -> Array:
         """`Cells.norm_from_squares`, for a tensor with classes on its last axis."""
-        return norm_from_squares(squares.numpy(), self._measures)
+        return norm_from_squares(squares.numpy(), self.measures)
 
     def on_cells(self, values: Tensor, axis: int = -1) -> Tensor:
         """From classes to cells."""
@@ -209,7 +209,7 @@ class CellClasses:
         np.minimum.at(first, of_cell, np.arange(len(of_cell)))
         self.of_cell, self.first = torch.from_numpy(of_cell), torch.from_numpy(first)
         self.area = torch.from_numpy(np.bincount(of_cell, self.cells.areas))
-        self._measures = np.stack([np.bincount(of_cell, each) for each in self.cells.measures.T]).T
+        self.measures = np.stack([np.bincount(of_cell, each) for each in self.cells.measures.T]).T
 
     def _pattern(self) -> Tensor:
         """A fixed number in (0, 1) for each class, with no structure."""

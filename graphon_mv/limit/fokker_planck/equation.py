@@ -45,6 +45,10 @@ class Point:
     #: A user's coefficients, if there are any.
     values: NodalValues | None
 
+    def read(self, matrix: Tensor) -> Tensor:
+        """The state times a ``matrix``, with classes on the last axis."""
+        return matrix.T @ self.state.T
+
 
 class Equation:
     """The equation on one ``basis``."""
@@ -54,9 +58,7 @@ class Equation:
         self.nodes = Nodes(classes, basis) if classes.problem.coefficients else None
         self._basis = basis
         self._splitting: Splitting | None = None
-        self.decay = torch.cat([basis.decay, basis.decay.new_zeros(2)])
-        #: Errors are measured as in the distribution function, where fine ripples count for little.
-        self.error_weights = 1 / (1 + self.decay)
+        self.decay, self.error_weights = basis.state_decay, basis.error_weights
 
     def at(
         self, t: float, state: Tensor, diffusion: Tensor | None, frozen: Tensor | None = None

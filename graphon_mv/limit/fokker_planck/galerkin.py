@@ -18,7 +18,7 @@ from graphon_mv.limit.fokker_planck.boundary_layers import (
     without_ringing,
 )
 from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_at
-from graphon_mv.limit.fokker_planck.legendre import Basis
+from graphon_mv.limit.fokker_planck.legendre import Basis, padded
 from graphon_mv.limit.fokker_planck.modes import Modes
 from graphon_mv.limit.fokker_planck.step_loop import LONGEST_ROW, StepLoop
 from graphon_mv.limit.fokker_planck.steps import (
@@ -107,10 +107,10 @@ class Galerkin(Stepper):
             density = without_ringing(self.basis, z, self.weights, fades)
         else:
             density = self.basis.project(z, self.weights)
-        density = (self.basis.to_legendre @ density.T).T
-        self._start_powers = self.basis.powers.T @ density.T
-        integrals = density.new_zeros(classes.count, 2)
-        self._load(density, integrals, early[0], diffusions[0], forces.partials)
+        state = (padded(self.basis.to_legendre) @ density.T).T
+        self._take_up_basis(early[0])
+        self._start_at(early[0], state, diffusions[0], forces.partials)
+        self._unpushed = self._now.read(self.basis.to_local_times)
         # A run takes 20 steps or more, and is checked by a finer one.
         self.budget.require(20 * self.cost(False), time)
 
@@ -171,13 +171,12 @@ class Galerkin(Stepper):
         return self.radius * self._now.rate[:, -2]
 
     @property
-    def local_times(self) -> tuple[Tensor, Tensor]:
-        """E L⁻ and E L⁺, from Itô's formula for Z and Z²."""
-        net, total = self.position().T - self._start_powers - self._now.state[:, -2:].T
-        return self.radius / 2 * (net - total / 2), -self.radius / 2 * (net + total / 2)
+    def local_times(self) -> Tensor:
+        """E L⁻ and E L⁺, of shape (2, classes)."""
+        return self._now.read(self.basis.to_local_times).sub_(self._unpushed).mul_(self.radius)
 
     def position(self) -> Tensor:
-        return (self.basis.powers.T @ self.density.T).T
+        return self._now.read(self.basis.to_position).T
 
     def next_break(self) -> float:
         if self._schedule is None:
@@ -197,8 +196,8 @@ class Galerkin(Stepper):
         return end
 
     def attempt(self, step: float) -> float:
-        self._next, squares, error = self._take(step)
-        size, ripples, tail, lower_tail = self.classes.norm_from_squares(squares).tolist()
+        self._next, sizes, error = self._take(step)
+        size, ripples, tail, lower_tail = sizes.tolist()
         self._next_tails = ripples, tail, lower_tail
         # Errors in the last modes hardly count in that norm, so they have a limit of their own.
         # Its floor keeps them from shortening the steps at a fine tolerance.
@@ -213,13 +212,11 @@ class Galerkin(Stepper):
         if is_kept:
             values = self._now.values
             nodal = None if values is None else values.diffusion
-            smoothing = step * float((self.diffusion if nodal is None else nodal.mean(dim=1)).min())
+            smoothing = step * (self.diffusion if nodal is None else nodal.mean(1)).numpy().min()
             self._now, change = self._next, self._modes.change_after(smoothing, *self._next_tails)
-        now = self._now
-        self._modes.note_walls(now.values)
+        self._modes.note_walls(self._now.values)
         if change:
-            density = self._modes.move(change, self.density, now.time)
-            self._load(density, now.state[:, -2:], now.time, now.diffusion, now.partials)
+            self._change_basis(change)
         if self.steps % 50 == 49:
             self._look_ahead()
         return is_kept
@@ -242,8 +239,8 @@ class Galerkin(Stepper):
         solves = rows * size**2 * (3e-8 + 6e-11 * size) * (1 + coefficients)
         return 2e-3 + stages + jacobian + solves
 
-    def _take(self, step: float) -> tuple[Point, Tensor, float]:
-        """The next point, its `_error_squares`, and the size of any further error."""
+    def _take(self, step: float) -> tuple[Point, Array, float]:
+        """The next point, the norms of its `_error_squares`, and the size of any further error."""
         given = self._now, step, self._varying
         if self.implicit:
             point, gap, error = implicit_step(self, self._equation, *given)
@@ -252,7 +249,7 @@ class Galerkin(Stepper):
             if self._loop and (found := compiled_step(self, self._loop, *given, exact)):
                 return found
             point, gap, error = explicit_step(self, self._equation, *given, exact)
-        return point, self._error_squares(gap, point.state), error
+        return point, self.classes.norm_from_squares(self._error_squares(gap, point.state)), error
 
     def _error_squares(self, gap: Tensor, state: Tensor) -> Tensor:
         """In each class, the squared size of a gap, of its tail, and of the state's two tails."""
@@ -271,21 +268,30 @@ class Galerkin(Stepper):
             diffusion = max(float(diffusion_at(self.classes, t, gamma).min()) for t in stretch)
             refuse_thin_layers(self.classes, speed, diffusion, stretch[0], self.horizon)
 
-    def _load(
-        self, density: Tensor, integrals: Tensor, t: float, diffusion: Tensor, partials: Tensor
-    ) -> None:
-        """Take up a new basis, at a state whose D and partials are known to rounding."""
+    def _change_basis(self, change: int) -> None:
+        now, loop = self._now, self._loop
+        matrix = self._modes.move(change, now.time)
+        self._take_up_basis(now.time)
+        to_tails = self._modes.to_tails
+        if loop and change < 0 and (point := loop.shrink(now, matrix, self._equation, to_tails)):
+            self._now = point
+        else:
+            self._start_at(now.time, now.read(matrix).T, now.diffusion, now.partials)
+
+    def _take_up_basis(self, t: float) -> None:
         # As measured: the matrices of an entrywise term cost more than hundreds of steps.
         terms = len(self.classes.field.entrywise) + len(self.classes.problem.coefficients)
-        work = 1.5e-9 * terms * density.shape[1] ** 3
+        work = 1.5e-9 * terms * len(self.basis.decay) ** 3
         # In the stress runs a sharp density needed far shorter steps in its finer runs.
         self.budget.finer_runs = max(self.budget.finer_runs, self.basis.modes / 12)
-        self.budget.require(work, self.time)
+        self.budget.require(work, t)
         self.budget.spent += work
         self._equation = self.equation_type(self.classes, self.basis, self.accuracy)
+
+    def _start_at(self, t: float, state: Tensor, diffusion: Tensor, partials: Tensor) -> None:
+        """Go on from a state whose D and partials are known to rounding."""
         is_plain = self.equation_type is Equation and not self._equation.nodes
-        suits = is_plain and density.shape[1] <= LONGEST_ROW
+        suits = is_plain and len(self.basis.decay) <= LONGEST_ROW
         self._loop = StepLoop(self._equation, self._modes.to_tails) if suits else None
-        state = torch.cat([density.T, integrals.T]).T
         point = self._loop and self._loop.at(t, state, diffusion, partials)
         self._now = point or self._equation.at(t, state.contiguous(), None)

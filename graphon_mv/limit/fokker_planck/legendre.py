@@ -6,8 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from scipy.special import roots_legendre
+from scipy.special import legendre_p_all, roots_legendre
 from torch import Tensor
+
+from graphon_mv.checks import Array
 
 
 @lru_cache(maxsize=64)
@@ -51,6 +53,14 @@ class Basis:
         #: To E f′(Z) for f = ψ₀, ψ₁, …, z, z².
         self.all_slopes = padded(torch.column_stack([slopes, self.mass, 2 * self.powers[:, 0]]))
         self.all_slopes[:, 0] = 0  # No rounding in the total mass.
+        #: The decay of a state, whose two integrals have none.
+        self.state_decay = torch.cat([self.decay, self.decay.new_zeros(2)])
+        #: Errors are measured as in the distribution function, where fine ripples count for little.
+        self.error_weights = 1 / (1 + self.state_decay)
+        #: From a state to E Z and E Z², and to L⁻ and L⁺ plus a constant, by Itô's formula.
+        self.to_position = padded(self.powers)
+        unexplained = torch.cat([self.powers, -torch.eye(2, dtype=torch.float64)])
+        self.to_local_times = unexplained @ self.powers.new_tensor([[0.5, -0.5], [-0.25, -0.25]])
         self._from: dict[int, Tensor] = {}
         self._tails: dict[int, Tensor] = {}
 
@@ -65,15 +75,7 @@ class Basis:
 
     def legendre_at(self, z: Tensor) -> Tensor:
         """The elements' orthonormal Legendre polynomials at z, along a new last axis."""
-        if len(self.elements) == 1:
-            return _polynomials(z, self.modes)
-        owner = torch.searchsorted(z.new_tensor([a for a, _ in self.elements[1:]]), z.contiguous())
-        parts = [
-            _polynomials(((2 * z - a - b) / (b - a)).clamp_(-1, 1), n)
-            * ((owner == k).double() * math.sqrt(2 / (b - a)))[..., None]
-            for k, ((a, b), n) in enumerate(self._each())
-        ]
-        return torch.cat(parts, dim=-1)
+        return torch.from_numpy(np.moveaxis(self._legendre_at(z.numpy()), 0, -1))
 
     def at(self, z: Tensor) -> Tensor:
         """To the density at points z."""
@@ -93,20 +95,28 @@ class Basis:
     def project(self, z: Tensor, weights: Tensor) -> Tensor:
         """The Legendre coefficients of atoms of shape (cells, atoms)."""
         rows = max(2**21 // (z.shape[1] * sum(self.counts)), 1)
-        pieces = zip(z.split(rows), weights.split(rows), strict=True)
-        sums = [(self.legendre_at(v).permute(2, 0, 1) * w).sum(dim=2) for v, w in pieces]
-        return torch.cat(sums, dim=1).T
+        values, masses = z.numpy(), weights.numpy()
+        sums = [
+            np.einsum("kca,ca->kc", self._legendre_at(values[k : k + rows]), masses[k : k + rows])
+            for k in range(0, len(values), rows)
+        ]
+        return torch.from_numpy(np.concatenate(sums, axis=1)).T
 
     def adopt(self, density: Tensor, old: "Basis") -> Tensor:
         """Rows of coefficients in another basis with the same cuts, in this one."""
+        return density @ self.from_basis(old)[:-2, :-2]
+
+    def from_basis(self, old: "Basis") -> Tensor:
+        """The matrix that does so for whole states."""
         if old.modes not in self._from:
             shared = np.minimum(old.counts, self.counts).tolist()
             before, after = (
                 b.to_legendre[:, b.columns([0] * len(shared), shared)] for b in (old, self)
             )
-            self._from[old.modes] = matrix = after @ before.T
-            matrix[0] = torch.eye(1, len(before))  # No rounding in the total mass.
-        return (self._from[old.modes] @ density.T).T
+            matrix = torch.block_diag(before @ after.T, torch.eye(2, dtype=torch.float64))
+            matrix[:, 0] = torch.eye(1, len(matrix))  # No rounding in the total mass.
+            self._from[old.modes] = matrix
+        return self._from[old.modes]
 
     def to_tails(self, lower: int) -> Tensor:
         """To each element's last two Legendre coefficients, and to those of ``lower`` modes."""
@@ -154,15 +164,25 @@ class Basis:
         fading = self.fading(5) if singular else 1
         return (self.to_legendre * fading) @ torch.from_numpy(np.concatenate(masses))
 
+    def _legendre_at(self, z: Array) -> Array:
+        if len(self.elements) == 1:
+            return _polynomials(z, self.modes)
+        owner = np.searchsorted([a for a, _ in self.elements[1:]], z)
+        parts = [
+            _polynomials(((2 * z - a - b) / (b - a)).clip(-1, 1), n)
+            * ((owner == k) * math.sqrt(2 / (b - a)))
+            for k, ((a, b), n) in enumerate(self._each())
+        ]
+        return np.concatenate(parts)
+
     def _each(self) -> list[tuple[tuple[float, float], int]]:
         return list(zip(self.elements, self.counts, strict=True))
 
     def _legendre_at_ends(self) -> Tensor:
         """`legendre_at` the left and right end of each element in turn, from within it."""
-        ends = torch.tensor([-1, 1], dtype=torch.float64)
-        return torch.block_diag(
-            *(_polynomials(ends, n) * (2 / (b - a)) ** 0.5 for (a, b), n in self._each())
-        )
+        ends = np.array([-1.0, 1.0])
+        blocks = (_polynomials(ends, n).T * (2 / (b - a)) ** 0.5 for (a, b), n in self._each())
+        return torch.block_diag(*map(torch.from_numpy, blocks))
 
     def _low_powers(self) -> Tensor:
         """The Legendre coefficients of 1, z and z², exactly: quadrature would lose digits."""
@@ -182,11 +202,11 @@ def padded(matrix: Tensor, rows: int = 2) -> Tensor:
     return torch.nn.functional.pad(matrix, (0, 0, 0, rows))
 
 
-def _polynomials(z: Tensor, modes: int) -> Tensor:
-    """The orthonormal Legendre polynomials eₖ at points z, along a new last axis."""
-    values = np.polynomial.legendre.legvander(z.numpy(), modes - 1)
-    values *= np.sqrt(np.arange(modes) + 0.5)
-    return torch.from_numpy(values)
+def _polynomials(z: Array, modes: int) -> Array:
+    """The orthonormal Legendre polynomials eₖ at points z, along a new first axis."""
+    values = legendre_p_all(modes - 1, z)[0]
+    values *= np.sqrt(np.arange(modes) + 0.5).reshape(-1, *[1] * z.ndim)
+    return values
 
 
 def _derivative(modes: int) -> Tensor:

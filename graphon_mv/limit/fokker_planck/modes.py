@@ -117,11 +117,11 @@ class Modes:
         """Notice if D has come to vanish at a wall."""
         self.is_singular |= values is not None and values.holds is not None
 
-    def move(self, change: int, density: Tensor, time: float) -> Tensor:
-        """Go up or down by one size, and give ``density`` in the new basis."""
+    def move(self, change: int, time: float) -> Tensor:
+        """Go up or down by one size, and give the matrix that takes a state there."""
         old = self.basis
         self._use(self._index + change, time)
-        return self.basis.adopt(density, old)
+        return self.basis.from_basis(old)
 
     def _use(self, index: int, time: float) -> None:
         if index == len(_SIZES):

@@ -1,4 +1,4 @@
-"""One stage of the explicit step, compiled, for a gradient drift and one D in all classes.
+"""The stages of the explicit step, compiled, for a gradient drift and one D in all classes.
 
 The mean field couples the classes between two stages, so each stage is one pass over them: it
 finishes the last stage's rate, forms the next sum of `etdrk4.TABLEAU`, and reads that sum.
@@ -12,7 +12,7 @@ import numpy as np
 from graphon_mv.checks import Array
 from graphon_mv.limit.fokker_planck import etdrk4
 from graphon_mv.native.compiling import contracted
-from graphon_mv.native.lanes import zeros
+from graphon_mv.native.lanes import total, zeros
 from graphon_mv.native.load_store import load, store
 
 #: Eight registers, which keep the multipliers busy.
@@ -31,6 +31,8 @@ class Matrices(NamedTuple):
     to_moments: Array
     to_tails: Array
     error_weights: Array
+    #: Those of the `CellClasses`.
+    measures: Array
 
 
 class Work(NamedTuple):
@@ -46,29 +48,31 @@ class Work(NamedTuple):
     #: Each of shape (features, classes).
     moments: Array
     partials: Array
-    #: `Galerkin._error_squares`.
-    squares: Array
+    #: Each tile's share of the mean squares of `Galerkin._error_squares`, in each measure.
+    means: Array
 
 
 class Coupling(NamedTuple):
     """How `CellClasses.partials` hands Γ to the objective. With no ``gamma`` the caller does so."""
 
     gamma: Array
-    #: `Cells.flat_pairs`.
+    #: Where each cell, and below it the cell's mirror image, is in the flattened ``gamma``.
     places: Array
     offset: Array
     lo: float
     hi: float
+    #: `Gradient.polynomial`, if the loop itself finds the forces. Then a row of Γ fills the lanes.
+    polynomial: Array
+    widths: Array
 
 
 @contracted
-def stage(
+def stages(
     product: Any,
     _: Any,
     thread: int,
     part: int,
-    row: int,
-    has_rate: bool,
+    rows: tuple[int, int, int],
     h: float,
     exact: float,
     diffusion: float,
@@ -78,20 +82,44 @@ def stage(
     work: Work,
     coupling: Coupling,
 ) -> float:
-    """A ``row`` of the tableau on one tile.
+    """Rows of the tableau: on one tile, or with a polynomial on all tiles.
 
-    The forces on the last sum are ``work.partials``, or a matrix ``slope`` plus a ``constant``.
-    Its D is ``diffusion``, of which the step takes the part ``exact`` exactly.
+    ``rows`` holds the step's first row, and the range to do now. The forces on the last sum are
+    ``work.partials``, or a matrix ``slope`` plus a ``constant``. Its D is ``diffusion``, of which
+    the step takes the part ``exact`` exactly.
     """
-    if row == WEIGH:
-        if not part:
-            _weigh(matrices.decay, exact, diffusion, h, work.weights)
-        return 0.0
+    first, is_whole = rows[0], len(coupling.polynomial) > 0
+    if rows[1] == WEIGH and not part:
+        _weigh(matrices.decay, exact, diffusion, h, work.weights)
+    for row in range(max(rows[1], first), rows[2]):
+        if is_whole and row > first:
+            _horner(product, coupling, slope)
+        for tile in range(part, len(work.tiles) if is_whole else part + 1):
+            given = row, row > first, exact, diffusion, slope, constant
+            _stage(product, thread, tile, *given, matrices, work, coupling)
+    return 0.0
+
+
+@contracted
+def _stage(
+    product: Any,
+    thread: int,
+    part: int,
+    row: int,
+    has_rate: bool,
+    exact: float,
+    diffusion: float,
+    slope: Array,
+    constant: float,
+    matrices: Matrices,
+    work: Work,
+    coupling: Coupling,
+) -> None:
     size, count, first = len(matrices.decay), work.moments.shape[1], part * LANES
     tile, latest, present = work.tiles[part], work.latest[thread], min(count - first, LANES)
     state, kept, nothing = tile[work.slots[SUM]], tile[work.slots[KEPT]], zeros(LANES, np.float64)
 
-    for cell in range(first, first + present * len(slope)):
+    for cell in range(first, first + present * len(slope) * has_rate):
         work.partials[0, cell] = slope.flat[coupling.places[0, cell]] + constant
     for k in range(size if has_rate else 0):
         rate = nothing + (2 * diffusion if k == size - 1 else 0.0)
@@ -106,50 +134,65 @@ def stage(
         rate = transport = load(latest, at, LANES, LANES) if has_rate else nothing
         if diffusion != exact and has_rate:
             rate = rate - (diffusion - exact) * matrices.decay[k] * load(state, at, LANES, LANES)
-        total = weights[-1] * rate
+        formed = weights[-1] * rate
         for term in STATE, FIRST, KEPT:
             if weights[term]:
-                total = total + weights[term] * load(tile[work.slots[term]], at, LANES, LANES)
+                formed = formed + weights[term] * load(tile[work.slots[term]], at, LANES, LANES)
         if row == etdrk4.ADDS_TO_KEPT:
             rate = rate + load(kept, at, LANES, LANES)
         if row:  # The last is the new point's rate, which leaves out all decay.
             store(kept, at, transport if row == GAP else rate, LANES)
-        store(out, at, total, LANES)
-        weighted_squares = weighted_squares + matrices.error_weights[k] * total * total
+        store(out, at, formed, LANES)
+        weighted_squares = weighted_squares + matrices.error_weights[k] * formed * formed
 
     if row == GAP:
         own, lower = matrices.to_tails[0], matrices.to_tails[1]
-        store(work.squares, first, weighted_squares, present)
-        for kind, to_tail, rows in (1, own, out), (2, own, state), (3, lower, state):
-            store(work.squares, kind * count + first, _squared_norm(to_tail, rows), present)
-        return 0.0
+        tails = _squared_norm(own, out), _squared_norm(own, state), _squared_norm(lower, state)
+        for kind, squares in enumerate((weighted_squares, *tails)):
+            for k in range(len(matrices.measures)):
+                measure = load(matrices.measures, k * count + first, LANES, present)
+                work.means[part, kind, k] = total(squares * measure)
+        return
     for feature in range(len(matrices.rates)):
         moment = product(matrices.to_moments[feature], state)
         store(work.moments, feature * count + first, moment, present)
-    gamma, places, offset, lo, hi = coupling
+    gamma, places, offset, lo, hi = coupling[:5]
     for cell in range(first, first + present * len(gamma)):
         read = min(max(work.moments[0, cell] + offset[0, cell], lo), hi)
         gamma.flat[places[0, cell]] = gamma.flat[places[1, cell]] = read
-    return 0.0
+
+
+@contracted
+def _horner(product: Any, coupling: Coupling, slope: Array) -> None:
+    """The polynomial but for its constant, row by row."""
+    gamma, size = coupling.gamma, coupling.gamma.shape[1]
+    widths = load(coupling.widths, 0, LANES, size)
+    for i in range(size):
+        own = load(gamma, i * LANES, LANES, LANES)
+        row = coupling.polynomial[-1] * own
+        for coefficient in coupling.polynomial[-2:0:-1]:
+            store(slope, i * LANES, row * widths, LANES)
+            row = product(slope[0, i, :size], gamma) + coefficient * own
+        store(slope, i * LANES, row, LANES)
 
 
 @contracted
 def product(column: Array, rows: Array) -> Any:
     """Each class's row times a ``column``, of which symmetry makes half 0."""
-    total = zeros(LANES, np.float64)
+    result = zeros(LANES, np.float64)
     for k in range(len(column)):
         if column[k]:
-            total = total + column[k] * load(rows, k * LANES, LANES, LANES)
-    return total
+            result = result + column[k] * load(rows, k * LANES, LANES, LANES)
+    return result
 
 
 @contracted
 def _squared_norm(columns: Array, rows: Array) -> Any:
-    total = zeros(LANES, np.float64)
+    result = zeros(LANES, np.float64)
     for k in range(len(columns)):
         entry = product(columns[k], rows)
-        total = total + entry * entry
-    return total
+        result = result + entry * entry
+    return result
 
 
 @contracted

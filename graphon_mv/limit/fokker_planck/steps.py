@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import Array
 from graphon_mv.limit.deterministic.rosenbrock import GAMMA, Jacobian, rosenbrock_step
 from graphon_mv.limit.deterministic.stepper import Stepper
 from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_at
@@ -55,17 +56,16 @@ def explicit_step(
 
 def compiled_step(
     stepper: Stepper, loop: StepLoop, now: Point, h: float, varying: Schedule | None, exact: Tensor
-) -> tuple[Point, Tensor, float] | None:
-    """`explicit_step` if ``loop`` takes it, with the squares of the errors in place of the gap."""
+) -> tuple[Point, Array, float] | None:
+    """`explicit_step` if ``loop`` takes it, with the sizes of the errors in place of the gap."""
     diffusions: list[Tensor] = []
     time_at = partial(Schedule.within, stepper.time, stepper.time + h)
 
     def diffusion(share: float, gamma: Tensor) -> Tensor:
-        if varying:
-            diffusions.append(diffusion_at(stepper.classes, time_at(share), gamma))
-        return diffusions[-1] if varying else exact
+        diffusions.append(diffusion_at(stepper.classes, time_at(share), gamma))
+        return diffusions[-1]
 
-    if not (found := loop.step(now, time_at(1), h, exact, diffusion)):
+    if not (found := loop.step(now, time_at(1), h, exact, diffusion if varying else None)):
         return None
     return *found, _missed_noise(stepper, loop.equation, now, h, varying, exact, diffusions)
 

@@ -1,7 +1,7 @@
 """The matrices by which the drift acts on a density's coefficients."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -30,15 +30,15 @@ class Transport:
         self._classes, self._basis, self._accuracy = classes, basis, accuracy
         box = classes.problem.box
         self._centre, self._radius = centre, radius = sum(box) / 2, classes.problem.width / 2
-        moments = [torch.add(centre * basis.mass[:, 0], basis.powers[:, 0], alpha=radius)]
-        self.rates = [basis.all_slopes / -radius]
+        self.moments, rate = _of_identity(basis, centre, radius)
+        self.rates = [rate]
         for feature in classes.field.entrywise:
             z, x, at_nodes = self._rule(feature.slope, str(feature))
             tests = torch.column_stack([basis.slopes_at(z).T, torch.ones_like(z), 2 * z])
             tests[:, 0] = 0  # No rounding in the total mass.
-            moments.append(at_nodes @ feature(x))
+            moment = padded((at_nodes @ feature(x))[:, None])
+            self.moments = torch.cat([self.moments, moment], dim=1)
             self.rates.append(padded((at_nodes * (feature.slope(x) / -radius)) @ tests))
-        self.moments = padded(torch.stack(moments, dim=1))
 
     @cached_property
     def wall_moments(self) -> Tensor:
@@ -82,3 +82,9 @@ class Transport:
         z = torch.from_numpy(-np.cos(np.pi * angles))
         weights = np.pi * weights * np.sin(np.pi * angles)
         return z, x_at(angles), basis.at(z) * torch.from_numpy(weights)
+
+
+@lru_cache(maxsize=32)
+def _of_identity(basis: Basis, centre: float, radius: float) -> tuple[Tensor, Tensor]:
+    moment = torch.add(centre * basis.mass, basis.powers[:, :1], alpha=radius)
+    return padded(moment), basis.all_slopes / -radius

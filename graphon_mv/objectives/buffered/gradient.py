@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import Array
 from graphon_mv.objectives.buffered.parts import Factors, Slope
 from graphon_mv.objectives.buffered.symmetric_products import (
     BufferedKernels,
@@ -19,7 +20,7 @@ from graphon_mv.objectives.functional import Functional
 from graphon_mv.objectives.motifs import plan
 from graphon_mv.objectives.motifs.density import HomDensity, add_orbit
 from graphon_mv.objectives.motifs.minibatch import sampled_factors
-from graphon_mv.objectives.motifs.nodes import Chain, MatrixProduct
+from graphon_mv.objectives.motifs.nodes import Chain, MatrixProduct, edge
 from graphon_mv.objectives.objective import AtMean, Objective, Scaled, as_sum
 
 #: Samples of up to this rank in all are left as factors, for the step to multiply.
@@ -96,6 +97,18 @@ class Gradient:
         )
         factors = Factors(left, right, self._weights)
         return Slope(self._out if keep else None, self._constant, factors)
+
+    def polynomial(self) -> Array | None:
+        """c₀, c₁, … if the exact DR(W) is Σ cₖ·Wᵏ in operator powers, as it is for cycles."""
+        coefficients = {0: self._constant}
+        for weight, orbit in self._products:
+            node = orbit.node
+            if not (isinstance(node, Chain) and set(node.links) == {edge(1)}):
+                return None
+            coefficients[node.size] = coefficients.get(node.size, 0) + weight
+        if self._others or self._vertices is not None:
+            return None
+        return np.bincount(list(coefficients), list(coefficients.values()), minlength=2)
 
     def _sort(self, objective: Objective, weight: float) -> None:
         for scale, term in as_sum(objective).terms:
