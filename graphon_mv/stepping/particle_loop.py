@@ -30,9 +30,9 @@ from graphon_mv.stepping.particle_schemes import WAY_PARTS, additive_step, gener
 
 #: Particles that move together: few enough that their noise never leaves the L1 cache.
 BLOCK = 2048
-#: Lanes that move at once. A step is one long chain of operations, and with eight vectors in flight
-#: it takes half the time. The end of a block goes by single vectors.
-WIDE, NARROW = 128, 16
+#: Lanes that move at once. A step is one long chain of operations, and with four vectors in flight
+#: it takes half the time. More would not fit the registers. The end of a block goes by single vectors.
+WIDE, NARROW = 64, 16
 
 #: The rows of a summary. Local times are the cell's means so far.
 MEAN, VARIANCE, LOCAL_TIME_LO, LOCAL_TIME_HI = range(4)

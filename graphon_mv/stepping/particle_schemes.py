@@ -21,6 +21,9 @@ from graphon_mv.stepping.walls import Step, mean_preserving_step
 #: within the room has much of the variance, so the particle may as well land on the wall.
 _NEAR, _VERY_NEAR = 1 / 4, 16
 
+#: More than a float32 wall rule's rounding, in a box of width 1.
+_ROUNDING = 1e-6
+
 #: The parts of a way.
 WAY_PARTS = 5
 
@@ -38,15 +41,28 @@ def trapezoid_shift(change: Tensor, move: Tensor) -> Tensor:
 
 
 @inlined
+def _ruled(rule: Any, x: Tensor, increment: Tensor, spread: Tensor) -> Step:
+    """The wall ``rule``'s step, which lanes far from the walls can do without.
+
+    A bridge between points at the distances a and b from a wall passes it if 4ab < ``spread``.
+    """
+    free = x + increment
+    if may_hold(torch.clamp_max(x * free, (1 - x) * (1 - free)) < spread * 0.25 + _ROUNDING):
+        return rule(x, increment, spread, 0.0, 1.0)
+    none = x * 0
+    return free, none, none
+
+
+@inlined
 def additive_step(
     rule: Any, pull_at: Any, given: Any, x: Tensor, level: Tensor, normal: Tensor, exponential: Any
 ) -> tuple[Step, tuple[Tensor, ...]]:
     """The step and its way, if σ·√dt is ``level`` whatever X is."""
     pull, spread = pull_at(given, x), 2 * level * level * exponential
     increment = pull + level * normal
-    ahead = rule(x, increment, spread, 0.0, 1.0)[0]
+    ahead = _ruled(rule, x, increment, spread)[0]
     change = pull_at(given, ahead) - pull
-    step = rule(x, increment + trapezoid_shift(change, ahead - x), spread, 0.0, 1.0)
+    step = _ruled(rule, x, increment + trapezoid_shift(change, ahead - x), spread)
     return step, (x, ahead, change, level, step[0])
 
 
@@ -109,11 +125,11 @@ def general_step(
     noise = torch.sqrt(torch.relu(kept - 2 * skew * skew)) * normal + skew * (normal * normal - 1)
     spread = 2 * level * on_wall * exponential
 
-    ahead = rule(x, pull + noise, spread, 0.0, 1.0)[0]
+    ahead = _ruled(rule, x, pull + noise, spread)[0]
     change = pull_at(given, ahead) - pull
     start, increment = x, pull + noise + trapezoid_shift(change, ahead - x)
     if may_hold(is_cut):
         cut = mean_preserving_step(x, pull, level * normal, zero, inwards)
         start, increment = torch.where(is_cut, cut[0], x), torch.where(is_cut, cut[1], increment)
-    step = rule(start, increment, spread, 0.0, 1.0)
+    step = _ruled(rule, start, increment, spread)
     return step, (x, ahead, change, level, step[0])
