@@ -1,11 +1,11 @@
 """How every loop is compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Any, TypeVar
 
 import numba
-from numba._dispatcher import compute_fingerprint
+import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
@@ -52,7 +52,7 @@ def deferred(function: Callable[..., Any], price: float) -> Any:
     seconds a call, reach the ``price`` in seconds.
     """
     loop = _Deferred(function)
-    lost: dict[bytes, float] = {}
+    lost: dict[Hashable, float] = {}
 
     def kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(map(loop.typeof_pyval, arguments))
@@ -62,7 +62,7 @@ def deferred(function: Callable[..., Any], price: float) -> Any:
         try:
             return loop(*arguments)
         except _UncompiledError:
-            key = compute_fingerprint(arguments)  # The types themselves take far longer to find.
+            key = _outline(arguments)
         is_stored = key not in lost and loop._cache.holds(kinds(arguments), loop.targetctx)
         lost[key] = lost.get(key, 0) + loss
         if is_stored or is_due(price, lost[key], loss):
@@ -70,6 +70,13 @@ def deferred(function: Callable[..., Any], price: float) -> Any:
         return None
 
     return attempt
+
+
+def _outline(value: Any) -> Hashable:
+    """What tells numba's types apart, in a small part of the time that finding them takes."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim, value.flags.carray
+    return tuple(map(_outline, value)) if isinstance(value, tuple) else type(value)
 
 
 def interpreted_at_first(function: _Function) -> _Function:

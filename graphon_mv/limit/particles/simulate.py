@@ -1,7 +1,9 @@
 """The limit Γ by particles."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -53,8 +55,12 @@ class ParticleEngine:
                 "replicas=1 shows no error to steer by. Raise it, or pass particles and dt."
             )
         self.seed = checks.seed_from(rng)
-        self._rng, for_tags = np.random.default_rng(self.seed).spawn(2)
-        self._tags = _tag_labels(paths, for_tags)
+        self._tags = np.empty((0, 2)) if paths is None else _tag_labels(paths, self._rngs[1])
+
+    @cached_property
+    def _rngs(self) -> Sequence[np.random.Generator]:
+        """For the runs and for the tags. They are made late, since `solve_limit` may need none."""
+        return np.random.default_rng(self.seed).spawn(2)
 
     def __call__(self, field: MeanField, request: Request) -> Solution:
         """The limit on the cells of ``field``."""
@@ -70,7 +76,7 @@ class ParticleEngine:
             kinks = find_kinks(Frozen.at_start(field), table.slopes)
             fit = Interpolation(field, table.slopes, request.tolerance)
             setup = replace(setup, table=table, kinks=kinks, interpolation=fit)
-        runner = Runner(FoldedSystem if folded else ParticleSystem, setup, request, self._rng)
+        runner = Runner(FoldedSystem if folded else ParticleSystem, setup, request, self._rngs[0])
         estimate = reach_tolerance(runner, self.particles, self.dt)
         run, solution = estimate.run, estimate.run.solution
         solution.errors = estimate.total
@@ -107,8 +113,6 @@ def _sampling_name(sampling: str | None, folded: bool, paths: Any) -> str:
 
 
 def _tag_labels(paths: Any, rng: np.random.Generator) -> Array:
-    if paths is None:
-        return np.empty((0, 2))
     labels = checks.real_array("paths", paths, decimal=True)
     if not labels.ndim:
         count = checks.count("paths", paths, minimum=0)
