@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import secrets
 import sys
 from collections.abc import Collection
 from contextvars import ContextVar
@@ -139,7 +140,9 @@ def require_later_time(times: Array) -> Array:
 def seed_from(rng: Seed) -> int:
     """The integer that replays a run. Results record it as text, which is accepted too."""
     rng = task_stream.get() if rng is None else rng
-    if rng is None or isinstance(rng, np.random.Generator | np.random.SeedSequence):
+    if rng is None:
+        return secrets.randbits(128)
+    if isinstance(rng, np.random.Generator | np.random.SeedSequence):
         return int.from_bytes(np.random.default_rng(rng).bytes(16))
     if isinstance(rng, int | np.integer | str) and str(rng).isdecimal():
         return int(rng)

@@ -15,7 +15,7 @@ from graphon_mv.graphons.tables import for_each_row
 
 def ripple(x: Array, y: Array) -> Array:
     """exp(-r)·cos²(2πr) with r = √(x² + y²): the start of the poster's figures."""
-    r = np.hypot(x, y)
+    r = np.sqrt(x * x + y * y)
     return np.exp(-r) * np.cos(2 * np.pi * r) ** 2
 
 

@@ -32,6 +32,10 @@ class FunctionGraphon:
     def __repr__(self) -> str:
         return function_name(self.function)
 
+    def one_sided(self, x: Array, y: Array) -> Array:
+        """Its values, without the second call that tests their symmetry."""
+        return _evaluate(self.name, self.function, x, y)
+
     def holds_parameters(self, labels: Array) -> bool:
         """Whether its values at the pairs of ``labels`` require grad."""
         pairs = np.broadcast_arrays(labels[:, None], labels)

@@ -9,7 +9,7 @@ import numpy as np
 from graphon_mv.checks import ROUNDING, Array, brief, is_instance
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.convert import Graphon, GraphonLike, as_graphon
-from graphon_mv.graphons.functions import evaluate_symmetric, function_name
+from graphon_mv.graphons.functions import FunctionGraphon, evaluate_symmetric, function_name
 from graphon_mv.graphons.step import StepGraphon
 
 
@@ -91,6 +91,10 @@ class Dirac(Law):
     def atoms(self, x: Array, y: Array, nodes: int) -> tuple[Array, Array]:
         values = self.graphon(x, y)[:, None]
         return values, np.ones_like(values)
+
+    def means(self, x: Array, y: Array) -> Array:
+        graphon = self.graphon
+        return graphon.one_sided(x, y) if isinstance(graphon, FunctionGraphon) else graphon(x, y)
 
     def block_atoms(self) -> tuple[Array, Array]:
         graphon = self.graphon

@@ -71,7 +71,7 @@ def as_dataset(
     result = limit_dataset(
         shown, times, fields, variables | solution.variables, (values, weights), attrs
     )
-    return result.set_coords([name for name in ("tag_x", "tag_y") if name in result])
+    return result.set_coords(["tag_x", "tag_y"]) if "tag_x" in result else result
 
 
 def _total_errors(solution: Solution, from_labels: Errors) -> tuple[float | None, Errors]:

@@ -1,7 +1,7 @@
 """Cells that a symmetry keeps equal are solved once, so that rounding cannot part them."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -41,18 +41,28 @@ class CellClasses:
 
     def __init__(self, field: MeanField, accuracy: float, merge: bool = True) -> None:
         self.field, self.problem, self.cells = field, field.problem, field.cells
-        self._accuracy, self._random = accuracy, np.random.default_rng(0).random(self.cells.count)
-        self._assign(np.arange(self.cells.count) * (not merge))
+        self._accuracy, each = accuracy, np.arange(self.cells.count)
+        may_merge = merge and not self._starts_apart()
+        self._assign(0 * each if may_merge else each)
         self._scales = torch.zeros(len(field.features), 1, dtype=torch.float64)
         #: The rough seconds of one call of `partials`, as timed on one core for triangles.
         self.cost = 5e-5 + 1e-8 * self.cells.count + 1e-10 * self.cells.size**3
-        if merge:
+        if may_merge:
             self._tell_apart()
         self.shake(0)
 
     @cached_property
     def _start(self) -> tuple[Array, Array]:
         return start_atoms(self.field, np.arange(self.cells.count), 16, self._accuracy)
+
+    def _starts_apart(self) -> bool:
+        """Whether the diagonal rules out a symmetry, and too few cells start alike to save time."""
+        means = np.einsum("ca,ca->c", *self._start)
+        diagonal, all_cells = (
+            np.diff(np.sort(some)) > _SAME * self.problem.width
+            for some in (means[self.cells.index.diagonal()], means)
+        )
+        return bool(diagonal.all()) and 2 * np.count_nonzero(all_cells) > len(means)
 
     def _tell_apart(self) -> None:
         field, (lo, hi), (values, weights) = self.field, self.problem.box, self._start
@@ -64,7 +74,7 @@ class CellClasses:
         # Split by the forces at an arbitrary state that is constant on each class. That saves most
         # of the restarts that `ClassesSplit` would cause.
         while self.count < self.cells.count:
-            generic = lo + (hi - lo) * (0.1 + 0.8 * self._pattern())
+            generic = lo + (hi - lo) * (0.1 + 0.8 * torch.from_numpy(_pattern(self.count)))
             moments = torch.stack([feature(generic) for feature in field.features])
             partials = field.partials(moments[:, self.of_cell]).nan_to_num(0, 0, 0)
             self._scales = partials.abs().amax(dim=1, keepdim=True)
@@ -76,9 +86,10 @@ class CellClasses:
 
     def shake(self, size: float) -> None:
         """From now on, misread Γ by ``size`` times the box's width, as rounding might."""
-        self.offset = torch.zeros(len(self.field.features), self.count, dtype=torch.float64)
-        self.offset[0] = size * self.problem.width * (self._pattern() + 0.5)
-        self.offset[0, 1::2].neg_()
+        offset = np.zeros((len(self.field.features), self.count))
+        offset[0] = size * self.problem.width * (_pattern(self.count) + 0.5)
+        offset[0, 1::2] *= -1
+        self.offset = torch.from_numpy(offset)
 
     @cached_property
     def kinks(self) -> Kinks:
@@ -93,6 +104,13 @@ class CellClasses:
         else:
             values, weights = (part[first] for part in self._start)
         return torch.from_numpy(values), torch.from_numpy(weights)
+
+    def at_start(self) -> tuple[Tensor, Tensor, Forces]:
+        """Rough `atoms`, and the forces on them at time 0. They are not to be changed."""
+        if self._at_start is None:
+            atoms = self.atoms(16, 1e-3)
+            self._at_start = *atoms, self.forces(0.0, self.moments(*atoms))
+        return self._at_start
 
     def moments(self, values: Tensor, weights: Tensor) -> Tensor:
         """Mₖ = E φₖ(X) for weighted atoms, of shape (features, classes)."""
@@ -205,12 +223,15 @@ class CellClasses:
 
     def _assign(self, of_cell: Array) -> None:
         self.count = int(of_cell.max()) + 1
+        self._at_start: tuple[Tensor, Tensor, Forces] | None = None
         first = np.full(self.count, len(of_cell))
         np.minimum.at(first, of_cell, np.arange(len(of_cell)))
         self.of_cell, self.first = torch.from_numpy(of_cell), torch.from_numpy(first)
         self.area = torch.from_numpy(np.bincount(of_cell, self.cells.areas))
         self.measures = np.stack([np.bincount(of_cell, each) for each in self.cells.measures.T]).T
 
-    def _pattern(self) -> Tensor:
-        """A fixed number in (0, 1) for each class, with no structure."""
-        return torch.from_numpy(self._random[: self.count])
+
+@lru_cache(maxsize=8)
+def _pattern(count: int) -> Array:
+    """A fixed number in (0, 1) for each class, with no structure."""
+    return np.random.default_rng(0).random(count)

@@ -13,14 +13,16 @@ from graphon_mv.limit.fokker_planck.nodal import nodes_on_box
 
 #: The nodes of a stored law are closer than this share of the box: 64 Gauss nodes leave 0.024.
 _CLOSE = 0.03
+#: The most negative mass that a stored law may have.
+_NEGATIVE = 3e-4
 
 
 def density_fields(solver: Galerkin, bins: int) -> tuple[MeanOf, dict[str, Tensor]]:
     """The arguments of `Record.add` for a density."""
     basis, radius = solver.basis, solver.radius
-    mean, square = solver.position().T
-    fields = {"variance": radius**2 * (square - mean**2).clamp_(min=0)}
-    fields["local_time_lo"], fields["local_time_hi"] = solver.local_times
+    mean, square = solver.position().numpy().T
+    fields = {"variance": torch.from_numpy(radius**2 * np.maximum(square - mean * mean, 0))}
+    fields["local_time_lo"], fields["local_time_hi"] = solver.local_times.unbind()
     if solver.reads_walls:
         at_nodes, weights = basis.quadrature
         p = (solver.density @ at_nodes).clamp_(min=1e-300)
@@ -73,15 +75,15 @@ def _bin_masses(shares: Tensor, weights: Tensor, bins: int, close: float) -> Ten
 
 def law_of(solver: Galerkin, fewest: int) -> tuple[Tensor, Tensor]:
     """At least ``fewest`` Gauss nodes, whose weights give back every coefficient of the density."""
-    nodes, weights = solver.basis.rule(fewest)
+    nodes, to_masses = solver.basis.to_masses(fewest)
     inner, on_walls = solver.parts
-    masses = inner @ (solver.basis.at(nodes) * weights)
+    masses = inner @ to_masses
     if on_walls.any():
         nodes = torch.cat([nodes.new_tensor([-1]), nodes, nodes.new_tensor([1])])
         masses = torch.column_stack([on_walls[:, 0], masses, on_walls[:, 1]])
     # A density too sharp for the modes has true moments, but is far from positive.
-    sharp = masses.norm(p=1, dim=1) > 1 + 6e-4
-    if sharp.any():
+    may_be_sharp = masses.amin() < -_NEGATIVE / len(nodes)
+    if may_be_sharp and (sharp := masses.norm(p=1, dim=1) > 1 + 2 * _NEGATIVE).any():
         atoms = nodes.repeat(len(masses), 1)
         atoms[sharp], masses[sharp] = _positive_rule(nodes, masses[sharp])
         nodes = atoms

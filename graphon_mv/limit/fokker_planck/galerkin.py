@@ -18,7 +18,7 @@ from graphon_mv.limit.fokker_planck.boundary_layers import (
     without_ringing,
 )
 from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_at
-from graphon_mv.limit.fokker_planck.legendre import Basis, padded
+from graphon_mv.limit.fokker_planck.legendre import Basis
 from graphon_mv.limit.fokker_planck.modes import Modes
 from graphon_mv.limit.fokker_planck.step_loop import LONGEST_ROW, StepLoop
 from graphon_mv.limit.fokker_planck.steps import (
@@ -79,9 +79,10 @@ class Galerkin(Stepper):
         #: The schedule if an additive D may change before the next break, and else None.
         self._varying = schedule if self._is_additive else None
 
-        values, weights = start or classes.atoms(16, 1e-3)
-        forces = classes.forces(time, moments := classes.moments(values, weights))
-        speed = speed_of(classes, forces, values, weights)
+        values, weights, forces = (
+            (*start, classes.forces(time, classes.moments(*start))) if start else classes.at_start()
+        )
+        speed, moments = speed_of(classes, forces, values, weights), forces.moments
         # The modes must serve at the first reading, or once the drift has crossed a quarter box.
         delays = times[times > time] - time
         first = min(delays.min(initial=math.inf), 0.5 / speed if speed else math.inf)
@@ -107,7 +108,7 @@ class Galerkin(Stepper):
             density = without_ringing(self.basis, z, self.weights, fades)
         else:
             density = self.basis.project(z, self.weights)
-        state = (padded(self.basis.to_legendre) @ density.T).T
+        state = (self.basis.to_state @ density.T).T
         self._take_up_basis(early[0])
         self._start_at(early[0], state, diffusions[0], forces.partials)
         self._unpushed = self._now.read(self.basis.to_local_times)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from scipy.special import legendre_p_all, roots_legendre
+from scipy.special import roots_legendre
 from torch import Tensor
 
 from graphon_mv.checks import Array
@@ -57,12 +57,15 @@ class Basis:
         self.state_decay = torch.cat([self.decay, self.decay.new_zeros(2)])
         #: Errors are measured as in the distribution function, where fine ripples count for little.
         self.error_weights = 1 / (1 + self.state_decay)
+        #: From a column of Legendre coefficients to a state.
+        self.to_state = padded(self.to_legendre)
         #: From a state to E Z and E Z², and to L⁻ and L⁺ plus a constant, by Itô's formula.
         self.to_position = padded(self.powers)
         unexplained = torch.cat([self.powers, -torch.eye(2, dtype=torch.float64)])
         self.to_local_times = unexplained @ self.powers.new_tensor([[0.5, -0.5], [-0.25, -0.25]])
         self._from: dict[int, Tensor] = {}
         self._tails: dict[int, Tensor] = {}
+        self._masses: dict[int, tuple[Tensor, Tensor]] = {}
 
     def counts_for(self, modes: int) -> list[int]:
         """The polynomials on each element. A layer at its end needs the root of its length."""
@@ -100,7 +103,7 @@ class Basis:
             np.einsum("kca,ca->kc", self._legendre_at(values[k : k + rows]), masses[k : k + rows])
             for k in range(0, len(values), rows)
         ]
-        return torch.from_numpy(np.concatenate(sums, axis=1)).T
+        return torch.from_numpy(np.hstack(sums) if len(sums) > 1 else sums[0]).T
 
     def adopt(self, density: Tensor, old: "Basis") -> Tensor:
         """Rows of coefficients in another basis with the same cuts, in this one."""
@@ -137,6 +140,13 @@ class Basis:
             nodes.append((a + b) / 2 + (b - a) / 2 * z)
             weights.append((b - a) / 2 * w)
         return torch.cat(nodes), torch.cat(weights)
+
+    def to_masses(self, fewest: int) -> tuple[Tensor, Tensor]:
+        """The nodes of a `rule`, and the matrix to the density's mass at each."""
+        if fewest not in self._masses:
+            nodes, weights = self.rule(fewest)
+            self._masses = {fewest: (nodes, self.at(nodes) * weights)}
+        return self._masses[fewest]
 
     @cached_property
     def quadrature(self) -> tuple[Tensor, Tensor]:
@@ -204,8 +214,12 @@ def padded(matrix: Tensor, rows: int = 2) -> Tensor:
 
 def _polynomials(z: Array, modes: int) -> Array:
     """The orthonormal Legendre polynomials eₖ at points z, along a new first axis."""
-    values = legendre_p_all(modes - 1, z)[0]
-    values *= np.sqrt(np.arange(modes) + 0.5).reshape(-1, *[1] * z.ndim)
+    values = np.empty((modes, *z.shape))
+    values[0], values[1] = 0.5**0.5, 1.5**0.5 * z
+    for k in range(2, modes):  # Bonnet's recurrence in place, which is faster than any library's.
+        row = np.multiply(z, values[k - 1], out=values[k])
+        row -= (k - 1) / math.sqrt(4 * (k - 1) ** 2 - 1) * values[k - 2]
+        row *= math.sqrt(4 * k * k - 1) / k
     return values
 
 

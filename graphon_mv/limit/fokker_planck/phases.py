@@ -77,8 +77,8 @@ class Phases:
     @cached_property
     def _transient(self) -> Transient | None:
         classes, radius = self._classes, self._classes.problem.width / 2
-        atoms = classes.atoms(16, 1e-3)
-        forces = classes.forces(0, classes.moments(*atoms))
+        values, weights, forces = classes.at_start()
+        atoms = values, weights
         speed, limit = speed_of(classes, forces, *atoms), peclet_limit(classes)
         diffusion = float(diffusion_at(classes, 0, forces.moments[0]).min())
         if not 0 < limit * diffusion < speed or not self._first_break:

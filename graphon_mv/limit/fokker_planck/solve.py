@@ -73,7 +73,7 @@ def _run(
     """One run through all phases. Each hands its law on to the next as weighted atoms."""
     record, times, bins = Record(classes, request), request.times, request.bins
     law: tuple[Tensor, Tensor] | None = None
-    pushed = dict.fromkeys(LOCAL_TIMES, torch.zeros(classes.count, dtype=torch.float64))
+    pushed: dict[str, Tensor] = {}
     steps, modes, intervals = 0, 0, phases.at(level)
     if (transient := phases.transient(level)) is not None:
         law, local_times, steps = cross_transient(classes, transient, accuracy, level, budget)
@@ -115,7 +115,7 @@ def _run(
             else:
                 mean_of, fields = fields_of_atoms(classes, t, solver.values, solver.weights, bins)
                 fields |= solver.observed()[1] if isinstance(solver, Flow) and t else {}
-            fields |= {name: fields[name] + pushed[name] for name in LOCAL_TIMES}
+            fields |= {name: fields[name] + earlier for name, earlier in pushed.items()}
             if t < end or end in saved:
                 record.add(mean_of, fields)
         pushed, steps = {name: fields[name] for name in LOCAL_TIMES}, steps + solver.steps

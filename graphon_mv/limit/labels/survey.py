@@ -215,6 +215,7 @@ def _bends(values: Array) -> Array:
 
 def powers(values: Array) -> Array:
     """The first three powers of shares of the box, about its middle, along a new first axis."""
-    centred = values - 0.5
-    squares = centred * centred
-    return np.stack([centred, squares, squares * centred])
+    centred, squares, cubes = stack = np.empty((3, *values.shape))
+    np.subtract(values, 0.5, out=centred)
+    np.multiply(np.square(centred, out=squares), centred, out=cubes)
+    return stack
