@@ -78,7 +78,7 @@ class StepLoop:
         loss, threads = 6e-4 + 4e-8 * count * size, threads_for(count * size // 8)
         parts, formulas = 1 if self._is_whole else tiles, (stage_loop.product,) * 2
         self._loop = Loop(stage_loop.stages, formulas, threads, parts, loss=loss)
-        self._tiles = _aligned(tiles, 4, size, LANES)
+        self._tiles = aligned(tiles, 4, size, LANES)
         self._tiles[-1] = 0
         self._work = stage_loop.Work(
             self._tiles.reshape(tiles, 4, -1),
@@ -136,7 +136,7 @@ class StepLoop:
         classes, cells, derivative = self._classes, self._classes.cells, self._derivative
         polynomial, gamma, slope = _NO_POLYNOMIAL, _NO_MATRIX, _NO_MATRIX
         if derivative and derivative.polynomial is not None and cells.size <= LANES:
-            polynomial, both = derivative.polynomial, _aligned(2, 1, cells.size, LANES)
+            polynomial, both = derivative.polynomial, aligned(2, 1, cells.size, LANES)
             both[:] = 0
             gamma, slope = both
         elif derivative:
@@ -147,14 +147,11 @@ class StepLoop:
         return stage_loop.Coupling(gamma, places, *given), slope
 
     def _use(self, equation: Equation, to_tails: Tensor) -> None:
-        self.equation, transport = equation, equation.transport
-        rates = np.array([rate.numpy().T for rate in transport.rates], order="C")
-        sizes = np.abs(rates)
-        rates[sizes < _ROUNDING * sizes.max(axis=(1, 2), keepdims=True)] = 0
+        self.equation = equation
         matrices = stage_loop.Matrices(
             equation.decay.numpy(),
-            rates,
-            transport.moments.numpy().T.copy(),
+            sparse_rates(equation),
+            equation.transport.moments.numpy().T.copy(),
             to_tails.numpy().T.copy().reshape(2, -1, len(to_tails)),
             equation.error_weights.numpy(),
             self._measures,
@@ -212,6 +209,14 @@ class StepLoop:
             tiles[whole:, :rest] = rows[whole * LANES :]
 
 
-def _aligned(*shape: int) -> Array:
+def sparse_rates(equation: Equation) -> Array:
+    """`Transport.rates`, each transposed, with the zeros exact so that a loop skips them."""
+    rates = np.array([rate.numpy().T for rate in equation.transport.rates], order="C")
+    sizes = np.abs(rates)
+    rates[sizes < _ROUNDING * sizes.max(axis=(1, 2), keepdims=True)] = 0
+    return rates
+
+
+def aligned(*shape: int) -> Array:
     """An empty array, which torch aligns with the cache's lines."""
     return torch.empty(shape, dtype=torch.float64).numpy()
