@@ -8,12 +8,9 @@ from torch import Tensor
 from graphon_mv import parameters
 from graphon_mv.checks import Array
 from graphon_mv.objectives.features import IDENTITY
+from graphon_mv.response.legs import by_autograd
 from graphon_mv.response.replay import Replay
 from graphon_mv.response.start import at_atoms, followed_atoms
-
-#: Autograd records at most this many steps at once, and this many numbers of their states. It
-#: keeps about 20 copies of each, so that is 160 MB.
-_MOST_RECORDED, _MOST_NUMBERS = 64, 10**6
 
 
 def pull_back(
@@ -22,40 +19,28 @@ def pull_back(
     """The gradients of Σ ``weights``·Γ in ``inputs``, and Γ, which has shape (time, cells) too."""
     tape, gamma = replay.tape, torch.empty_like(weights)
     saved = {tape.times.index(t): j for j, t in enumerate(times)}
-    numbers = len(tape.start) * max(basis.modes for basis in tape.bases)
-    length = min(max(_MOST_NUMBERS // numbers, 1), _MOST_RECORDED)
     totals = [torch.zeros_like(each) for each in inputs]
 
-    def terms_at(state: Tensor, k: int) -> list[Tensor]:
+    def observed(u: Tensor, state: Tensor, k: int) -> Tensor:
         if k not in saved:
-            return []
-        means = replay.mean_of(IDENTITY, state, k)
-        gamma[saved[k]] = means.detach()
-        return [means @ weights[saved[k]]]
+            return u
+        to_gamma = replay.to_mean_of(IDENTITY, k).detach()
+        gamma[saved[k]] = state @ to_gamma
+        return torch.addcmul(u.mT, to_gamma[:, None], weights[saved[k]]).mT
 
-    def add(terms: list[Tensor], state: Tensor) -> Tensor:
-        """Add the terms' gradients to the totals, and give that in ``state``."""
-        # The graph to σ and the equation's matrices serves the next stretch too.
-        u, *parts = torch.autograd.grad(
-            terms, [state, *inputs], retain_graph=True, materialize_grads=True
-        )
+    def add(parts: Sequence[Tensor]) -> None:
         for total, part in zip(totals, parts, strict=True):
-            total += part
-        return u
+            total += part[0]
 
-    def stretch(first: int, start: Tensor, u: Tensor) -> Tensor:
-        state, terms = start, [] if first else terms_at(start, 0)
-        for k in range(first, min(first + length, replay.steps)):
-            state = replay.advance(state, k)
-            terms += terms_at(state, k + 1)
-        return add([*terms, (u * state).sum()], start)
-
-    u = weights.new_zeros(())
-    for first, start in replay.backwards(length):
-        u = stretch(first, start, u)
+    u = weights.new_zeros(1, 1, 1)
+    for piece in replay.backwards(saved):
+        u, *parts = piece.pull_back(observed(u, piece.end, piece.last), inputs)
+        add(parts)
+    u = observed(u, tape.start, 0)[0]
     basis, box = replay.basis(0), replay.problem.box
     x, masses = followed_atoms(replay.classes.field, basis.modes, tape.accuracy)
     if parameters.held_by([x, masses]):
         value, slope = (at_atoms(u, basis, box, x, order) for order in (0, 1))
-        add([(masses * (value + slope * (x - x.detach()))).sum()], start)
+        total = (masses * (value + slope * (x - x.detach()))).sum()
+        add(by_autograd([total], inputs, [total.new_ones(1)]))
     return totals, gamma

@@ -7,9 +7,14 @@ of each cell, as a row of coefficients.
 
 import copy
 import math
-from collections.abc import Iterator
-from typing import Any
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import pairwise
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,17 +22,37 @@ from graphon_mv import parameters
 from graphon_mv.coefficient import Unreadable, as_time
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.fokker_planck.equation import Equation, Point
-from graphon_mv.limit.fokker_planck.legendre import Basis
+from graphon_mv.limit.fokker_planck.legendre import Basis, padded
 from graphon_mv.limit.fokker_planck.nodal import nodes_on_box
+from graphon_mv.limit.fokker_planck.step_loop import LONGEST_ROW
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import IDENTITY, Feature
 from graphon_mv.objectives.kinks import just_inside
+from graphon_mv.response.compiled_legs import CompiledLeg, CompiledSteps
+from graphon_mv.response.legs import FollowedLeg, Leg
 from graphon_mv.response.tape import Tape
 
 #: The states that are kept on the way forward. With 32, up to 561 stretches of steps are each
 #: computed at most twice before their turn comes, and up to 6,545 three times.
 _CHECKPOINTS = 32
+#: The numbers that are kept for the way back through one stretch: 160 MB. A state counts as at
+#: least this many, for autograd's nodes and a loop's idle lanes.
+_MOST_NUMBERS, _LEAST_NUMBERS = 2 * 10**7, 2**14
+#: Rows go through a leg in groups of about this many numbers, which stay in the cache.
+_GROUP_NUMBERS = 2**17
+#: A basis that the engine has kept may have been made in inference mode, but its copy is not.
+_for_autograd = lru_cache(maxsize=32)(copy.deepcopy)
+
+
+class Piece(NamedTuple):
+    """A `Leg` from state ``first`` to state ``last``, each of them in its own basis."""
+
+    first: int
+    last: int
+    start: Tensor
+    end: Tensor
+    pull_back: Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
 
 
 class Replay:
@@ -41,8 +66,7 @@ class Replay:
         self.tape, self.problem, self.steps = tape, field.problem, len(tape.bases)
         self.classes = _EveryCell(field, tape.accuracy, merge=False)
         self.classes.kinks = classes.kinks
-        # Copies, since a cached basis may have been made in inference mode.
-        self._bases = copy.deepcopy([*tape.bases, tape.bases[-1]])
+        self._bases = list(map(_for_autograd, [*tape.bases, tape.bases[-1]]))
         self._equations = {
             basis: Equation(self.classes, basis, tape.accuracy) for basis in set(self._bases)
         }
@@ -50,37 +74,117 @@ class Replay:
         self._constant: Tensor | None = None
         if (diffusion := self.problem.diffusion).constant is not None:
             self._constant = self._from_sigma(diffusion.given)
+        self._nodes: dict[Basis, tuple[Tensor, Tensor, Tensor]] = {}
+        size = max(len(equation.decay) for equation in self._equations.values())
+        is_plain = not (self.problem.coefficients or diffusion.depends_on_graphon)
+        is_fixed = not any(
+            each.transport.moments.requires_grad for each in self._equations.values()
+        )
+        self._compiled: CompiledSteps | None = None
+        if is_plain and is_fixed and size <= LONGEST_ROW:
+            compiled = CompiledSteps(self.classes, self.steps, size)
+            self._compiled = compiled if compiled.is_compiled() else None
+        copies = 2 if self._compiled else 20
+        numbers = max(len(tape.start) * size, _LEAST_NUMBERS)
+        self._length = max(_MOST_NUMBERS // (copies * numbers), 1)
 
     def basis(self, k: int) -> Basis:
         """The basis of state k."""
         return self._bases[k]
 
-    def mean_of(self, feature: Feature, state: Tensor, k: int) -> Tensor:
-        """E φ(X) in each cell."""
+    def to_mean_of(self, feature: Feature, k: int) -> Tensor:
+        """From a row of state k to E φ(X)."""
         if (key := (self._bases[k], feature)) not in self._means:
-            self._means[key] = self._equations[key[0]].transport.to_mean_of(feature)
-        return state[:, :-2] @ self._means[key]
+            column = self._equations[key[0]].transport.to_mean_of(feature)
+            self._means[key] = torch.nn.functional.pad(column, (0, 2))
+        return self._means[key]
 
     def noise(self, t: float, state: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Nodes z in [-1, 1], and the weights with which each cell's sum over them is E σ²·f(Z)."""
-        basis, gamma = self._bases[k], self.mean_of(IDENTITY, state, k)
-        (z, weights), nodes = basis.rule(0), self._equations[basis].nodes
+        """The matrix from u to ∂u/∂x at some nodes, and their weights in each cell's E σ²·f(X)."""
+        basis, gamma = self._bases[k], state @ self.to_mean_of(IDENTITY, k)
+        if basis not in self._nodes:
+            z, weights = basis.rule(0)
+            slopes = padded(basis.slopes_at(z) * (2 / self.problem.width))
+            self._nodes[basis] = (
+                nodes_on_box(self.classes, z),
+                slopes,
+                padded(basis.at(z) * weights),
+            )
+        (x, slopes, to_masses), nodes = self._nodes[basis], self._equations[basis].nodes
         if nodes and self.problem.diffusion.depends_on_entry:  # An atom on a wall feels no noise.
             state = nodes.split(state, nodes.values(t, gamma))[0]
-        sigma = self.classes.sigma_at(t, nodes_on_box(self.classes, z), gamma)
-        return z, state[:, :-2] @ (basis.at(z) * weights) * sigma**2
+        return slopes, (state @ to_masses).mul_(self.classes.sigma_at(t, x, gamma) ** 2)
 
     def advance_with(self, field: MeanField, state: Tensor, k: int, steps: int) -> Tensor:
-        """`advance`, if the cells had the widths of another ``field``."""
+        """From state k to the state some ``steps`` later in one step, on another ``field``."""
         own, self.classes.field = self.classes.field, field
-        state, self.classes.field = self.advance(state, k, steps), own
-        return state
+        state, self.classes.field = self._advance(state, k, steps), own
+        return self._adopted(state, k, k + steps)
 
-    def advance(self, state: Tensor, k: int, steps: int = 1) -> Tensor:
-        """From state k to the state some ``steps`` later, in one step."""
-        ends = slice(k, k + steps + 1, steps)
-        (start, end), (basis, following) = self.tape.times[ends], self._bases[ends]
-        equation, diffusion = self._equations[basis], self.problem.diffusion
+    def backwards(self, stops: Iterable[int]) -> Iterator[Piece]:
+        """The whole tape from its end down to 0, in pieces that cross none of ``stops``.
+
+        Only a fixed number of states is kept, and the others are computed again from those:
+        binomial checkpointing.
+        """
+        length = self._length
+        changes = (k + 1 for k, (a, b) in enumerate(pairwise(self._bases)) if a is not b)
+        cuts = sorted({*stops, *changes, *range(0, self.steps, length), self.steps})
+
+        def pieces(first: int, last: int, state: Tensor) -> Iterator[Piece]:
+            for a, b in pairwise(cuts[bisect_left(cuts, first) : bisect_right(cuts, last)]):
+                leg = self._leg(state, a, b)
+                state = self._adopted(leg.end.detach(), a, b)
+                yield Piece(a, b, leg.start.detach(), state, partial(self._pull_back, leg, a, b))
+
+        def among(first: int, count: int, state: Tensor, free: int) -> Iterator[Piece]:
+            while count > 1:
+                # With f free checkpoints, and r passes over each step, C(f + r, r) states are seen.
+                passes = next(r for r in range(count) if math.comb(free + r, r) >= count)
+                left = max(count - math.comb(free - 1 + passes, passes), 1)
+                middle = first + left * length
+                with torch.no_grad():
+                    later = deque(pieces(first, middle, state), maxlen=1).pop().end
+                yield from among(middle, count - left, later, free - 1)
+                count = left
+            stretch = list(pieces(first, first + length, state))
+            while stretch:
+                yield stretch.pop()
+
+        return among(0, -(-self.steps // length), self.tape.start, _CHECKPOINTS)
+
+    def _leg(self, state: Tensor, first: int, last: int) -> Leg:
+        times = self.tape.times[first : last + 1]
+        if self._compiled:
+            equation = self._equations[self._bases[first]]
+            return CompiledLeg(self._compiled, equation, state, np.diff(times), self._stages(times))
+        start = state = state.clone().requires_grad_(torch.is_grad_enabled())
+        for k in range(first, last):
+            state = self._advance(state, k)
+        return FollowedLeg(start, state)
+
+    def _pull_back(
+        self, leg: Leg, first: int, last: int, u: Tensor, inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        groups = self._adopted(u, last, first).split(max(_GROUP_NUMBERS // leg.end.numel(), 1))
+        found = [leg.pull_back(group, inputs) for group in groups]
+        return found[0] if len(found) == 1 else list(map(torch.cat, zip(*found, strict=True)))
+
+    def _adopted(self, rows: Tensor, old: int, new: int) -> Tensor:
+        """From the basis of one state to that of another. The way back is its transpose."""
+        basis, following = self._bases[old], self._bases[new]
+        return rows if following is basis else (following.from_basis(basis).T @ rows.mT).mT
+
+    def _stages(self, times: list[float]) -> Tensor:
+        """The D of each stage of each step, if it does not read Γ."""
+        if self._constant is not None:
+            return self._constant.expand(len(times) - 1, 4)
+        at = [Schedule.within(*ends, share) for ends in pairwise(times) for share in (0, 0.5, 1)]
+        return torch.cat(list(map(self._scheduled, at))).view(-1, 3)[:, [0, 1, 1, 2]]
+
+    def _advance(self, state: Tensor, k: int, steps: int = 1) -> Tensor:
+        start, end = self.tape.times[k], self.tape.times[k + steps]
+        equation, diffusion = self._equations[self._bases[k]], self.problem.diffusion
         now = self._point(equation, Schedule.within(start, end, 0), state)
         # The decay is exact for one fixed D. The rest of D, and so its gradient, is in the rate.
         exact = now.diffusion.detach() if now.diffusion.requires_grad else now.diffusion
@@ -93,32 +197,7 @@ class Replay:
         def rate(share: float, stage: Tensor) -> Tensor:
             return rest_of(self._point(equation, Schedule.within(start, end, share), stage))
 
-        new = equation.step(now, exact, rest_of(now), rate, end - start)[0]
-        if following is basis:
-            return new
-        return torch.nn.functional.pad(following.adopt(new[:, :-2], basis), (0, 2))
-
-    def backwards(self, length: int) -> Iterator[tuple[int, Tensor]]:
-        """k and state k for each multiple k of ``length``, from the last step down to 0.
-
-        Only a fixed number of states is kept, and the others are computed again from those:
-        binomial checkpointing.
-        """
-
-        def among(first: int, count: int, state: Tensor, free: int) -> Iterator[tuple[int, Tensor]]:
-            while count > 1:
-                # With f free checkpoints, and r passes over each step, C(f + r, r) states are seen.
-                passes = next(r for r in range(count) if math.comb(free + r, r) >= count)
-                left = max(count - math.comb(free - 1 + passes, passes), 1)
-                later, middle = state, first + left * length
-                with torch.no_grad():
-                    for k in range(first, middle):
-                        later = self.advance(later, k)
-                yield from among(middle, count - left, later, free - 1)
-                count = left
-            yield first, state.clone().requires_grad_()
-
-        return among(0, -(-self.steps // length), self.tape.start, _CHECKPOINTS)
+        return equation.step(now, exact, rest_of(now), rate, end - start)[0]
 
     def _point(self, equation: Equation, t: float, state: Tensor) -> Point:
         if self.problem.diffusion.depends_on_entry:
@@ -129,12 +208,13 @@ class Replay:
 
     def _diffusion(self, t: float, gamma: Tensor) -> Tensor:
         """`diffusion_at`, whose shortcuts through floats would lose the gradient."""
-        diffusion = self.problem.diffusion
-        if diffusion.depends_on_graphon:
-            sigma = self.classes.sigma(t, inside(gamma.nan_to_num(), self.problem.box))
-            return 2 * (sigma[:, None] / self.problem.width) ** 2
-        unread: Any = Unreadable()
-        return self._from_sigma(diffusion.sampled(as_time(t), unread))
+        if not self.problem.diffusion.depends_on_graphon:
+            return self._scheduled(t)
+        sigma = self.classes.sigma(t, inside(gamma.nan_to_num(), self.problem.box))
+        return 2 * (sigma[:, None] / self.problem.width) ** 2
+
+    def _scheduled(self, t: float) -> Tensor:
+        return self._from_sigma(self.problem.diffusion.sampled(as_time(t), Unreadable()))
 
     def _from_sigma(self, sigma: object) -> Tensor:
         return 2 * (parameters.as_tensor(sigma).reshape(1, 1) / self.problem.width) ** 2

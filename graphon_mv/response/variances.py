@@ -26,12 +26,9 @@ from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.objectives.features import IDENTITY, Feature
 from graphon_mv.objectives.objective import Objective
-from graphon_mv.response.replay import Replay, inside
+from graphon_mv.response.replay import Piece, Replay, inside
 from graphon_mv.response.start import at_atoms
 from graphon_mv.response.tape import Tape
-
-#: Rows go through a step in groups of about this many numbers, which stay in the cache.
-_GROUP_NUMBERS = 2**17
 
 
 @torch.enable_grad()
@@ -49,25 +46,22 @@ def variances(
     many vertices, with one more and then one fewer of each label in turn.
     """
     cells = classes.cells
-    widths = torch.tensor(cells.widths, requires_grad=True) if has_weights else None
+    widths = torch.tensor(cells.widths, requires_grad=True) if has_weights and vertices else None
     replay = Replay(classes, tape.graded(times).split(2), widths)
     neighbours = [] if has_weights or not vertices else _neighbours(classes.field, vertices)
     rows = _Rows(replay, observed, widths, neighbours)
-    for k, first in replay.backwards(2):
-        middle = replay.advance(first, k)
-        restart = middle.detach().requires_grad_()
-        last = replay.advance(restart, k + 1)
-        start, _, end = replay.tape.times[k : k + 3]
+    pieces = replay.backwards(range(replay.steps))
+    for late, early in zip(pieces, pieces, strict=True):
+        start, _, end = three = replay.tape.times[early.first : late.last + 1]
         if end in times:
-            rows.join(last, k + 2)
-        weights = _quadrature(replay.tape.times[k : k + 3], rows.horizons)
-        within = partial(Schedule.within, start, end)
-        rows.reweigh(first, k)
-        rows.integrate(weights[2], within(1), last, k + 2)
-        rows.pull_back(last, restart)
-        rows.integrate(weights[1], within(0.5), middle, k + 1)
-        rows.pull_back(middle, first)
-        rows.integrate(weights[0], within(0), first, k)
+            rows.join(late.end, late.last)
+        weights, within = _quadrature(three, rows.horizons), partial(Schedule.within, start, end)
+        rows.reweigh(early.start, early.first)
+        rows.integrate(weights[2], within(1), late.end, late.last)
+        rows.pull_back(late)
+        rows.integrate(weights[1], within(0.5), late.start, late.first)
+        rows.pull_back(early)
+        rows.integrate(weights[0], within(0), early.start, early.first)
     if not times[0]:
         rows.join(replay.tape.start, 0)
 
@@ -101,7 +95,7 @@ class _Rows:
         """Begin the rows of the time of state k."""
         state, time = state.detach().requires_grad_(), self._replay.tape.times[k]
         for objective in self._observed:
-            means = {f: self._replay.mean_of(f, state, k) for f in objective.features}
+            means = {f: state @ self._replay.to_mean_of(f, k) for f in objective.features}
             if IDENTITY in means:
                 means[IDENTITY] = inside(means[IDENTITY], self._replay.problem.box)
             kernels = {feature: mean[self._cells.index] for feature, mean in means.items()}
@@ -120,21 +114,17 @@ class _Rows:
             self.horizons = torch.cat([self.horizons, u.new_full((1,), time)])
             self.noise = torch.cat([self.noise, u.new_zeros(1)])
 
-    def pull_back(self, after: Tensor, before: Tensor) -> None:
-        """Take u through the step from ``before`` to ``after``."""
-        inputs, group = [before, *self._inputs], max(_GROUP_NUMBERS // after.numel(), 1)
-        pull = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
-        found = [pull(after, inputs, u, is_grads_batched=True) for u in self.u.split(group)]
-        self.u, *slopes = (torch.cat(s) for s in zip(*found, strict=True) if s[0] is not None)
+    def pull_back(self, piece: Piece) -> None:
+        """Take u through a piece of the tape."""
+        self.u, *slopes = piece.pull_back(self.u, self._inputs)
         self.slopes = self.slopes + sum(slopes)
 
     @torch.no_grad()
     def integrate(self, weights: Tensor, t: float, state: Tensor, k: int) -> None:
         """Add one time's share of the integral of E σ²·(∂u/∂x)²."""
-        z, masses = self._replay.noise(t, state, k)
-        slopes = self._replay.basis(k).slopes_at(z) * (2 / self._replay.problem.width)
-        squares = (self.u[..., :-2] @ slopes).square_().flatten(1)
-        self.noise += weights * (squares @ (masses * self._per_entry[:, None]).flatten())
+        slopes, masses = self._replay.noise(t, state, k)
+        squares = (self.u @ slopes).square_().flatten(1)
+        self.noise += weights * (squares @ masses.mul_(self._per_entry[:, None]).flatten())
 
     def reweigh(self, state: Tensor, k: int) -> None:
         """Add what the labels' weights do in the two steps from state k, if autograd cannot."""

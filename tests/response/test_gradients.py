@@ -4,10 +4,10 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from stress.response import ALLOWED, BLOCKS, EDGE, TRIANGLE, gradient_gap
+from stress.response import ALLOWED, BLOCKS, EDGE, OBSERVE, TRIANGLE, gradient_gap
 
 import graphon_mv as gmv
-from graphon_mv.response import adjoint, replay
+from graphon_mv.response import replay
 
 from reference import turan
 
@@ -122,9 +122,35 @@ def test_few_checkpoints_give_the_same_gradient(monkeypatch):
         return torch.autograd.grad(gamma.square().sum(), sigma)
 
     plain = slope()
-    monkeypatch.setattr(adjoint, "_MOST_RECORDED", 2)
+    monkeypatch.setattr(replay, "_MOST_NUMBERS", 2**16)
     monkeypatch.setattr(replay, "_CHECKPOINTS", 2)
     torch.testing.assert_close(slope(), plain, rtol=1e-12, atol=0)
+
+
+OBJECTIVES = {
+    "cycles": lambda c: c * TRIANGLE - EDGE + gmv.cycle(5) / 2,
+    "a polynomial": lambda c: (c * gmv.star(3) - 1) ** 2 * EDGE + gmv.entrywise(2) / 4,
+    "any other": lambda c: gmv.clique(4) / (c + gmv.entrywise(2)),
+}
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_the_compiled_pass_back_is_that_of_autograd(name, monkeypatch):
+    """Gradients on 66 cells, which fill two tiles; and variances, whose rows share a pass."""
+    values = gmv.as_step_graphon(gmv.ripple, 11).values
+
+    def results():
+        c, level, start, sizes = leaves = list(map(leaf, (0.8, 0.6, values, np.arange(1.0, 12))))
+        problem = unit(OBJECTIVES[name](c), gmv.block_model(start, sizes), lambda t, g: level + t)
+        gamma = gmv.differentiable_limit(problem, [0.05, 0.1], tolerance=1e-2)
+        two = unit(OBJECTIVES[name](0.8), BLOCKS, 1)
+        clt = gmv.fluctuations(two, 0.05, observe=OBSERVE, tolerance=0.5)
+        found = torch.autograd.grad(gamma.cos().sum(), leaves)
+        return *found, clt.entry_variance.values, clt.label_variance.values
+
+    compiled = results()
+    monkeypatch.setattr(replay, "LONGEST_ROW", 0)
+    torch.testing.assert_close(compiled, results(), rtol=1e-9, atol=1e-13)
 
 
 def test_every_call_reads_present_values():

@@ -18,7 +18,8 @@ _ROW, _WORK = 320, 2**24
 def worth_halving(like: Tensor) -> bool:
     """Whether half a product beats torch's whole one, for matrices ``like`` these."""
     size = like.size(1)
-    return like.is_cpu and size * like.itemsize >= _ROW and like.nbytes * size >= _WORK
+    is_large = size * like.itemsize >= _ROW and like.nbytes * size >= _WORK
+    return like.is_cpu and is_large and not like.is_complex()
 
 
 class ProductBuffers(dict[Node | None, "UpperProduct"]):
