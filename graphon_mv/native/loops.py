@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from numba.extending import intrinsic
 
@@ -52,7 +53,7 @@ class Loop:
         self._twin: Any = twin
         self._loss = loss
         self._threads, self._parts = min(threads, parts), parts
-        self._claimed = self.working_space(1, dtype=torch.int64)
+        self._claimed = np.zeros((self._threads, 32), np.int64)  # Rows share no cache line.
         self._run = _launcher(task, *formulas)
 
     def working_space(self, *shape: int, dtype: torch.dtype) -> Array:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,11 +25,12 @@ def add_transpose(matrices: Tensor, weight: float = 1.0, out: Tensor | None = No
         doubled = torch.add(matrices, matrices.mT, out=out)
         return doubled if weight == 1 else doubled.mul_(weight)
     out = matrices.new_empty(matrices.shape) if out is None else out
+    source = matrices.numpy()
     # Autograd often gives the transpose of a contiguous matrix, which has the same sum.
-    source = matrices.mT if matrices.mT.is_contiguous() else matrices.contiguous()
+    source = source.mT if source.mT.flags.c_contiguous else np.ascontiguousarray(source)
     tiles, loss = size // n**2 * (-(-n // _TILE)) ** 2, 2e-9 * size  # Measured.
     loop = Loop(_add_tile, _NO_FORMULAS, threads_for(size // 8), tiles, _add_all, loss)
-    loop(source.numpy().reshape(-1, n, n), out.numpy().reshape(-1, n, n), float(weight))
+    loop(source.reshape(-1, n, n), out.numpy().reshape(-1, n, n), float(weight))
     return out
 
 

@@ -52,7 +52,8 @@ class DifferentiableFunction(UserFunction):
             leaves = [(x.clone() if traced or x.is_inference() else x) for x in leaves]
             leaves = [x.requires_grad_() for x in leaves]
             with _GraphWatch() if count == 1 else nullcontext() as watch:
-                total = values(*leaves).sum()
+                total = values(*leaves)
+            total = total.sum() if total.ndim else total
             found: Sequence[Tensor | None] = [None] * len(leaves)
             if total.requires_grad:
                 traced = traced or (follows and values(*at).requires_grad)
