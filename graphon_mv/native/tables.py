@@ -126,6 +126,14 @@ def at_ends(table: Table, row: Any) -> tuple[Any, Any]:
     return series[own, -1, 0], last
 
 
+def values_at(table: Table, x: Array) -> Array:
+    """The functions at a few points, for Python: of shape (rows or 1, points)."""
+    left, origins, slopes = table.pieces[0]
+    piece = left.searchsorted(x, "right") - 1
+    powers = np.vander((x - origins[piece]) * slopes[piece], table.series.shape[1])
+    return (table.series[:, :, piece] * powers.T).sum(axis=1)
+
+
 def vanishes_at_ends(table: Table) -> bool:
     """Whether every function is exactly 0 at 0 and at 1. A single piece cannot promise that."""
     last = table.series.shape[2] - 1

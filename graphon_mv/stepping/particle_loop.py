@@ -3,9 +3,9 @@
 ``x`` has shape (rows, particles), with one row for each cell of each replica, in the box [0, 1].
 The free increment is ``noise_scale``·σ·Z - ``drift_scale``·``gradient``, where the scales are √dt
 and dt over the box's width. ``gradient`` has shape (rows, 1) or that of ``x``, and ``sigma``
-(rows,). A ``scheme`` may add what depends on X, from ``tables``: b·dt, σ²·dt, and an array that
-takes the first particles' way. The two tasks end with their settings, then working space with one
-entry for each thread.
+(rows,). A ``scheme`` may add what depends on X, from ``tables``: b·dt, σ²·dt, an array that
+takes the first particles' way, and the layers at kinks. The two tasks end with their settings,
+then working space with one entry for each thread.
 """
 
 from typing import Any
@@ -51,7 +51,8 @@ def additive_scheme(
     rule: Any, tables: Any, place: Any, x: Any, pull: Any, level: Any, noise: Any
 ) -> Any:
     """`additive_step`, with the drift from ``tables``."""
-    step, way = additive_step(rule, _pull_at, (tables, place[0], pull), x, level, *noise)
+    given, layers = (tables, place[0], pull), len(tables[3])
+    step, way = additive_step(rule, _pull_at, _layer_at, layers, given, x, level, *noise)
     _keep(tables[2], place, way)
     return step
 
@@ -78,6 +79,13 @@ def _pull_at(given: Any, x: Any) -> Any:
 def _variance_at(given: Any, x: Any) -> Any:
     tables, row, _ = given
     return evaluate(tables[1], row, x)
+
+
+@inlined
+def _layer_at(given: Any, k: int) -> tuple[Any, Any, Any]:
+    tables, row, like = given
+    place, below, above = tables[3][k, 0, row], tables[3][k, 1, row], tables[3][k, 2, row]
+    return repeated(place, like), repeated(below, like), repeated(above, like)
 
 
 def _keep_all(ways: Array, _: Any, way: tuple[Any, ...]) -> None:

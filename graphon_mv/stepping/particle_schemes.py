@@ -21,8 +21,8 @@ from graphon_mv.stepping.walls import Step, mean_preserving_step
 #: within the room has much of the variance, so the particle may as well land on the wall.
 _NEAR, _VERY_NEAR = 1 / 4, 16
 
-#: More than a float32 wall rule's rounding, in a box of width 1.
-_ROUNDING = 1e-6
+#: More than float32's rounding in a step, as a share of the box's width.
+BLUR = 1e-6
 
 #: The parts of a way.
 WAY_PARTS = 5
@@ -47,7 +47,7 @@ def _ruled(rule: Any, x: Tensor, increment: Tensor, spread: Tensor) -> Step:
     A bridge between points at the distances a and b from a wall passes it if 4ab < ``spread``.
     """
     free = x + increment
-    if may_hold(torch.clamp_max(x * free, (1 - x) * (1 - free)) < spread * 0.25 + _ROUNDING):
+    if may_hold(torch.clamp_max(x * free, (1 - x) * (1 - free)) < spread * 0.25 + BLUR):
         return rule(x, increment, spread, 0.0, 1.0)
     none = x * 0
     return free, none, none
@@ -55,15 +55,59 @@ def _ruled(rule: Any, x: Tensor, increment: Tensor, spread: Tensor) -> Step:
 
 @inlined
 def additive_step(
-    rule: Any, pull_at: Any, given: Any, x: Tensor, level: Tensor, normal: Tensor, exponential: Any
+    rule: Any,
+    pull_at: Any,
+    layer_at: Any,
+    layers: int,
+    given: Any,
+    x: Tensor,
+    level: Tensor,
+    normal: Tensor,
+    exponential: Tensor,
 ) -> tuple[Step, tuple[Tensor, ...]]:
-    """The step and its way, if σ·√dt is ``level`` whatever X is."""
+    """The step and its way, if σ·√dt is ``level`` whatever X is.
+
+    ``layer_at(given, k)`` is one of so many ``layers`` that catch particles, as `_settle` takes it.
+    """
     pull, spread = pull_at(given, x), 2 * level * level * exponential
     increment = pull + level * normal
     ahead = _ruled(rule, x, increment, spread)[0]
     change = pull_at(given, ahead) - pull
-    step = _ruled(rule, x, increment + trapezoid_shift(change, ahead - x), spread)
-    return step, (x, ahead, change, level, step[0])
+    end, up, down = _ruled(rule, x, increment + trapezoid_shift(change, ahead - x), spread)
+    drifted = x + pull
+    for k in range(layers):
+        caught, there = _settle(layer_at(given, k), x, drifted, ahead, level, normal, exponential)
+        # Its way now ends here, so only a nearer kink can take it over.
+        drifted, ahead = torch.where(caught, there, drifted), torch.where(caught, there, ahead)
+        end, change = torch.where(caught, there, end), torch.where(caught, 0.0, change)
+        up, down = torch.where(caught, 0.0, up), torch.where(caught, 0.0, down)
+    return (end, up, down), (x, ahead, change, level, end)
+
+
+@inlined
+def _settle(
+    layer: Any,
+    x: Tensor,
+    drifted: Tensor,
+    ahead: Tensor,
+    level: Tensor,
+    normal: Tensor,
+    exponential: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Which particles end in the layer at a kink, and where.
+
+    Euler's step takes ``x`` to ``drifted`` without its noise, and to ``ahead`` with it. ``layer``
+    holds the kink's place, and σ²/2|b| below and above it, or NaN in a row that catches nothing.
+    The law there is an asymmetric Laplace law, which is a normal of exponential variance.
+    """
+    place, below, above = layer
+    lowest, highest = torch.clamp_max(drifted, ahead), torch.clamp_min(drifted, ahead)
+    caught = (below >= 0) & (torch.clamp_max(lowest, x) <= place + BLUR)
+    caught = caught & (torch.clamp_min(highest, x) >= place - BLUR)
+    # The way from x to the kink then touches a wall with a probability under e⁻⁸.
+    caught = caught & (torch.clamp_max(x * place, (1 - x) * (1 - place)) >= 4 * level * level)
+    offset = (above - below) * exponential + torch.sqrt(2 * above * below * exponential) * normal
+    return caught, torch.clamp(place + offset, 0.0, 1.0)
 
 
 @inlined

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.checks import Array
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.random_bits import new_key
 from graphon_mv.native.tables import Table, vanishes_at_ends
@@ -180,17 +181,18 @@ class CompiledParticles(Particles):
         sigma: Tensor,
         dt: float,
         tables: Sequence[Table],
+        layers: Array,
         kept: tuple[int, int],
     ) -> Tensor:
         """`advance` float32 particles, with ``tables`` of more drift, b·dt, and perhaps of σ²·dt.
 
-        It gives the way of the first ``kept`` (rows, particles).
+        ``layers`` has shape (kinks, 3, rows). It gives the way of the first ``kept`` (rows, particles).
         """
         ways, rule = np.empty((WAY_PARTS, *kept), dtype=np.float32), self.rule
         scheme = general_scheme if len(tables) > 1 else additive_scheme
         if scheme is general_scheme and rule.step is bridge and vanishes_at_ends(tables[1]):
             rule = WALL_RULES["projection"]  # The bridge is no more than that at noiseless walls.
-        self._run(rule, scheme, gradient, sigma, dt, (tables[0], tables[-1], ways))
+        self._run(rule, scheme, gradient, sigma, dt, (tables[0], tables[-1], ways, layers))
         return torch.from_numpy(ways)
 
     def _run(

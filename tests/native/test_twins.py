@@ -121,7 +121,7 @@ def test_particles(each_way, sampling, particles):
 )
 def test_particles_on_tables(each_way, sigma):
     def drift(t, x, gamma):
-        return gamma.mean() - (5 * x).sin() - (x - 0.3).abs()
+        return gamma.mean() - (5 * x).sin() - (x - 0.3).abs() - 9 * (x - 0.6).sign()
 
     def job():
         problem = gmv.Problem(None, BLOCKS, drift=drift, sigma=sigma, box=(0, 1))

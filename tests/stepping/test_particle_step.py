@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import graphon_mv as gmv
 from graphon_mv.limit.mean_field import MeanField
@@ -10,6 +11,7 @@ from graphon_mv.limit.particles.direct_step import direct_step
 from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.limit.particles.interpolation import Interpolation
+from graphon_mv.stepping.particle_schemes import additive_step
 from graphon_mv.stepping.particle_step import Particles, particle_step, particles_at, summarise
 from graphon_mv.stepping.walls import WALL_RULES
 
@@ -71,7 +73,8 @@ def test_the_loop_on_tables_is_the_twin_of_the_step_on_the_functions_themselves(
     tables = Interpolation(field, SlopeTable(field).slopes, 1e-4).tables(frozen, {})
     start = torch.from_numpy(np.random.default_rng(1).random(SHAPE) ** 3)
     loop = particles_from(start.float(), problem.width)
-    way = loop.advance_on_tables(frozen.partials[0], frozen.sigma, dt, tables, (3, 20))
+    layers = np.empty((0, 3, 0), np.float32)
+    way = loop.advance_on_tables(frozen.partials[0], frozen.sigma, dt, tables, layers, (3, 20))
 
     plain = Particles(start.clone(), BRIDGE, problem.width, False, np.random.default_rng(0))
     plain._drawn[0] = loop_noise()
@@ -80,6 +83,23 @@ def test_the_loop_on_tables_is_the_twin_of_the_step_on_the_functions_themselves(
     torch.testing.assert_close(loop.x.double(), plain.x, rtol=0, atol=2e-5)
     torch.testing.assert_close(loop.summary, plain.summary, rtol=0, atol=2e-5)
     torch.testing.assert_close(way.double(), expected[..., :20], rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("places", [(0.3, 0.6), (0.6, 0.3)])
+def test_the_first_kink_on_the_way_holds_an_asymmetric_laplace_law(places):
+    rng, widths = np.random.default_rng(0), (1e-3, 3e-3)
+    x, level = torch.tensor([[0.9], [0.5], [1.0]]).expand(3, 20_000), torch.tensor(0.01)
+    noise = torch.tensor(rng.normal(size=x.shape)), torch.tensor(rng.exponential(size=x.shape))
+    layers = torch.tensor([(place, *widths) for place in places])
+    given = lambda _, x: x * 0 - 2, lambda _, k: layers[k], 2, None, x.double(), level
+    (end, push_up, _), _ = additive_step(BRIDGE.step, *given, *noise)
+    for row, place in zip(end, (0.6, 0.3), strict=False):
+        law = stats.laplace_asymmetric((widths[0] / widths[1]) ** 0.5, place, np.prod(widths) ** 0.5)
+        assert stats.kstest(row, law.cdf).pvalue > 1e-5
+        assert stats.kstest(2 * place - row, law.cdf).pvalue < 1e-5
+    # A particle that starts on a wall would lose its local time there, so it is not caught.
+    assert not push_up[:2].any()
+    assert push_up[2].all()
 
 
 def test_going_back_restores_the_particles_and_draws_fresh_noise(device):

@@ -107,12 +107,6 @@ class SlopeTable:
         matters = bias > tolerance / 3
         return float(2 * np.minimum(memory[matters], 1 / rate[matters]).min(initial=math.inf))
 
-    def inward_speeds(self, partials: Array, place: float) -> Array:
-        """In each cell, about how fast the drift points at ``place`` from its slower side."""
-        side = 2 / (self._added if "drift" in self.scans else self._features).shape[2]
-        below, above = self._drift(partials, np.array([[place - side], [place + side]]))
-        return np.minimum(below, -above)
-
     def has_rare_crossings(self, partials: Array, sigma: float) -> bool:
         """Whether, at ``partials`` of shape (features, cells), some cell has a slow barrier.
 

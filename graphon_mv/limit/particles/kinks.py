@@ -6,76 +6,44 @@ exp(-2v(x - a)/σ²) above it. With little noise that time is far too short to s
 longer step would only throw the particles from side to side. So they are drawn from that law.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.limit.pieces import singular_points
+from graphon_mv.stepping.particle_schemes import BLUR
 
 #: A step catches particles if it is this many settling times long. The law is then within e⁻² of
 #: settled after one step, and particles that are already caught keep it exactly.
 _SETTLING_TIMES = 4
 #: Each kink costs about a fifth of a step. Further ones are resolved by short steps.
 _MOST_KINKS = 8
-#: Within this share of the box's width, float32 cannot tell on which side of a kink X lies.
-_BLUR = 1e-6
-#: The slopes on the two sides of a kink are read this share of the box's width away from it.
+#: A jump is measured between the two points that are this share of the box's width from it.
 _SIDE = 1e-9
 
 
-@dataclass(frozen=True)
-class Kink:
-    """A ``place`` in [0, 1] where the drift jumps."""
+def thin_layers(kinks: Sequence[float], frozen: Frozen, pull_at: Callable[[Array], Array]) -> Array:
+    """The layers that `additive_step` takes, of shape (kinks that catch, 3, rows).
 
-    place: float
-
-    def has_layer(self, frozen: Frozen, table: SlopeTable) -> bool:
-        """Whether a row on the CPU has a thin layer. ``table`` can often rule that out cheaply."""
-        speeds = table.inward_speeds(frozen.partials.numpy()[:, 0], self.place)
-        is_possible = speeds * frozen.dt**0.5 > frozen.sigma.numpy()[0] * _SETTLING_TIMES**0.5 / 2
-        return bool(is_possible.any()) and self._layer(frozen) is not None
-
-    def _layer(self, frozen: Frozen) -> tuple[Tensor, Tensor, Tensor] | None:
-        """b·dt towards the kink from below and from above, and which rows have a thin layer."""
-        pulls = frozen.pull(frozen.gamma.new_tensor([self.place - _SIDE, self.place + _SIDE]))
-        below, above = pulls[:, :1], -pulls[:, 1:]
-        is_thin = torch.minimum(below, above) > frozen.level() * _SETTLING_TIMES**0.5
-        return (below, above, is_thin) if is_thin.any() else None
-
-    def catch(
-        self, frozen: Frozen, x: Tensor, drifted: Tensor, ahead: Tensor
-    ) -> tuple[Tensor, Tensor] | None:
-        """Which particles end the step in the kink's layer, and where. None if no row has one.
-
-        Euler's step takes ``x`` to ``drifted`` without its noise, and to ``ahead`` with it.
-        """
-        if (layer := self._layer(frozen)) is None:
-            return None
-        below, above, level = (part.to(x.dtype) for part in (*layer[:2], frozen.level()))
-        place, is_thin = self.place, layer[2]
-        lowest, highest = torch.minimum(drifted, ahead), torch.maximum(drifted, ahead)
-        caught = is_thin & (torch.minimum(lowest, x) <= place + _BLUR)
-        caught &= torch.maximum(highest, x) >= place - _BLUR
-        # Near a wall ``ahead`` no longer shows the noise.
-        caught &= (lowest > place / 2) & (highest < (1 + place) / 2)
-        # The step's own normal gives the quantile, which keeps the lattice's evenness.
-        normal = ((ahead - drifted) / level).nan_to_num_().clamp_(-5, 5)
-        rank, share = torch.special.ndtr(normal), above / (below + above)
-        offset = torch.where(
-            rank < share, (rank / share).log() / below, ((1 - share) / (1 - rank)).log() / above
-        )
-        return caught, offset * (level**2 / 2) + place
+    ``pull_at`` gives b·dt at some points, with a row for each row of particles.
+    """
+    if not kinks:
+        return np.empty((0, 3, 0))
+    pulls = pull_at(np.add.outer(kinks, [-BLUR, BLUR]).ravel())
+    inwards = pulls.T.reshape(len(kinks), 2, -1) * [[1], [-1]]
+    level = frozen.level().cpu().numpy()[:, 0]
+    is_thin = inwards.min(axis=1, keepdims=True) > level * _SETTLING_TIMES**0.5
+    layers = np.empty((len(kinks), 3, len(level)))
+    layers[:, 0].T[:], layers[:, 1:] = kinks, level**2 / 2 / np.where(is_thin, inwards, np.nan)
+    return layers[is_thin.any(axis=(1, 2))]
 
 
-def find_kinks(start: Frozen, slopes: Array) -> list[Kink]:
-    """The largest kinks inside the box at the ``start``, given every φₖ′ on an even grid of it."""
-    field, kinks = start.field, dict[float, Kink]()
+def find_kinks(start: Frozen, slopes: Array) -> list[float]:
+    """The places in (0, 1) of the largest kinks at the ``start``, given φₖ′ on an even grid."""
+    field, kinks = start.field, dict[float, float]()
     functions = [partial(start.slope, feature) for feature in field.entrywise]
     values = list(slopes[1:])
     if not field.drift.is_gradient:
@@ -91,5 +59,5 @@ def find_kinks(start: Frozen, slopes: Array) -> list[Kink]:
             places = singular_points(function, grid[k + 2], grid[k + 6])
             jumps = np.abs(function(places + _SIDE) - function(places - _SIDE))
             # Other places are merely steep.
-            kinks |= {round(place, 7): Kink(place) for place in places[jumps > own[k] / 4].tolist()}
+            kinks |= {round(place, 7): place for place in places[jumps > own[k] / 4].tolist()}
     return list(kinks.values())[:_MOST_KINKS]

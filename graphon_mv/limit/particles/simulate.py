@@ -75,7 +75,9 @@ class ParticleEngine:
             table = SlopeTable(field)
             kinks = find_kinks(Frozen.at_start(field), table.slopes)
             fit = Interpolation(field, table.slopes, request.tolerance)
-            setup = replace(setup, table=table, kinks=kinks, interpolation=fit)
+            # The law at a kink is drawn with the exponential that a bridge would use.
+            rule = replace(rule, uses_spread=True) if kinks else rule
+            setup = replace(setup, rule=rule, table=table, kinks=kinks, interpolation=fit)
         runner = Runner(FoldedSystem if folded else ParticleSystem, setup, request, self._rngs[0])
         estimate = reach_tolerance(runner, self.particles, self.dt)
         run, solution = estimate.run, estimate.run.solution

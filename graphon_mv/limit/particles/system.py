@@ -16,9 +16,10 @@ from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.frozen import Frozen
 from graphon_mv.limit.particles.implicit import solve_forces
 from graphon_mv.limit.particles.interpolation import Interpolation
-from graphon_mv.limit.particles.kinks import Kink
+from graphon_mv.limit.particles.kinks import thin_layers
 from graphon_mv.limit.particles.start import stratified_start
 from graphon_mv.limit.schedule import Schedule
+from graphon_mv.native.tables import values_at
 from graphon_mv.objectives.features import Feature
 from graphon_mv.stepping.particle_loop import MEAN, VARIANCE
 from graphon_mv.stepping.particle_step import CompiledParticles, Particles, particles_at, summarise
@@ -46,7 +47,7 @@ class Setup:
     tags: Array
     #: If the entry is read: the drift over the box, where it jumps, and its fit for the loop.
     table: SlopeTable | None = None
-    kinks: Sequence[Kink] = ()
+    kinks: Sequence[float] = ()
     interpolation: Interpolation | None = None
 
     @property
@@ -226,15 +227,17 @@ class ParticleSystem:
             return None
         scans = self._scan(frozen)
         kinks = () if problem.diffusion.depends_on_entry else setup.kinks
-        if setup.has_tables and frozen.homes is None:
-            table, fit = setup.table, setup.interpolation
-            assert table is not None
-            assert fit is not None
-            is_caught = any(kink.has_layer(frozen, table) for kink in kinks)
-            if not is_caught and (tables := fit.tables(frozen, scans)):
-                assert isinstance(particles, CompiledParticles)
-                given = frozen.partials[0], frozen.sigma, frozen.dt, tables
-                return particles.advance_on_tables(*given, self._witnesses)
+        fit = setup.interpolation if setup.has_tables and frozen.homes is None else None
+        if fit and (tables := fit.tables(frozen, scans)):
+            assert isinstance(particles, CompiledParticles)
+            forces, scale = frozen.partials[0], frozen.dt / problem.width
+
+            def pull_at(x: Array) -> Array:
+                return values_at(tables[0], x) - scale * forces.numpy().reshape(-1, 1)
+
+            layers = thin_layers(kinks, frozen, pull_at).astype(np.float32)
+            given = forces, frozen.sigma, frozen.dt, tables, layers
+            return particles.advance_on_tables(*given, self._witnesses)
         return self._witnessed(direct_step(particles, frozen, kinks))
 
     def _scan(self, frozen: Frozen) -> dict[str, Array]:
