@@ -22,7 +22,7 @@ MODELS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "Ornstein-Uhlenbeck": (lambda _, y: 0.3 - y, lambda xp, y: xp.full_like(y, 0.5)),
     "linear noise": (lambda _, y: 0.3 - y, lambda _, y: 0.1 + 0.5 * y),
     "Wright-Fisher": (lambda _, y: 0.3 - y, lambda xp, y: xp.sqrt(y - y * y)),
-    # g vanishes on one wall and not on the other, so it is called on them in every step.
+    # g vanishes on one wall and not on the other.
     "capped square root": (lambda _, y: 0.3 - y, lambda xp, y: xp.sqrt(y)),
 }
 

@@ -14,7 +14,7 @@ from graphon_mv.reflected_sde.state_dependent_noise import (
     with_finite_slope,
 )
 from graphon_mv.reflected_sde.torchsde_protocol import Coefficients
-from graphon_mv.reflected_sde.wall_noise import SILENT, WallNoise, is_noisy_on
+from graphon_mv.reflected_sde.wall_noise import UNKNOWN, WallNoise, assumed_noise
 from graphon_mv.reflected_sde.walls import Box, Index, is_near, lost_to_rounding, nearer_wall
 from graphon_mv.stepping.noise.brownian import Increments
 from graphon_mv.stepping.noise.laws import (
@@ -143,8 +143,11 @@ class ReflectedEuler:
     ) -> Tensor:
         """g on the ``wall`` of each entry ``near`` one, at which it is ``here``."""
         known = self._wall_noise
-        if known.kind(self._steps) == SILENT and not is_noisy_on(wall, self.y[near], here).any():
-            return torch.zeros_like(wall)
+        if (kind := known.kind(self._steps)) != UNKNOWN:
+            given = self.y.detach()[near], here, wall, self._box.lo[near], known.floor
+            there, is_wrong = assumed_noise(kind, *given)
+            if not is_wrong.any():
+                return there
         moved = self.y.index_put(near, wall)
         level = known.call(g, moved, diffusion, self._steps)
         return noise_at_walls(g, self._box, moved, level, near, here, dt)

@@ -17,7 +17,7 @@ from graphon_mv.native.lanes import convert, first, may_hold, total, zeros
 from graphon_mv.native.load_store import load, store
 from graphon_mv.native.twins import in_python
 from graphon_mv.reflected_sde.state_dependent_noise import may_be_rounding, step_beside_wall
-from graphon_mv.reflected_sde.wall_noise import FLAT, SILENT, UNKNOWN, is_faint, is_noisy_on
+from graphon_mv.reflected_sde.wall_noise import FLAT, SILENT, UNKNOWN, assumed_noise, is_faint
 from graphon_mv.reflected_sde.walls import is_near, lost_to_rounding, nearer_wall
 from graphon_mv.stepping.noise.draws import Draws
 from graphon_mv.stepping.noise.laws import fill_exponential
@@ -175,7 +175,7 @@ def _move_lanes(
     present: int,
 ) -> Any:
     (y, f, g, at_walls), (_, lower, upper, normal, exponential) = tensors, block
-    real, wide, (most_noise, _, _, eps) = out.dtype.type, type(precision), limits
+    real, wide, (most_noise, floor, scale, eps) = out.dtype.type, type(precision), limits
     x, here = load(y, k, _LANES, present), load(g, k, _LANES, present)
     lo, hi = load(lower, k, _LANES, _LANES), load(upper, k, _LANES, _LANES)
     pull = load(f, k, _LANES, present) * dt
@@ -187,15 +187,31 @@ def _move_lanes(
     doubts = (x + increment) * 0  # NaN unless the step is finite.
     doubts = torch.where(is_long, doubts + np.inf, doubts)
 
-    entries = x, increment, pull, noise, here, lo, hi
-    if kind == SILENT:
-        start, increment, doubts = _at_silent_walls(*entries, doubts)
-        spread = zeros(_LANES, real)
-    else:
+    spread = extremes = zeros(_LANES, real)
+    if kind != SILENT:
         extremes = convert(load(exponential, k, _LANES, _LANES), real) * (2 * dt)
-        start, increment, spread, doubts = _at_other_walls(
-            *entries, doubts, extremes, kind, at_walls, dt, limits, k, present
-        )
+        spread = here * here * extremes
+    start = x
+    if kind != FLAT or _any(is_faint(here, floor)):
+        near = is_near(x, abs(noise) + abs(pull), spread, lo, hi)
+        spread = zeros(_LANES, real)  # Only an entry that is near needs one.
+        if kind == UNKNOWN:
+            wall = nearer_wall(x + pull, lo, hi)
+            store(at_walls, k, torch.where(near, wall, x), present)
+            doubts = torch.where(near, doubts + 1, doubts)
+        elif _any(near):
+            wall = nearer_wall(x + pull, lo, hi)
+            if kind == GIVEN:
+                there = load(at_walls, k, _LANES, present)
+                there = torch.where(abs(there) < np.inf, there, here)
+                is_small = may_be_rounding(there, wall, dt, scale, eps)
+                doubts = torch.where(near & is_small, doubts + np.inf, doubts)
+            else:
+                there, is_wrong = assumed_noise(kind, x, here, wall, lo, floor)
+                doubts = torch.where(near & is_wrong, doubts + 1, doubts)
+            given = x, increment, pull, noise, here, torch.where(near, there, here), wall, lo
+            start, increment, variance = step_beside_wall(*given)
+            spread = variance * extremes
 
     free, up, down = start + increment, zeros(_LANES, wide), zeros(_LANES, wide)
     end = torch.clamp(free, lo, hi)
@@ -222,54 +238,6 @@ def _move_lanes(
         _add(totals[0], up, k, present)
         _add(totals[1], down, k, present)
     return first(doubts, present)
-
-
-@inlined
-def _at_silent_walls(
-    x: Any, increment: Any, pull: Any, noise: Any, here: Any, lo: Any, hi: Any, doubts: Any
-) -> tuple[Any, Any, Any]:
-    """The start and the increment for the wall rule, and the doubts."""
-    near = is_near(x, abs(noise) + abs(pull), 0.0, lo, hi)
-    if not _any(near):
-        return x, increment, doubts
-    wall, there = nearer_wall(x + pull, lo, hi), torch.where(near, 0.0, here)
-    start, cut, _ = step_beside_wall(x, increment, pull, noise, here, there, wall, lo)
-    return start, cut, torch.where(near & is_noisy_on(wall, x, here), doubts + 1, doubts)
-
-
-@inlined
-def _at_other_walls(
-    x: Any,
-    increment: Any,
-    pull: Any,
-    noise: Any,
-    here: Any,
-    lo: Any,
-    hi: Any,
-    doubts: Any,
-    extremes: Any,
-    kind: int,
-    at_walls: Array,
-    dt: float,
-    limits: tuple[float, ...],
-    k: int,
-    present: int,
-) -> tuple[Any, Any, Any, Any]:
-    """The start, the increment and the spread for the wall rule, and the doubts."""
-    (_, floor, scale, eps), spread = limits, here * here * extremes
-    if kind == FLAT and not _any(is_faint(here, floor)):
-        return x, increment, spread, doubts
-    near, wall = is_near(x, abs(noise) + abs(pull), spread, lo, hi), nearer_wall(x + pull, lo, hi)
-    if kind == FLAT:
-        return x, increment, spread, torch.where(near & is_faint(here, floor), doubts + 1, doubts)
-    if kind == UNKNOWN:  # The step stands only if no entry is near, and then none needs a spread.
-        store(at_walls, k, torch.where(near, wall, x), present)
-        return x, increment, x * 0, torch.where(near, doubts + 1, doubts)
-    there = load(at_walls, k, _LANES, present)
-    there = torch.where(near & (abs(there) < np.inf), there, here)
-    is_small = near & may_be_rounding(there, wall, dt, scale, eps)
-    start, cut, variance = step_beside_wall(x, increment, pull, noise, here, there, wall, lo)
-    return start, cut, variance * extremes, torch.where(is_small, doubts + np.inf, doubts)
 
 
 @inlined

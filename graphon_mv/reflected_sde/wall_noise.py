@@ -10,8 +10,10 @@ from graphon_mv.native.compiling import inlined
 from graphon_mv.reflected_sde.state_dependent_noise import Coefficient
 from graphon_mv.reflected_sde.walls import Box, rounding
 
-#: On every wall g is 0; or it is close to g within a step's reach; or it has to be called.
-SILENT, FLAT, UNKNOWN = range(3)
+#: A wall is *silent* if g is 0 on it, and *flat* if g is close to its value there within a step's
+#: reach. The first bit of a kind is for silent lower walls, and the second for upper ones. Other
+#: walls are flat, unless g has to be called on them.
+FLAT, SILENT_BELOW, SILENT_ABOVE, SILENT, UNKNOWN = range(5)
 #: Flat noise changes by at most this share within three standard deviations of a step. On five
 #: smooth g, freezing it then moved the mean at T = 1 by under 5e-4 from that with g(Y)·g(wall).
 _FLATNESS = 0.125
@@ -22,13 +24,13 @@ _PROBED = 1000
 
 
 class WallNoise:
-    """Tells from step to step whether g is `SILENT`, `FLAT` or `UNKNOWN` on the walls.
+    """Tells from step to step the kind of noise on the walls.
 
     A probe of every wall makes a guess, and the calls of g that steps make there must bear it out.
-    Between calls the paths keep watch, by `is_noisy_on` and `is_faint`. A flat g is called again
-    now and then, and if it reads the time, it is watched on a wall in each step. A silent one need
-    not be, since paths land exactly on such a wall. After a wrong guess g is called in every step,
-    until the next probe, for which the wait doubles.
+    Between calls the paths keep watch, by `assumed_noise`. On flat walls g is called again now
+    and then, and if it reads the time, it is watched on one in each step. Silent walls need not
+    be, since paths land exactly on them. After a wrong guess g is called in every step, until the
+    next probe, for which the wait doubles.
     """
 
     def __init__(self, box: Box, longest_step: float, reads_time: Callable[[Tensor], bool]) -> None:
@@ -64,13 +66,24 @@ class WallNoise:
             if self._guess == UNKNOWN and step >= self._next_probe:
                 self._probe(g, moved)
                 self._next_probe, self._wait = step + self._wait, 2 * self._wait
-            if self._guess == SILENT and not (self._box.on_wall(moved) & (level != 0)).any():
-                self._trusted = range(step + 1, 2**62)
-            elif self._guess == FLAT and _keeps_half(level, diffusion):
-                self._trusted = range(step + 1, step + _STEPS_PER_CALL)
+            if self._guess != UNKNOWN and self._is_borne_out(moved, level, diffusion):
+                last = 2**62 if self._guess == SILENT else step + _STEPS_PER_CALL
+                self._trusted = range(step + 1, last)
             else:
                 self._guess, self._trusted = UNKNOWN, range(0)
         return level
+
+    def _is_borne_out(self, moved: Tensor, level: Tensor, diffusion: Tensor) -> bool:
+        """Whether g is 0 on the silent walls, and has kept half its size on the flat ones."""
+        for side, wall in (SILENT_BELOW, self._box.lo), (SILENT_ABOVE, self._box.hi):
+            if self._guess & side:
+                on_wall = moved == wall
+                if (on_wall & level.bool()).any():
+                    return False
+                diffusion = diffusion.masked_fill(on_wall, 0)
+        if self._guess == SILENT or torch.equal(level, diffusion):  # That spares the arithmetic.
+            return True
+        return bool(level.abs().sub_(diffusion.abs(), alpha=0.5).min() >= 0)
 
     def _probe(self, g: Coefficient, y: Tensor) -> None:
         """Guess from g on the lower and the upper walls, and a step's reach inside them."""
@@ -91,25 +104,25 @@ class WallNoise:
         walls, eps = torch.stack([lo, hi]), torch.finfo(y.dtype).eps
         reach = 3 * size * self._root + 0.001 * self._root + rounding(walls, eps)
         beside = zip((lo + reach[0], hi - reach[1]), there, _FLATNESS * size, strict=True)
-        if all(((noise_at(at) - wall).abs() <= most).all() for at, wall, most in beside):
-            self._guess, self.floor = FLAT, float(size.where(size > 0, math.inf).min()) / 2
-            if self._reads_time(y):
-                probes = [moved_to(wall) for wall in walls if wall.isfinite().any()]
-                self.watched = [(probe, int(g(probe)[some].count_nonzero())) for probe in probes]
-        elif not size.any():
-            self._guess = SILENT
-
-
-def _keeps_half(level: Tensor, diffusion: Tensor) -> bool:
-    if torch.equal(level, diffusion):  # Additive noise is spared the arithmetic.
-        return True
-    return bool(level.abs().sub_(diffusion.abs(), alpha=0.5).min() >= 0)
+        flat = [bool(((noise_at(at) - wall).abs() <= most).all()) for at, wall, most in beside]
+        silent = [not all(flat) and not side.any() for side in size]
+        if not all(map(max, flat, silent)):
+            return
+        self._guess = silent[0] * SILENT_BELOW + silent[1] * SILENT_ABOVE
+        self.floor = float(size.where(size > 0, math.inf).min()) / 2
+        if self._guess != SILENT and self._reads_time(y):
+            finite = [w for w, s in zip(walls, silent, strict=True) if w.isfinite().any() and not s]
+            self.watched = [(at, int(g(at)[some].count_nonzero())) for at in map(moved_to, finite)]
 
 
 @inlined
-def is_noisy_on(wall: Tensor, x: Tensor, here: Tensor) -> Tensor:
-    """Whether ``x``, where g is ``here``, shows that its wall is not silent."""
-    return (x == wall) & (here != 0)
+def assumed_noise(
+    kind: int, x: Tensor, here: Tensor, wall: Tensor, lo: Tensor, floor: float
+) -> tuple[Tensor, Tensor]:
+    """What stands for g on the ``wall`` of ``x``, where g is ``here``, and if that belies it."""
+    is_silent = torch.where(wall == lo, x * 0 + (kind & SILENT_BELOW), kind & SILENT_ABOVE) > 0
+    is_wrong = (is_silent & (x == wall) & (here != 0)) | (~is_silent & is_faint(here, floor))
+    return torch.where(is_silent, 0.0, here), is_wrong
 
 
 @inlined

@@ -28,6 +28,7 @@ NOISES = {
     "one wall": (lambda t, y: 0.3 + y.abs(), ([0.25, None, None], [None, 0.75, None])),
     "smooth": (lambda t, y: 0.3 + y / (9 - 20 * t), (0.3, 0.7)),
     "vanishing": (lambda t, y: (y * (1 - y)).sqrt() / 2, (0, 1)),
+    "vanishing below": (lambda t, y: (y - 0.25).sqrt() / 4, (0.25, 0.75)),
     "vanishing to rounding": (lambda t, y: (math.pi * y).sin().abs().sqrt() / 2, (0, 1)),
     "coupled": (lambda t, y: y.roll(1, -1) * y / 2 + y.std() / 4, (0, 1)),
     "split steps": (lambda t, y: torch.full_like(y, 2.0), (0.3, 0.7)),

@@ -1,7 +1,9 @@
 import math
 
+import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import graphon_mv as gmv
 
@@ -101,9 +103,19 @@ def test_noise_that_is_undefined_on_the_wall_is_taken_beside_it():
         (lambda y: 0.3 + y / 5, True),
         (wright_fisher, True),
         (lambda y: (y + 1e-3).sqrt(), False),
-        (lambda y: 0.4 * (y < 1), False),
+        (lambda y: 0.4 * (y < 1), True),
+        (lambda y: y.sqrt() / 2, True),
+        (lambda y: (y * (1.001 - y)).sqrt(), False),
     ],
-    ids=["additive", "smooth", "silent", "steep", "absorbing at the far wall"],
+    ids=[
+        "additive",
+        "smooth",
+        "silent",
+        "steep",
+        "absorbing",
+        "silent and smooth",
+        "silent and steep",
+    ],
 )
 def test_g_is_called_on_the_walls_only_where_that_can_matter(g, is_spared, scheme):
     calls = []
@@ -114,6 +126,20 @@ def test_g_is_called_on_the_walls_only_where_that_can_matter(g, is_spared, schem
 def test_smooth_noise_reflects_without_calls_on_the_wall():
     ys = run(lambda y: (y + 0.2) / 8, lambda y: (y + 0.2) / 2, 0.0, (0, None), dt=0.005)
     assert errors_off(((ys[-1] + 0.2) / 0.2).log(), math.sqrt(0.5 / math.pi)) < 4.5
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("side", [1, -1])
+def test_one_wall_is_silent_while_the_other_reflects(side, recorded):
+    """For f = 0.1 - y and g = √y the density at rest is y^-0.8·exp(-2y), and L⁺ grows at p(1)/2."""
+    law = stats.gamma(0.2, scale=0.5)
+    y0 = torch.tensor(side * law.ppf(np.linspace(0, law.cdf(1), 8000)).clip(0, 1)[:, None])
+    f, g, box = lambda y: 0.1 * side - y, lambda y: (side * y).sqrt(), sorted([0, side])
+    ys, *pushes = run(f, g, y0.requires_grad_(recorded), box, dt=0.005, local_times=True)
+    silent, noisy = pushes[::side]
+    assert errors_off(ys[-1], y0.mean().item()) < 4.5
+    assert errors_off(noisy[-1], law.pdf(1) / law.cdf(1) / 2) < 4.5
+    assert silent.max() < 1e-12
 
 
 def switching(before, after, y0, dt):
