@@ -23,6 +23,8 @@ from graphon_mv.limit.time_scan import SCAN, TimeScan
 _STRETCHES = 16
 #: Exact for the polynomial of a piece.
 _NODES, _WEIGHTS = legendre.leggauss(5)
+#: The shares of a step at which Gauss's rule with two nodes, of fourth order, reads a function.
+GAUSS_SHARES = 0.5 - 12**-0.5, 0.5 + 12**-0.5
 
 
 class Schedule:
@@ -91,10 +93,7 @@ class Schedule:
             return torch.full_like(gamma, self.tabulated_mean_square(start, end))
         if self._pieces and len(self._piece_at((start + end) / 2).series) == 1:
             return field.sigma((start + end) / 2, gamma).square()
-        # Gauss's rule with two nodes, which is of fourth order.
-        early, late = (
-            field.sigma(start + (end - start) * (0.5 + side / 12**0.5), gamma) for side in (-1, 1)
-        )
+        early, late = (field.sigma(start + (end - start) * at, gamma) for at in GAUSS_SHARES)
         return (early.square() + late.square()) / 2
 
     def tabulated_mean_square(self, start: float, end: float) -> float:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphon_mv.errors import EngineLimitError
 from graphon_mv.limit import gradient_flow as flow
 from graphon_mv.limit.fokker_planck import solve as fokker_planck
 from graphon_mv.limit.mean_field import MeanField
@@ -19,27 +18,13 @@ _FAINT = 0.25
 #: Seconds of work for Fokker-Planck, on 2,000 cells at 10⁻⁴ of the box, before the flow stands in:
 #: for faint noise, for other noise, and further for each saved time.
 _IF_FAINT, _IF_STRONG, _FOR_A_TIME = 1.0, 3.0, 0.01
-#: It gets this many times as long where the flow cannot stand in, since particles take far longer.
-_BEFORE_PARTICLES = 8
 
 
 def _by_density(field: MeanField, request: Request) -> Solution:
     is_faint = _spread(field.problem, request.times[-1]) < _FAINT * field.problem.width
     seconds = (_IF_FAINT if is_faint else _IF_STRONG) + _FOR_A_TIME * len(request.times)
-    if field.problem.diffusion.depends_on_graphon:
-        seconds *= _BEFORE_PARTICLES
     scale = max(1, field.cells.count / 2000) * max(1, 1e-4 / request.tolerance)
     return fokker_planck.solve_once(field, replace(request, most_work=seconds * scale))
-
-
-def _by_flow(field: MeanField, request: Request) -> Solution:
-    """Fokker-Planck is slow where the drift dwarfs the noise, and there the flow is close."""
-    if field.problem.diffusion.depends_on_graphon:
-        raise EngineLimitError("The flow cannot show how sigma depends on the cells.")
-    quiet = MeanField(field.problem.replace(sigma=0), field.cells, start=field.start)
-    # A narrow density turns a small error in Γ into a large one in the bins.
-    spreads = np.array([_spread(field.problem, t) for t in request.times]) if request.bins else None
-    return flow.solve_once(quiet, request, spreads)
 
 
 def _by_particles(field: MeanField, request: Request) -> Solution:
@@ -54,5 +39,6 @@ def _spread(problem: Problem, t: float) -> float:
     return math.inf if None in levels else math.sqrt(t * np.square(np.array(levels)).mean())
 
 
-#: In the order in which they are tried.
-FOR_NOISE = _by_density, _by_flow, _by_particles
+#: In the order in which they are tried. Fokker-Planck is slow where the drift dwarfs the noise, and
+#: there the flow is close.
+FOR_NOISE = _by_density, flow.solve_once, _by_particles

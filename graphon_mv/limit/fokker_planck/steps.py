@@ -16,10 +16,10 @@ from graphon_mv.limit.deterministic.rosenbrock import GAMMA, Jacobian, rosenbroc
 from graphon_mv.limit.deterministic.stepper import Stepper
 from graphon_mv.limit.fokker_planck.equation import Equation, Point, diffusion_at
 from graphon_mv.limit.fokker_planck.step_loop import StepLoop
-from graphon_mv.limit.schedule import Schedule
+from graphon_mv.limit.schedule import GAUSS_SHARES, Schedule
 
 #: The later nodes of Simpson's rule and those of Gauss's with two, and the difference of the rules.
-_SHARES = 0.5, 1, 0.5 - 12**-0.5, 0.5 + 12**-0.5
+_SHARES = 0.5, 1, *GAUSS_SHARES
 _SIMPSON_LESS_GAUSS = torch.tensor([1, 4, 1, -3, -3], dtype=torch.float64, device="cpu") / 6
 
 
