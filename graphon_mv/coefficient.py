@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -37,6 +37,13 @@ class OverRuns:
             except CallError:  # It branches on a value, or leaves torch. A true fault recurs below.
                 self._maps = False
         return torch.stack([function(*each) for each in zip(*stacks, strict=True)])
+
+
+class Reads(NamedTuple):
+    """Which arguments besides the entry may change a function's values, over some time."""
+
+    time: bool
+    graphon: bool
 
 
 class Coefficient:
@@ -126,9 +133,12 @@ class Coefficient:
     @cached_property
     def reads_time(self) -> bool:
         """Whether it may change by itself."""
-        x = self._x(torch.zeros(self._size, self._size, dtype=torch.float64))
         # Low, middling and high graphons, in case it branches on one.
-        return any(self._fails(Unreadable(), x, gamma) for gamma in x[::3])
+        return any(self._fails(Unreadable(), self._levels, gamma) for gamma in self._levels[::3])
+
+    def reads_graphon(self, t: float) -> bool:
+        """Whether it needs ``gamma`` at this time."""
+        return self._fails(as_time(t), self._levels, Unreadable())
 
     @cached_property
     def is_local(self) -> bool:
@@ -148,6 +158,10 @@ class Coefficient:
         """Refuse it at once if it is at fault for the start ``gamma`` and any of a few entries."""
         self._size = len(gamma)
         self(0, self._x(gamma, (0, *_LEVELS, 1)), gamma)
+
+    @property
+    def _levels(self) -> Tensor:
+        return self._x(torch.zeros(self._size, self._size, dtype=torch.float64))
 
     def _x(self, gamma: Tensor, levels: tuple[float, ...] = _LEVELS) -> Tensor:
         lo, hi = self.box

@@ -11,7 +11,7 @@ from numpy.polynomial import chebyshev, legendre
 from torch import Tensor
 
 from graphon_mv.checks import Array
-from graphon_mv.coefficient import Coefficient
+from graphon_mv.coefficient import Coefficient, Reads
 from graphon_mv.errors import EngineLimitError
 from graphon_mv.graphons.step import equal_refinement
 from graphon_mv.limit.mean_field import MeanField
@@ -75,8 +75,12 @@ class Schedule:
 
     def is_steady(self, field: MeanField, start: float, end: float) -> bool:
         """Whether no function of (t, x, gamma) changes by itself, in a step between breaks."""
-        scanned = map(self._scanned, field.problem.coefficients)
-        return all(steady[bisect_left(ends, (start + end) / 2)] for ends, steady in scanned)
+        return all(self._is_steady(each, start, end) for each in field.problem.coefficients)
+
+    def reads(self, function: Coefficient, start: float, end: float) -> Reads:
+        """What one of them reads there. On a smooth piece, one time tells for the graphon."""
+        is_steady = self._is_steady(function, start, end)
+        return Reads(not is_steady, function.reads_graphon((start + end) / 2))
 
     @staticmethod
     def within(start: float, end: float, share: float) -> float:
@@ -112,6 +116,10 @@ class Schedule:
     def silences(self) -> list[tuple[float, float]]:
         """The intervals of time on which σ is known to be 0."""
         return [(a, b) for a, b, series in self._pieces if self.is_tabulated and not series.any()]
+
+    def _is_steady(self, coefficient: Coefficient, start: float, end: float) -> bool:
+        ends, steady = self._scanned(coefficient)
+        return bool(steady[bisect_left(ends, (start + end) / 2)])
 
     def _piece_at(self, t: float) -> Piece:
         return self._pieces[min(bisect_right(self._ends, t), len(self._ends) - 1)]

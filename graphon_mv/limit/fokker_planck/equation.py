@@ -21,7 +21,7 @@ from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.fokker_planck.etdrk4 import exponential_step
 from graphon_mv.limit.fokker_planck.legendre import Basis
 from graphon_mv.limit.fokker_planck.nodal import NodalValues, Nodes, nodes_on_box
-from graphon_mv.limit.fokker_planck.splitting import Splitting, times
+from graphon_mv.limit.fokker_planck.splitting import Splitting
 from graphon_mv.limit.fokker_planck.transport import Transport
 
 #: (share of a step, state) ↦ the rate.
@@ -57,6 +57,7 @@ class Equation:
         self.classes, self.transport = classes, Transport(classes, basis, accuracy)
         self.nodes = Nodes(classes, basis) if classes.problem.coefficients else None
         self._basis = basis
+        self._lacks_objective = bool(self.nodes) and classes.problem.objective is None
         self._splitting: Splitting | None = None
         self.decay, self.error_weights = basis.state_decay, basis.error_weights
 
@@ -72,7 +73,7 @@ class Equation:
         inner, masses = self.split(state, values)
         if masses is not None and len(moments) > 1 and frozen is None:
             moments = (inner @ self.transport.moments + masses @ self.transport.wall_moments).T
-        partials = self.classes.partials(moments)
+        partials = 0 * moments if self._lacks_objective else self.classes.partials(moments)
         rate = self.transported(inner, masses, partials, values)
         if values is not None and values.diffusion is not None:
             diffusion = rate.new_zeros(1, 1)
@@ -99,12 +100,12 @@ class Equation:
         to, back, decay = self._splitting.coordinates(diffusion, rests)
 
         def rest(share: float, u: Tensor) -> Tensor:
-            return torch.addcmul(times(rate(share, times(u, back)), to), decay, u)
+            return torch.addcmul(to(rate(share, back(u))), decay, u)
 
-        start = times(now.state, to)
-        first = torch.addcmul(times(first, to), decay, start)
+        start = to(now.state)
+        first = torch.addcmul(to(first), decay, start)
         new, gap = exponential_step(start, first, rest, -decay, h)
-        return times(new, back), lambda: times(gap(), back), 0 * self.decay
+        return back(new), lambda: back(gap()), 0 * self.decay
 
     def split(self, rows: Tensor, values: NodalValues | None) -> tuple[Tensor, Tensor | None]:
         """`Nodes.split`, for any problem."""
@@ -114,6 +115,8 @@ class Equation:
         self, inner: Tensor, masses: Tensor | None, partials: Tensor, values: NodalValues | None
     ) -> Tensor:
         """The rate of `split` rows at fixed coefficients, but for a D that is constant in z."""
+        if self.nodes and values and self._lacks_objective:
+            return self.nodes.rate(inner, masses, values, partials)
         forces, matrices = partials.unsqueeze(2).unbind(), self.transport.rates
         rate = (inner @ matrices[0]).mul_(forces[0])
         for matrix, force in zip(matrices[1:], forces[1:], strict=True):
@@ -124,14 +127,21 @@ class Equation:
 
     def matrices(self, point: Point) -> Tensor:
         """For each class, the matrix from its row to its whole rate, at fixed coefficients."""
-        if point.values is None:  # The same as below, but sooner.
-            matrices = torch.tensordot(point.partials.T, torch.stack(self.transport.rates), 1)
-        else:
-            rows = torch.eye(len(self.decay), dtype=torch.float64)[:, None]
-            parts = self.split(rows.expand(-1, self.classes.count, -1), point.values)
-            matrices = self.transported(*parts, point.partials, point.values).transpose(0, 1)
+        matrices = torch.tensordot(point.partials.T, torch.stack(self.transport.rates), 1)
+        if self.nodes and point.values:
+            matrices = self.nodes.matrices(matrices, point.values, point.partials)
         matrices.diagonal(dim1=1, dim2=2).sub_(point.diffusion * self.decay)
         return matrices
+
+    def rates_at(self, point: Point, times: list[float]) -> Tensor:
+        """The part of a point's rate that a user's coefficients change: now, and at ``times``."""
+        assert self.nodes
+        assert point.values
+        later = (self.nodes.values(t, point.moments[0]) for t in times)
+        drifts, diffusions, _ = zip(point.values, *later, strict=True)
+        drift, diffusion = (None if v[0] is None else torch.stack(v) for v in (drifts, diffusions))
+        values = point.values._replace(drift=drift, diffusion=diffusion)
+        return self.nodes.rate(*self.split(point.state, values), values, point.partials)
 
     def full_rate(self, point: Point, exact: Tensor | float = 0.0) -> Tensor:
         """The rate of a state, less the decay by a diffusion that is taken as ``exact``."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv.checks import Array
+from graphon_mv.coefficient import Coefficient, Reads
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.stepper import Budget, Stepper
 from graphon_mv.limit.fokker_planck.boundary_layers import (
@@ -78,6 +79,8 @@ class Galerkin(Stepper):
         self._is_additive = not problem.diffusion.depends_on_entry
         #: The schedule if an additive D may change before the next break, and else None.
         self._varying = schedule if self._is_additive else None
+        #: What each of a user's functions reads before the next break.
+        self._reads: dict[Coefficient, Reads] = {}
 
         values, weights, forces = (
             (*start, classes.forces(time, classes.moments(*start))) if start else classes.at_start()
@@ -192,6 +195,9 @@ class Galerkin(Stepper):
         self._varying = (
             self._schedule if may_vary and not self._schedule.is_constant(*ahead) else None
         )
+        if nodes := self._equation.nodes:
+            self._reads = {f: self._schedule.reads(f, *ahead) for f in classes.problem.coefficients}
+            nodes.assume(self._reads)
         # The coefficients may have jumped.
         self._now = self._equation.at(Schedule.within(*ahead, 0), now.state, None)
         return end
@@ -288,6 +294,8 @@ class Galerkin(Stepper):
         self.budget.require(work, t)
         self.budget.spent += work
         self._equation = self.equation_type(self.classes, self.basis, self.accuracy)
+        if self._equation.nodes:
+            self._equation.nodes.assume(self._reads)
 
     def _start_at(self, t: float, state: Tensor, diffusion: Tensor, partials: Tensor) -> None:
         """Go on from a state whose D and partials are known to rounding."""

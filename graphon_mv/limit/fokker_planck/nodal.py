@@ -6,22 +6,29 @@ Where D vanishes at a wall, the law may have an atom there. It feels the drift o
 inward; otherwise the wall holds it, and the local time grows.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from functools import reduce
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
 
-from graphon_mv.coefficient import Coefficient
+from graphon_mv.coefficient import Coefficient, Reads
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.fokker_planck.legendre import Basis, padded
+from graphon_mv.limit.fokker_planck.transport import slopes_of_tests
 
 #: D vanishes at a wall if it is below this share of its largest value: the square of rounding.
 _VANISHES = 1e-14
 #: A drift that is slower than this leaves an atom where it is.
 _ROUNDING = 1e-12
+#: How many values of a function are remembered: those at a step's start and its four stages.
+_REMEMBERED = 5
+#: A function's values at the nodes, and for σ its `NodalValues.holds`.
+_Reading: TypeAlias = tuple[Tensor, Tensor | None]
 
 
 class NodalValues(NamedTuple):
@@ -50,35 +57,38 @@ class Nodes:
         self._few = nodes_on_box(classes, torch.from_numpy(few)), torch.from_numpy(spread)
         #: From a row of a state to the density at the nodes.
         self._to_nodes = padded(basis.at(points))
-        slopes = torch.column_stack([basis.slopes_at(z).T, torch.ones_like(z), 2 * z])
-        self._slopes = padded(weights[:, None] * slopes, len(ends))
+        self._slopes = padded(weights[:, None] * slopes_of_tests(basis, z), len(ends))
         bends = torch.column_stack([basis.slopes_at(z, 2).T, 0 * z, 2 + 0 * z])
         self._bends = torch.cat([weights[:, None] * bends, padded(jumps).T])
 
         walls, forces = ends[-2:], torch.eye(len(classes.field.features), dtype=torch.float64)
         #: From the partials to the gradient's drift at the two walls.
         self._to_walls = classes.field.drift(forces, self.x[-2:]).expand(-1, 2) / self._radius
-        self._inward = -walls
+        #: The least and the most velocity that the two walls allow.
+        self._allowed = walls.new_tensor([[0, -math.inf], [math.inf, 0]]).unbind()
         #: The rows of an atom on each wall; their rates for a drift of 1; and for a wall's push.
         self.atoms = padded(basis.at_walls).T
         self._pushes = padded(basis.slopes_at(walls)).T
-        self._moves = self._pushes.clone()
-        self._moves[:, -2], self._moves[:, -1] = 1, 2 * walls
+        self._moves = slopes_of_tests(basis, walls)
         # A smooth density has no tail, so the last coefficients tell the atoms' masses.
         total = sum(basis.counts)
         tail = basis.to_legendre[:, [basis.counts[0] - 1, total - 1 - (len(basis.counts) == 1)]]
         self.to_atoms = padded(tail @ torch.linalg.inv(basis.at_walls.T @ tail))
+        self._reads: Mapping[Coefficient, Reads] = {}
+        self._remembered: dict[Coefficient, dict[object, _Reading]] = {}
+
+    def assume(self, reads: Mapping[Coefficient, Reads]) -> None:
+        """Until told again, call a function anew only if an argument that it ``reads`` is new."""
+        self._reads, self._remembered = reads, {function: {} for function in reads}
 
     def values(self, t: float, gamma: Tensor) -> NodalValues:
         """The coefficients at one time."""
-        classes, drift, diffusion, holds = self._classes, None, None, None
-        if function := classes.field.drift.function:
-            drift = self._read(function, lambda x: classes.added_drift(t, x, gamma) / self._radius)
-        if function := classes.problem.diffusion.function:
-            scale = 2 * self._radius**2
-            diffusion = self._read(function, lambda x: classes.sigma_at(t, x, gamma) ** 2 / scale)
-            holds = vanishes_at_walls(diffusion)
-        return NodalValues(drift, diffusion, holds if holds is not None and holds.any() else None)
+        problem = self._classes.problem
+        drift, diffusion = (
+            function and self._recall(function, t, gamma)
+            for function in (problem.drift.function, problem.diffusion.function)
+        )
+        return NodalValues(drift and drift[0], *diffusion or (None, None))
 
     def cost(self) -> float:
         """The rough seconds that `values` takes."""
@@ -104,15 +114,27 @@ class Nodes:
     def rate(
         self, inner: Tensor, masses: Tensor | None, values: NodalValues, partials: Tensor
     ) -> Tensor:
-        """What the user's coefficients do to `split` rows, and the whole drift to the atoms."""
-        density, rate = inner @ self._to_nodes, torch.zeros_like(inner)
-        for coefficient, tests in (values.drift, self._slopes), (values.diffusion, self._bends):
-            if coefficient is not None:
-                rate = rate + (density * coefficient) @ tests
-        if masses is None:
-            return rate
-        drift, push = self._at_walls(values, partials)
-        return rate + (masses * drift) @ self._moves + (masses * push) @ self._pushes
+        """What the user's coefficients do to `split` rows, and the whole drift to the atoms.
+
+        Coefficients with a further first axis give a rate for each.
+        """
+        density = inner @ self._to_nodes
+        terms = [(density * coefficient) @ tests for coefficient, tests in self._terms(values)]
+        if masses is not None:
+            terms += [(masses * speed) @ tests for speed, tests in self._of_atoms(values, partials)]
+        return sum(terms[1:], terms[0])
+
+    def matrices(self, gradient: Tensor, values: NodalValues, partials: Tensor) -> Tensor:
+        """The matrices of the whole rate, from those by which the ``gradient`` moves a density."""
+
+        def weighted(terms: list[tuple[Tensor, Tensor]]) -> Tensor:
+            return reduce(torch.add, (weights[:, :, None] * tests for weights, tests in terms))
+
+        matrices = gradient + self._to_nodes @ weighted(self._terms(values))
+        if values.holds is None:
+            return matrices
+        instead = weighted(self._of_atoms(values, partials)) - self.atoms @ matrices
+        return matrices.baddbmm_(self.to_atoms * values.holds[:, None], instead)
 
     def pushes(self, state: Tensor, values: NodalValues, partials: Tensor) -> Tensor:
         """The rates of the two local times, for a D that depends on Z."""
@@ -130,16 +152,45 @@ class Nodes:
             False if values.holds is None else values.holds
         )
 
-    def _read(self, function: Coefficient, at: Callable[[Tensor], Tensor]) -> Tensor:
-        few, spread = self._few
-        return at(few) @ spread if function in self._classes.kinks.smooth else at(self.x)
+    def _recall(self, function: Coefficient, t: float, gamma: Tensor) -> _Reading:
+        if (reads := self._reads.get(function)) is None:
+            return self._read(function, t, gamma)
+        known = self._remembered[function]
+        key = reads.time and t, reads.graphon and gamma.numpy().tobytes()
+        if key not in known:
+            if len(known) == _REMEMBERED:
+                del known[next(iter(known))]
+            known[key] = self._read(function, t, gamma)
+        return known[key]
+
+    def _read(self, function: Coefficient, t: float, gamma: Tensor) -> _Reading:
+        classes, (few, spread) = self._classes, self._few
+        x = few if function in classes.kinks.smooth else self.x
+        if is_drift := function is classes.problem.drift.function:
+            values = classes.added_drift(t, x, gamma) / self._radius
+        else:
+            values = classes.sigma_at(t, x, gamma).square() / (2 * self._radius**2)
+        values = values @ spread if x is few else values
+        if is_drift or not (holds := vanishes_at_walls(values)).any():
+            return values, None
+        return values, holds
+
+    def _terms(self, values: NodalValues) -> list[tuple[Tensor, Tensor]]:
+        """Each coefficient, with the matrix from it times the density to a rate."""
+        pairs = (values.drift, self._slopes), (values.diffusion, self._bends)
+        return [(coefficient, tests) for coefficient, tests in pairs if coefficient is not None]
+
+    def _of_atoms(self, values: NodalValues, partials: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The same for the masses of the atoms."""
+        drift, push = self._at_walls(values, partials)
+        return [(drift, self._moves), (push, self._pushes)]
 
     def _at_walls(self, values: NodalValues, partials: Tensor) -> tuple[Tensor, Tensor]:
         """The whole drift at the two walls, and the push that cancels its outward part."""
         drift = partials.T @ self._to_walls
         if values.drift is not None:
-            drift = drift + values.drift[:, -2:]
-        return drift, -drift.where(drift * self._inward < 0, 0)
+            drift = drift + values.drift[..., -2:]
+        return drift, drift.clamp(*self._allowed) - drift
 
 
 def nodes_on_box(classes: CellClasses, z: Tensor) -> Tensor:

@@ -4,6 +4,10 @@ It is -∫w·p′ψ′, for the mean shape w of D, scaled to bound D in each cla
 so it has an orthonormal eigenbasis. An atom that rests on a wall does not diffuse, and is left out.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
 import torch
 from torch import Tensor
 
@@ -12,6 +16,8 @@ from graphon_mv.limit.fokker_planck.nodal import Nodes
 
 #: How far the shape of D may move from w, as a ratio, before w is renewed.
 _MISFIT = 1.5
+
+Map: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class Splitting:
@@ -24,6 +30,8 @@ class Splitting:
         self._shape = self._shape_of(diffusion)
         self._roots = basis.slopes_at(z) * (weights * self._shape).sqrt()
         self._known: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        #: The last `coordinates` before their scaling, and where atoms rested then.
+        self._last: tuple[Tensor, Map, Map, Tensor] | None = None
 
     def fits(self, diffusion: Tensor) -> bool:
         """Whether it still suits ``diffusion``."""
@@ -31,16 +39,19 @@ class Splitting:
         return bool(ratios.max() < _MISFIT * ratios.min())
 
     @torch.no_grad()
-    def coordinates(self, diffusion: Tensor, rests: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Matrices from a row of a state to them and back, and their rates of decay.
+    def coordinates(self, diffusion: Tensor, rests: Tensor) -> tuple[Map, Map, Tensor]:
+        """The maps from a state to them and back, and their rates of decay.
 
-        ``rests`` says where atoms do. Each result has a first axis: the classes, or one for all.
+        ``rests`` says where atoms do. The rates have a row for each class, or one for all.
         """
-        kinds, of_class = (rests[:, 0] + 2 * rests[:, 1]).unique(return_inverse=True)
-        parts = (torch.stack(part) for part in zip(*map(self._for, kinds.tolist()), strict=True))
-        to, back, decay = (part[of_class] if len(kinds) > 1 else part for part in parts)
+        if self._last is None or not torch.equal(rests, self._last[0]):
+            kinds, of_class = (rests[:, 0] + 2 * rests[:, 1]).unique(return_inverse=True)
+            to, back, decay = zip(*map(self._for, kinds.tolist()), strict=True)
+            decays = torch.stack(decay)[of_class if len(kinds) > 1 else [0]]
+            self._last = rests, _by_kind(to, of_class), _by_kind(back, of_class), decays
         bounds = (diffusion[:, : self._count] / self._shape).amax(dim=1, keepdim=True)
-        return to, back, decay * (bounds[:1] if (bounds == bounds[0]).all() else bounds)
+        bounds = bounds[:1] if (bounds == bounds[0]).all() else bounds
+        return self._last[1], self._last[2], self._last[3] * bounds
 
     def _for(self, kind: int) -> tuple[Tensor, Tensor, Tensor]:
         """Those with an atom on the lower wall (1), the upper (2), both or neither."""
@@ -64,6 +75,9 @@ class Splitting:
         return (inner / inner.mean(dim=1, keepdim=True)).nan_to_num(1).mean(dim=0) + 1e-9
 
 
-def times(rows: Tensor, matrices: Tensor) -> Tensor:
-    """Each row times its own matrix, or times the one that all share."""
-    return rows @ matrices[0] if len(matrices) == 1 else torch.bmm(rows[:, None], matrices)[:, 0]
+def _by_kind(matrices: tuple[Tensor, ...], kinds: Tensor) -> Map:
+    """The map that multiplies each row by the matrix of its kind."""
+    if len(matrices) == 1:
+        return partial(torch.mm, mat2=matrices[0])
+    joined, own = torch.cat(matrices, dim=1), kinds + len(matrices) * torch.arange(len(kinds))
+    return lambda rows: (rows @ joined).view(-1, rows.shape[1]).index_select(0, own)

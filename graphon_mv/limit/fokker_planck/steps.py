@@ -32,13 +32,12 @@ def explicit_step(
     exact: Tensor,
 ) -> tuple[Point, Tensor, float]:
     """ETDRK4, in which the decay by the `exact_diffusion` is exact."""
-    start, end = stepper.time, stepper.time + h
-    last, diffusions = now, []
+    noise, last = _StepNoise(stepper, h, varying, exact), now
 
     def rate(share: float, state: Tensor) -> Tensor:
         nonlocal last
-        last = equation.at(Schedule.within(start, end, share), state, None if varying else exact)
-        diffusions.append(last.diffusion)
+        diffusion = noise(share, state @ equation.transport.moments[:, 0]) if varying else exact
+        last = equation.at(noise.time_at(share), state, diffusion)
         return equation.full_rate(last, exact) if varying else last.rate
 
     first = equation.full_rate(now, exact) if varying else now.rate
@@ -46,28 +45,19 @@ def explicit_step(
     gap = gap_at_end()
     # The gap compares two states at one time, so it is blind to an error in an integral over t.
     if not stepper.is_steady:
-        rates = [
-            equation.at(Schedule.within(start, end, s), now.state, exact).rate for s in _SHARES
-        ]
-        missed = h * (torch.stack([now.rate, *rates], dim=2) @ _SIMPSON_LESS_GAUSS)
+        rates = equation.rates_at(now, [noise.time_at(share) for share in _SHARES])
+        missed = h * torch.tensordot(_SIMPSON_LESS_GAUSS, rates, 1)
         gap = torch.hypot(gap, missed / (1 + h * decay))
-    return last, gap, _missed_noise(stepper, equation, now, h, varying, exact, diffusions)
+    return last, gap, noise.missed(equation, now)
 
 
 def compiled_step(
     stepper: Stepper, loop: StepLoop, now: Point, h: float, varying: Schedule | None, exact: Tensor
 ) -> tuple[Point, Array, float] | None:
     """`explicit_step` if ``loop`` takes it, with the sizes of the errors in place of the gap."""
-    diffusions: list[Tensor] = []
-    time_at = partial(Schedule.within, stepper.time, stepper.time + h)
-
-    def diffusion(share: float, gamma: Tensor) -> Tensor:
-        diffusions.append(diffusion_at(stepper.classes, time_at(share), gamma))
-        return diffusions[-1]
-
-    if not (found := loop.step(now, time_at(1), h, exact, diffusion if varying else None)):
-        return None
-    return *found, _missed_noise(stepper, loop.equation, now, h, varying, exact, diffusions)
+    noise = _StepNoise(stepper, h, varying, exact)
+    found = loop.step(now, noise.time_at(1), h, exact, noise if varying else None)
+    return found and (*found, noise.missed(loop.equation, now))
 
 
 def exact_diffusion(stepper: Stepper, now: Point, h: float, varying: Schedule | None) -> Tensor:
@@ -77,30 +67,38 @@ def exact_diffusion(stepper: Stepper, now: Point, h: float, varying: Schedule | 
     return diffusion_at(stepper.classes, stepper.time + h / 2, now.moments[0])
 
 
-def _missed_noise(
-    stepper: Stepper,
-    equation: Equation,
-    now: Point,
-    h: float,
-    varying: Schedule | None,
-    exact: Tensor,
-    stages: list[Tensor],
-) -> float:
-    """The error from what the D of the ``stages`` miss of ∫D dt."""
-    if not varying:
-        return 0.0
-    classes, first, last = stepper.classes, now.diffusion.numpy(), stages[-1].numpy()
-    if varying.is_tabulated:
-        mean = varying.tabulated_mean_square(stepper.time, stepper.time + h)
-        simpson = (first + 4 * exact.numpy() + last) / 6
-        missed = h * np.abs(simpson - 2 * mean / classes.problem.width**2)
-    else:  # A jump that Γ sets off shows as a bend as large as the change.
-        bend = first + last - stages[0].numpy() - stages[1].numpy()
-        missed = h * np.maximum(np.abs(bend) - np.abs(last - first) / 8, 0)
-    decay = equation.decay.numpy()
-    answer = now.state * torch.from_numpy(missed * decay / (1 + h * exact.numpy() * decay))
-    size = classes.norm_from_squares(answer.square_() @ equation.error_weights)
-    return float(size + missed.max())
+class _StepNoise:
+    """A D that is constant in z, at the stages of one explicit step."""
+
+    def __init__(self, stepper: Stepper, h: float, varying: Schedule | None, exact: Tensor) -> None:
+        self._classes, self._varying, self._exact = stepper.classes, varying, exact
+        self._start, self._h = stepper.time, h
+        self._stages: list[Tensor] = []
+
+    def time_at(self, share: float) -> float:
+        return Schedule.within(self._start, self._start + self._h, share)
+
+    def __call__(self, share: float, gamma: Tensor) -> Tensor:
+        self._stages.append(diffusion_at(self._classes, self.time_at(share), gamma))
+        return self._stages[-1]
+
+    def missed(self, equation: Equation, now: Point) -> float:
+        """The error from what the stages so far miss of ∫D dt."""
+        if not (varying := self._varying):
+            return 0.0
+        classes, h, exact = self._classes, self._h, self._exact.numpy()
+        first, second, third, *_, last = (each.numpy() for each in (now.diffusion, *self._stages))
+        if varying.is_tabulated:
+            mean = varying.tabulated_mean_square(self._start, self._start + h)
+            simpson = (first + 4 * exact + last) / 6
+            missed = h * np.abs(simpson - 2 * mean / classes.problem.width**2)
+        else:  # A jump that Γ sets off shows as a bend as large as the change.
+            bend = first + last - second - third
+            missed = h * np.maximum(np.abs(bend) - np.abs(last - first) / 8, 0)
+        decay = equation.decay.numpy()
+        answer = now.state * torch.from_numpy(missed * decay / (1 + h * exact * decay))
+        size = classes.norm_from_squares(answer.square_() @ equation.error_weights)
+        return float(size + missed.max())
 
 
 def implicit_step(

@@ -34,10 +34,9 @@ class Transport:
         self.rates = [rate]
         for feature in classes.field.entrywise:
             z, x, at_nodes = self._rule(feature.slope, str(feature))
-            tests = torch.column_stack([basis.slopes_at(z).T, torch.ones_like(z), 2 * z])
-            tests[:, 0] = 0  # No rounding in the total mass.
             moment = padded((at_nodes @ feature(x))[:, None])
             self.moments = torch.cat([self.moments, moment], dim=1)
+            tests = slopes_of_tests(basis, z)
             self.rates.append(padded((at_nodes * (feature.slope(x) / -radius)) @ tests))
 
     @cached_property
@@ -82,6 +81,13 @@ class Transport:
         z = torch.from_numpy(-np.cos(np.pi * angles))
         weights = np.pi * weights * np.sin(np.pi * angles)
         return z, x_at(angles), basis.at(z) * torch.from_numpy(weights)
+
+
+def slopes_of_tests(basis: Basis, z: Tensor) -> Tensor:
+    """f′(z) for f = ψ₀, ψ₁, …, z, z², of shape (points, modes + 2)."""
+    slopes = torch.column_stack([basis.slopes_at(z).T, torch.ones_like(z), 2 * z])
+    slopes[:, 0] = 0  # No rounding in the total mass.
+    return slopes
 
 
 @lru_cache(maxsize=32)
