@@ -82,7 +82,11 @@ def _step(case, labels, volumes, state, start_fields, trend, stages, h, allowed)
         changes[k] = 4 * (stage - known).ravel()
     error = (_ERROR @ changes).reshape(state.shape)
     local_times = np.abs(error[:, -2:]) / np.maximum(1, stage[:, -2:] / case.width)
-    return stage, fields, _rms(volumes.distance(error) + local_times.sum(axis=1))
+    errors = volumes.distance(error) + local_times.sum(axis=1)
+    if not max(case.noise.levels):
+        # No stage sees a point leave a wall early in the step, so all its way counts as error.
+        errors += np.isin(state[:, 0], case.box) * volumes.distance(stage - state)
+    return stage, fields, _rms(errors)
 
 
 def _inverse_jacobian(labels, means, response):
