@@ -3,6 +3,9 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import graphon_mv as gmv
+from graphon_mv.limit.gradient_flow import solve_once
+from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.request import Request
 
 from reference import turan, worst_rms
 
@@ -77,3 +80,14 @@ def test_a_singular_drift_says_when():
     problem = gmv.Problem(gmv.edge() ** 0.5, 0.5, sigma=0, box=(-1, 1))
     with pytest.raises(ValueError, match=r"NaN or infinite by t = 0\.4714"):  # √2/3
         gmv.gradient_flow(problem, 3)
+
+
+def test_in_place_of_a_noisy_solver_it_shows_how_sigma_depends_on_the_cells():
+    # With no drift X spreads by 0.1·∬Γ, and midpoints miss that integral by 1/(12·32²).
+    def sigma(t, gamma):
+        return 0.1 * gamma.mean() * (t > 1)
+
+    problem = gmv.Problem(None, lambda x, y: (x * x + y * y) / 2, sigma=sigma, box=(-1, 2))
+    request = Request(np.array([2.0]), 1e-3)
+    variance = solve_once(MeanField(problem, problem.cells(32)), request).fields["variance"]
+    np.testing.assert_allclose(variance**0.5, 0.1 * (1 / 3 - 1 / (12 * 32**2)), rtol=1e-9)

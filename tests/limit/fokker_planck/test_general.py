@@ -9,6 +9,10 @@ from scipy import stats
 from scipy.integrate import quad, solve_ivp
 
 import graphon_mv as gmv
+from graphon_mv.limit.deterministic.cell_classes import CellClasses
+from graphon_mv.limit.fokker_planck.equation import Equation
+from graphon_mv.limit.fokker_planck.legendre import Basis
+from graphon_mv.limit.mean_field import MeanField
 
 from reference import GENERAL, KNOWN, general
 
@@ -129,3 +133,23 @@ def test_a_result_knows_its_drift():
     result = gmv.solve_fokker_planck(unit(lambda t, x, gamma: 0.5 - x, 0.3), 1)
     with pytest.raises(ValueError, match="its drift"):
         gmv.velocity(unit(lambda t, x, gamma: x - 0.5, 0.3), result)
+
+
+def test_a_drift_that_reads_the_graphon_only_later():
+    def drift(t, x, gamma):
+        return 0.2 if float(t) < 1 else -gamma.mean()
+
+    result = gmv.solve_fokker_planck(gmv.Problem(None, 0, drift=drift, sigma=0.1, box=(-1, 1)), 2)
+    assert result.gamma.item() == pytest.approx(0.2 / math.e, abs=1e-6)
+
+
+@pytest.mark.parametrize("objective", [None, gmv.triangle() + gmv.entrywise(lambda x: x**3)])
+def test_the_matrices_of_an_implicit_step_give_the_rate(objective):
+    # The drift presses some cells on one wall and some on the other, where there is no noise.
+    problem = unit(lambda t, x, gamma: 2 - x - 7 * paths(gamma), wright_fisher, START, objective)
+    classes = CellClasses(MeanField(problem, problem.cells()), 1e-6)
+    equation = Equation(classes, Basis(12, (0.2,)), 1e-6)
+    state = torch.from_numpy(np.random.default_rng(0).normal(size=(3, len(equation.decay))))
+    point = equation.at(0, state, None, classes.moments(*classes.atoms(1, 1e-6)))
+    rate = (state[:, None] @ equation.matrices(point))[:, 0]
+    torch.testing.assert_close(rate, equation.full_rate(point), rtol=1e-9, atol=1e-7)
