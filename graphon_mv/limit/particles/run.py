@@ -53,6 +53,8 @@ class Runner:
         self, system: type[ParticleSystem], setup: Setup, request: Request, rng: np.random.Generator
     ) -> None:
         self.system, self.setup, self.request, self._rng = system, setup, request, rng
+        #: That of the latest run's grid.
+        self._step_cost = 1.0
 
     def __call__(self, particles: int, steps: float | TimeGrid | None) -> Run:
         """Run with a longest step, or on a grid, or (None) on a coarse grid of its own."""
@@ -67,6 +69,7 @@ class Runner:
                 while (start := system.time) < end:
                     controller.advance(end)
                     bar.update(system.time - start)
+                    self._step_cost = controller.grid.step_cost
                     self.require_budget(particles, controller.taken * repeats)
                 record.add(system)
                 rest_error.append(controller.rest_error)
@@ -87,7 +90,7 @@ class Runner:
             self.setup.seconds,
             self.setup.replicas * self.setup.field.cells.count,
         )
-        if steps * (overhead + each * rows * particles) > most:
+        if steps * self._step_cost * (overhead + each * rows * particles) > most:
             raise OverBudgetError(f"A run of particles would take over {most:g} seconds of work.")
 
     def _step_count(self, steps: float | TimeGrid | None) -> float:
@@ -102,7 +105,9 @@ class Runner:
         is_short = count * 2.0**-25 < self.request.tolerance / 4
         if is_short or not setup.field.problem.diffusion.depends_on_time:
             return setup
-        noise = ((setup.table and setup.table.least_sigma) or 0) * math.sqrt(horizon / count)
+        least = setup.table and setup.table.least_sigma
+        least = steps.least_sigma if isinstance(steps, TimeGrid) else least or 0
+        noise = least * math.sqrt(horizon / count)
         is_noisy = is_dithered(noise, setup.field.problem.width, torch.float32)
         return setup if is_noisy else replace(setup, dtype=torch.float64)
 

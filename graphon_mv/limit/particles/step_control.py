@@ -25,8 +25,10 @@ _STEPS_BETWEEN_SAVES, _STEPS_BETWEEN_REVIEWS = 32, 128
 _SCANS = 16
 #: Steps between two looks for rest. It is odd, since particles beside a kink go to and fro.
 _STEPS_BETWEEN_LOOKS = 3
-#: An implicit step costs about ten others, and a run needs 50 to 100 of them. So it pays only
-#: if it may be this many times as long, and if this many explicit steps would be left.
+#: An implicit step was measured to cost 9 to 24 others.
+_IMPLICIT_COST = 14
+#: A run needs 50 to 100 of them. So it pays only if it may be this many times as long, and if this
+#: many explicit steps would be left.
 _GAIN, _MOST_EXPLICIT_STEPS = 16, 600
 #: The most steps that a run takes of its own accord: a few minutes even with few particles.
 MOST_CHOSEN_STEPS = 2_000_000
@@ -44,11 +46,19 @@ class TimeGrid:
     implicit_from: float = math.inf
     #: Whether some step ran into a feature of the drift that was far narrower than itself.
     is_rough: bool = False
+    #: The least σ that was seen off the walls.
+    least_sigma: float = math.inf
 
     @property
     def count(self) -> float:
         """The fewest steps that cover it."""
         return float((np.diff(self.ends, prepend=0) / self.lengths).sum())
+
+    @property
+    def step_cost(self) -> float:
+        """The mean cost of its steps, over that of an explicit one."""
+        implicit = len(self.ends) - bisect_right(self.ends, self.implicit_from)
+        return 1 + (_IMPLICIT_COST - 1) * implicit / max(len(self.ends), 1)
 
     def halved(self) -> "TimeGrid":
         """The same stretches, with steps of half the length."""
@@ -183,6 +193,9 @@ class StepController:
     def _note_sigma(self, sigma: Tensor) -> None:
         scanned = None if self._table is None else self._table.largest_sigma
         self._sigma = float(sigma.max()) if scanned is None else scanned
+        least = None if self._table is None else self._table.least_sigma
+        least = float(sigma.min()) if least is None else least
+        self.grid.least_sigma = min(self.grid.least_sigma, least)
         self._quiet = self._system.rule.longest_step(self._sigma, self._width)
 
     def _watch(self, end: float) -> None:
