@@ -38,12 +38,12 @@ class Record:
         self._features = distinct(f for each in request.observed.values() for f in each.features)
 
     def add(self, mean_of: MeanOf, fields: Mapping[str, Tensor]) -> None:
-        """Record the next time."""
+        """Record the next time. The ``fields`` are kept, and must not change later."""
         classes = self._classes
         gamma = mean_of(IDENTITY).clamp(*classes.problem.box)
         for name, packed in {"gamma": gamma, **fields}.items():
             if self._request.diagnostics or name not in DIAGNOSTICS:
-                self._fields[name].append(packed.clone())
+                self._fields[name].append(packed)
         if self._request.keeps_moments:
             moments = [gamma, *map(mean_of, classes.field.entrywise)]
             self._fields["moments"].append(torch.stack(moments, dim=1))

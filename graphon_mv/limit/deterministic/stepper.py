@@ -158,7 +158,7 @@ class Stepper(ABC):
 
     def _choose_method(self) -> None:
         """Count the last attempt, and begin or end a trial."""
-        cost, other_cost = self.cost(self.implicit), self.cost(not self.implicit)
+        cost = self.cost(self.implicit)
         self.budget.spent += cost
         self._waited += cost
         self._recent.append(self.time)
@@ -171,12 +171,12 @@ class Stepper(ABC):
             if mean_step / cost < speed:
                 self._switch(step)
             return
-        # Trials take at most half of the work, and ever less. One is made only if steps are no
-        # longer growing in proportion to t, and if what is left costs several trials.
-        trial = _TRIAL * other_cost
+        if not 0 < 40 * mean_step < self.time - self.start_time:  # Steps still grow with t.
+            return
+        # Trials take at most half of the work, and ever less. What is left must cost several.
+        trial = _TRIAL * (other_cost := self.cost(not self.implicit))
         if (
             self._waited > self._patience * max(trial, 3 * _TRIAL * cost)
-            and 0 < 40 * mean_step < self.time - self.start_time
             and (self.horizon - self.time) * cost > 3 * trial * mean_step
         ):
             self._waited = 0

@@ -19,10 +19,7 @@ _NEGATIVE = 3e-4
 
 def density_fields(solver: Galerkin, bins: int) -> tuple[MeanOf, dict[str, Tensor]]:
     """The arguments of `Record.add` for a density."""
-    basis, radius = solver.basis, solver.radius
-    mean, square = solver.position().numpy().T
-    fields = {"variance": torch.from_numpy(radius**2 * np.maximum(square - mean * mean, 0))}
-    fields["local_time_lo"], fields["local_time_hi"] = solver.local_times.unbind()
+    basis, radius, fields = solver.basis, solver.radius, solver.readings()
     if solver.reads_walls:
         at_nodes, weights = basis.quadrature
         p = (solver.density @ at_nodes).clamp_(min=1e-300)

@@ -29,6 +29,7 @@ from graphon_mv.limit.fokker_planck.steps import (
     implicit_step,
 )
 from graphon_mv.limit.schedule import Schedule
+from graphon_mv.limit.solution import LOCAL_TIMES
 from graphon_mv.objectives.features import IDENTITY, Feature
 
 #: The entries of all classes' matrices, past which implicit steps are not taken: 400 MB.
@@ -114,7 +115,7 @@ class Galerkin(Stepper):
         state = (self.basis.to_state @ density.T).T
         self._take_up_basis(early[0])
         self._start_at(early[0], state, diffusions[0], forces.partials)
-        self._unpushed = self._now.read(self.basis.to_local_times)
+        self._unpushed = self._now.read(self.basis.to_readings).numpy()[2:]
         # A run takes 20 steps or more, and is checked by a finer one.
         self.budget.require(20 * self.cost(False), time)
 
@@ -174,13 +175,15 @@ class Galerkin(Stepper):
         """The mean of the drift of X."""
         return self.radius * self._now.rate[:, -2]
 
-    @property
-    def local_times(self) -> Tensor:
-        """E L⁻ and E L⁺, of shape (2, classes)."""
-        return self._now.read(self.basis.to_local_times).sub_(self._unpushed).mul_(self.radius)
+    def readings(self) -> dict[str, Tensor]:
+        """The variance of X, and its two mean local times."""
+        found = self._now.read(self.basis.to_readings).numpy()
+        variance = self.radius**2 * np.maximum(found[1] - found[0] ** 2, 0)
+        rows = map(torch.from_numpy, (variance, *(self.radius * (found[2:] - self._unpushed))))
+        return dict(zip(("variance", *LOCAL_TIMES), rows, strict=True))
 
     def position(self) -> Tensor:
-        return self._now.read(self.basis.to_position).T
+        return self._now.read(self.basis.to_readings[:, :2]).T
 
     def next_break(self) -> float:
         if self._schedule is None:

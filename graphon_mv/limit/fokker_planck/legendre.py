@@ -59,10 +59,10 @@ class Basis:
         self.error_weights = 1 / (1 + self.state_decay)
         #: From a column of Legendre coefficients to a state.
         self.to_state = padded(self.to_legendre)
-        #: From a state to E Z and E Z², and to L⁻ and L⁺ plus a constant, by Itô's formula.
-        self.to_position = padded(self.powers)
         unexplained = torch.cat([self.powers, -torch.eye(2, dtype=torch.float64)])
-        self.to_local_times = unexplained @ self.powers.new_tensor([[0.5, -0.5], [-0.25, -0.25]])
+        local_times = unexplained @ self.powers.new_tensor([[0.5, -0.5], [-0.25, -0.25]])
+        #: From a state to E Z and E Z², and to L⁻ and L⁺ plus a constant, by Itô's formula.
+        self.to_readings = torch.cat([padded(self.powers), local_times], dim=1)
         self._from: dict[int, Tensor] = {}
         self._tails: dict[int, Tensor] = {}
         self._masses: dict[int, tuple[Tensor, Tensor]] = {}

@@ -119,8 +119,11 @@ def _stage(
     tile, latest, present = work.tiles[part], work.latest[thread], min(count - first, LANES)
     state, kept, nothing = tile[work.slots[SUM]], tile[work.slots[KEPT]], zeros(LANES, np.float64)
 
-    for cell in range(first, first + present * len(slope) * has_rate):
-        work.partials[0, cell] = slope.flat[coupling.places[0, cell]] + constant
+    # Unsigned indices spare the test for a negative one.
+    cells = range(np.uint64(first), np.uint64(first + present))
+    if len(slope) and has_rate:
+        for cell in cells:
+            work.partials[0, cell] = slope.flat[coupling.places[0, cell]] + constant
     for k in range(size if has_rate else 0):
         rate = nothing + (2 * diffusion if k == size - 1 else 0.0)
         for feature in range(len(matrices.rates)):
@@ -157,9 +160,10 @@ def _stage(
         moment = product(matrices.to_moments[feature], state)
         store(work.moments, feature * count + first, moment, present)
     gamma, places, offset, lo, hi = coupling[:5]
-    for cell in range(first, first + present * len(gamma)):
-        read = min(max(work.moments[0, cell] + offset[0, cell], lo), hi)
-        gamma.flat[places[0, cell]] = gamma.flat[places[1, cell]] = read
+    if len(gamma):
+        for cell in cells:
+            read = min(max(work.moments[0, cell] + offset[0, cell], lo), hi)
+            gamma.flat[places[0, cell]] = gamma.flat[places[1, cell]] = read
 
 
 @contracted

@@ -37,6 +37,8 @@ def find_fronts(gamma: Array, cells: Cells, breaks: Array) -> Fronts:
     columns = slice(0, blocks.size, max(blocks.size // _COLUMNS, 1))
     rows, weights = gamma.take(cells.index[: blocks.size, columns], 1), blocks.widths[columns]
     jumps = np.sqrt(np.einsum("tij,j->ti", np.diff(rows, axis=1) ** 2, weights / weights.sum()))
+    if not (jumps > SEPARATED).any():
+        return Fronts(*np.zeros((2, blocks.size - 1)))
     is_free = np.diff(np.searchsorted(breaks, blocks.nodes)) == 0
     usual = np.median(jumps[:, is_free], axis=1, keepdims=True) if is_free.any() else 0
     sizes = jumps * (is_free & (jumps > np.maximum(SEPARATED, _ABRUPT * usual)))
