@@ -13,11 +13,13 @@ class _Bar(tqdm):
 
 
 _Bar.set_lock(std.TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined]
+_SILENT = _Bar(disable=True)
 
 
 def progress(description: str, total: float, unit: str = "step") -> Any:
     """A ``tqdm`` context that appears after a second, and leaves nothing behind."""
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not ("ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())):
+        return _SILENT
     return _Bar(
         desc=description,
         total=total,
@@ -26,5 +28,4 @@ def progress(description: str, total: float, unit: str = "step") -> Any:
         delay=1,
         miniters=0,
         leave=False,
-        disable=not watched,
     )
