@@ -30,6 +30,9 @@ _IMPLICIT_COST = 14
 #: A run needs 50 to 100 of them. So it pays only if it may be this many times as long, and if this
 #: many explicit steps would be left.
 _GAIN, _MOST_EXPLICIT_STEPS = 16, 600
+#: Finer runs halve every step, so a short pulse with few steps would hold them all back. The
+#: interval after the k-th break therefore gets at least this share of the steps so far, over k.
+_SHARE_AFTER_A_BREAK = 1 / 8
 #: The most steps that a run takes of its own accord: a few minutes even with few particles.
 MOST_CHOSEN_STEPS = 2_000_000
 #: Steps that a run is given to come to rest, before it is refused for those that lie ahead.
@@ -100,6 +103,8 @@ class StepController:
             self.grid = replace(steps, ends=[], lengths=[])
         # The longest steps that the last landing, stability, the wall rule and its layer allow.
         self._accurate = self._stable = self._quiet = self._layer = math.inf
+        # The breaks that were passed, and the step that gives the present interval its share.
+        self._breaks, self._fair = 0, self._horizon / 4
         # Up to this time the state is saved before every step.
         self._careful_until = 0.0
         # The numbers of steps and of the grid's stretches at the last save.
@@ -140,6 +145,11 @@ class StepController:
         if self._reads_time and self._break != passed:
             system.needs_scan = True
             self._review(iterations=1)
+        if self._break != passed and self._steps is None:
+            self._breaks += 1
+            fewest = _SHARE_AFTER_A_BREAK * (self.taken + 1) / self._breaks
+            length = min(self._break, self._horizon) - system.time
+            self._fair = min(length / fewest, self._horizon / 4)
         if self._rest is not None and self._rest.until != min(self._break, self._horizon):
             self._rest = None
         return self._break if self._break < end * (1 - 1e-12) else end
@@ -149,7 +159,7 @@ class StepController:
         if isinstance(steps := self._steps, float):
             wanted = steps
         elif steps is None:  # Steps start short, since laws change fastest at first.
-            wanted = min(self._first + now / 2, self._horizon / 4)
+            wanted = min(self._first + now / 2, self._fair)
         else:
             k = bisect_right(steps.ends, now)
             stop, wanted = min(stop, steps.ends[k]), steps.lengths[k]
