@@ -185,7 +185,8 @@ class Stepper(ABC):
             and (self.horizon - self.time) * cost > 3 * trial * mean_step
         ):
             self._waited = 0
-            if self.implicit or self.may_be_stiff(mean_step):
+            is_held_back = self.step < 2 * mean_step  # By its error, and not by stops.
+            if self.implicit or (is_held_back and self.may_be_stiff(mean_step)):
                 self._incumbent = mean_step / cost, self.step
                 self._switch(1.5 * mean_step * other_cost / cost)
 

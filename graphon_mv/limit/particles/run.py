@@ -53,6 +53,8 @@ class Runner:
         self, system: type[ParticleSystem], setup: Setup, request: Request, rng: np.random.Generator
     ) -> None:
         self.system, self.setup, self.request, self._rng = system, setup, request, rng
+        #: In the seconds of `Request.most_work`.
+        self.work_left = math.inf
         #: That of the latest run's grid.
         self._step_cost = 1.0
 
@@ -79,19 +81,19 @@ class Runner:
         )
         solution = Solution(system.field, self.request, fields, values, last_law(system))
         solution.variables = {name: (("time", "tag"), path) for name, path in paths.items()}
+        self.work_left -= self._work(particles, controller.taken)
         effort = particles, controller.taken, controller.grid
         return Run(solution, *effort, variances, np.array(rest_error))
 
     def require_budget(self, particles: int, steps: float) -> None:
-        """Give up if these steps take more work than the request allows."""
-        if (most := self.request.most_work) == math.inf:
-            return
-        (overhead, each), rows = (
-            self.setup.seconds,
-            self.setup.replicas * self.setup.field.cells.count,
-        )
-        if steps * self._step_cost * (overhead + each * rows * particles) > most:
-            raise OverBudgetError(f"A run of particles would take over {most:g} seconds of work.")
+        """Give up if these steps take more work than is left."""
+        if self.work_left < math.inf and self._work(particles, steps) > self.work_left:
+            raise OverBudgetError(f"Particles would take over {self.work_left:g} seconds of work.")
+
+    def _work(self, particles: int, steps: float) -> float:
+        overhead, each = self.setup.seconds
+        rows = self.setup.replicas * self.setup.field.cells.count
+        return steps * self._step_cost * (overhead + each * rows * particles)
 
     def _step_count(self, steps: float | TimeGrid | None) -> float:
         """The steps that a run will take at least, or 0 if it finds its own."""

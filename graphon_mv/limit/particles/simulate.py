@@ -11,6 +11,7 @@ import torch
 
 from graphon_mv import checks
 from graphon_mv.checks import Array, Seed
+from graphon_mv.errors import OverBudgetError
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.limit.particles.entrywise import SlopeTable
 from graphon_mv.limit.particles.folded_sde import FoldedSystem
@@ -19,7 +20,7 @@ from graphon_mv.limit.particles.interpolation import Interpolation
 from graphon_mv.limit.particles.kinks import find_kinks
 from graphon_mv.limit.particles.run import Runner
 from graphon_mv.limit.particles.system import ParticleSystem, Setup
-from graphon_mv.limit.particles.tolerance import default_replicas, reach_tolerance
+from graphon_mv.limit.particles.tolerance import Search, default_replicas
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.schedule import Schedule
 from graphon_mv.limit.solution import Errors, Solution
@@ -56,6 +57,8 @@ class ParticleEngine:
             )
         self.seed = checks.seed_from(rng)
         self._tags = np.empty((0, 2)) if paths is None else _tag_labels(paths, self._rngs[1])
+        #: Where the budget has ended a search, which a race may then take up again.
+        self._paused: dict[MeanField, Search] = {}
 
     @cached_property
     def _rngs(self) -> Sequence[np.random.Generator]:
@@ -64,6 +67,33 @@ class ParticleEngine:
 
     def __call__(self, field: MeanField, request: Request) -> Solution:
         """The limit on the cells of ``field``."""
+        search = self._paused.pop(field, None)
+        search = search or Search(self._runner(field, request), self.particles, self.dt)
+        try:
+            estimate = search(request.most_work)
+        except OverBudgetError:
+            self._paused[field] = search
+            raise
+        run, solution, tags = estimate.run, estimate.run.solution, self._tags
+        solution.errors = estimate.total
+        solution.attrs = {
+            "seed": self.seed,
+            "particles": run.particles,
+            "replicas": search.replicas,
+            "dt": self.dt,
+            "steps": run.steps,
+            "scheme": self.scheme,
+            "sampling": self.sampling,
+            "paths": len(tags) or None,
+            "device": str(field.device),
+            "sampling_error": _in_gamma(estimate.sampling),
+            "step_error": _in_gamma(estimate.stepping),
+        }
+        if len(tags):
+            solution.variables |= {"tag_x": ("tag", tags[:, 0]), "tag_y": ("tag", tags[:, 1])}
+        return solution
+
+    def _runner(self, field: MeanField, request: Request) -> Runner:
         folded, tags = self.scheme == "torchsde", self._tags
         replicas = self.replicas or default_replicas(field.cells)
         dt = self.dt or request.times[-1] / 1000
@@ -78,26 +108,7 @@ class ParticleEngine:
             # The law at a kink is drawn with the exponential that a bridge would use.
             rule = replace(rule, uses_spread=True) if kinks else rule
             setup = replace(setup, rule=rule, table=table, kinks=kinks, interpolation=fit)
-        runner = Runner(FoldedSystem if folded else ParticleSystem, setup, request, self._rngs[0])
-        estimate = reach_tolerance(runner, self.particles, self.dt)
-        run, solution = estimate.run, estimate.run.solution
-        solution.errors = estimate.total
-        solution.attrs = {
-            "seed": self.seed,
-            "particles": run.particles,
-            "replicas": replicas,
-            "dt": self.dt,
-            "steps": run.steps,
-            "scheme": self.scheme,
-            "sampling": self.sampling,
-            "paths": len(tags) or None,
-            "device": str(field.device),
-            "sampling_error": _in_gamma(estimate.sampling),
-            "step_error": _in_gamma(estimate.stepping),
-        }
-        if len(tags):
-            solution.variables |= {"tag_x": ("tag", tags[:, 0]), "tag_y": ("tag", tags[:, 1])}
-        return solution
+        return Runner(FoldedSystem if folded else ParticleSystem, setup, request, self._rngs[0])
 
 
 def _in_gamma(errors: Errors | None) -> float | None:

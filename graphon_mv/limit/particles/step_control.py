@@ -23,7 +23,7 @@ _SAFETY, _MOST_GROWTH, _MOST_SHRINKING = 0.8, 1.5, 0.2
 _STEPS_BETWEEN_SAVES, _STEPS_BETWEEN_REVIEWS = 32, 128
 #: The fewest reviews in a run whose drift or σ(t, X, Γ) changes by itself.
 _SCANS = 16
-#: Steps between two looks for rest. It is odd, since particles beside a kink go to and fro.
+#: Steps between two looks for rest or a layer. It is odd: particles beside a kink go to and fro.
 _STEPS_BETWEEN_LOOKS = 3
 #: An implicit step was measured to cost 9 to 24 others.
 _IMPLICIT_COST = 14
@@ -222,12 +222,14 @@ class StepController:
         if is_stale or self.taken % _STEPS_BETWEEN_REVIEWS == 0:
             refuse_split_replicas(system)
             self._review(iterations=1)
-        if self._steps is None and self._table is not None:  # Finer runs inherit these steps.
+        is_looking = self.taken % _STEPS_BETWEEN_LOOKS == 0
+        # Finer runs inherit these steps.
+        if self._steps is None and self._table is not None and (is_looking or self.taken < 32):
             so_far = system.particles.summary[LOCAL_TIME_LO:].view(2, *system.shape[:2]).mean(1)
             pushes = so_far.cpu().numpy() * (self._horizon / system.time)
             partials = system.partials[:, 0].cpu().numpy()
             self._layer = self._table.layer_step(partials, self._sigma, pushes, self._tolerance)
-        if self._may_rest and self.taken % _STEPS_BETWEEN_LOOKS == 0:
+        if self._may_rest and is_looking:
             self._look_for_rest()
         if self.taken % _PATIENCE == 0:
             self._refuse_endless()

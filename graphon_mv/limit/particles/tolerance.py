@@ -35,26 +35,34 @@ def default_replicas(cells: Cells) -> int:
     return 16 if cells.count < 16 else 8 if cells.count < 128 else 4
 
 
-def reach_tolerance(runner: Runner, particles: int | None, dt: float | None) -> Estimate:
-    """Run with the given ``particles`` and ``dt``, choosing whichever of them is None."""
-    if particles is not None and dt is not None:
-        run = runner(particles, dt)
-        return Estimate(run, run.sampling_errors if runner.setup.replicas > 1 else None, None)
-    search = _Search(runner, particles)
-    return search.choose_steps() if dt is None else search.choose_particles(dt)
+class Search:
+    """Runs with the given ``particles`` and ``dt``, which choose whichever of them is None.
 
+    If the budget ends it, a later call goes on from the runs that it has made.
+    """
 
-class _Search:
-    def __init__(self, runner: Runner, particles: int | None) -> None:
-        self._runner, self._tolerance = runner, runner.request.tolerance
+    def __init__(self, runner: Runner, particles: int | None, dt: float | None) -> None:
+        self._runner, self._tolerance, self._dt = runner, runner.request.tolerance, dt
         setup, self._is_given = runner.setup, particles is not None
+        self.replicas = setup.replicas
         self._rows = setup.replicas * setup.field.cells.count
         self._fewest = particles or _pilot_particles(setup, self._tolerance)
         self._retries = 0 if self._is_given else _RETRIES_AFTER_A_SPLIT
         #: The latest run at each length of step, from the longest.
         self._levels: list[Run] = []
 
-    def choose_particles(self, dt: float) -> Estimate:
+    def __call__(self, most_work: float) -> Estimate:
+        """The last run, after at most ``most_work`` more."""
+        runner, dt = self._runner, self._dt
+        runner.work_left = most_work
+        if dt is None:
+            return self._choose_steps()
+        if not self._is_given:
+            return self._choose_particles(dt)
+        run = runner(self._fewest, dt)
+        return Estimate(run, run.sampling_errors if runner.setup.replicas > 1 else None, None)
+
+    def _choose_particles(self, dt: float) -> Estimate:
         def finer(state: Refined[Run]) -> Run | None:
             enough = self._sampling(state.fine) <= self._tolerance / math.sqrt(2)
             return None if enough else self._run(self._enough_particles(state.fine), dt)
@@ -62,15 +70,17 @@ class _Search:
         run = refine(self._run(self._fewest, dt), finer, lambda *_: math.inf, 0).fine
         return Estimate(run, run.sampling_errors, None)
 
-    def choose_steps(self) -> Estimate:
-        pilot = self._run(self._fewest, None, PILOTS_IN_ALL * _FEWEST_STEPS)
-        enough = self._enough_particles(pilot)
-        self._runner.require_budget(enough, (PILOTS_IN_ALL - 1) * pilot.steps)
-        # The longest steps only have to show the order, and a quarter of the particles does that.
-        if enough // 4 > 2 * pilot.particles:
-            pilot = self._run(enough // 4, pilot.grid, pilot.steps)
-        self._levels = [pilot]
-        refine(pilot, self._finer, lambda *_: self._error(), self._tolerance)
+    def _choose_steps(self) -> Estimate:
+        self._levels = self._levels or [
+            self._run(self._fewest, None, PILOTS_IN_ALL * _FEWEST_STEPS)
+        ]
+        if len(self._levels) == 1:
+            enough = self._enough_particles(pilot := self._levels[0])
+            self._runner.require_budget(enough, (PILOTS_IN_ALL - 1) * pilot.steps)
+            # The longest steps only have to show the order, and a quarter of the particles will do.
+            if enough // 4 > 2 * pilot.particles:
+                self._levels = [self._run(enough // 4, pilot.grid, pilot.steps)]
+        refine(self._levels[-1], self._finer, lambda *_: self._error(), self._tolerance)
         return self._estimate()
 
     def _finer(self, state: Refined[Run]) -> Run:

@@ -1,4 +1,6 @@
 import math
+from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +11,9 @@ from graphon_mv.errors import EngineLimitError, OverBudgetError, UnstableStateEr
 from graphon_mv.limit.calls.driver import Engine
 from graphon_mv.limit.calls.race import race
 from graphon_mv.limit.deterministic.stepper import Budget
+from graphon_mv.limit.mean_field import MeanField
+from graphon_mv.limit.particles.run import Runner
+from graphon_mv.limit.particles.simulate import ParticleEngine
 from graphon_mv.limit.request import Request
 
 FIELD = SimpleNamespace(cells=SimpleNamespace(count=3))
@@ -74,3 +79,21 @@ def test_particles_take_over_a_law_that_is_sharp_for_long():
     limit = gmv.solve_limit(problem, 2, density=16, rng=0)
     assert limit.attrs["engine"] == "simulate_limit"
     assert limit.gamma.item() == pytest.approx(0.7 - 0.5 * math.exp(-2), abs=1e-3)
+
+
+def test_particles_go_on_from_the_runs_of_a_failed_try(monkeypatch):
+    problem = gmv.Problem(gmv.triangle() - gmv.edge(), 0.2, sigma=0.05, box=(0, 1))
+    field, runs, run = MeanField(problem, problem.cells()), [], Runner.__call__
+    monkeypatch.setattr(Runner, "__call__", lambda *a: runs.append(run(*a)) or runs[-1])
+    request = replace(REQUEST, tolerance=2e-5)
+    at_once, count = ParticleEngine(request.times, rng=0)(field, request), len(runs)
+
+    engine, made = ParticleEngine(request.times, rng=0), []
+    for work in 1e-3 * 1.5 ** np.arange(40):
+        with suppress(OverBudgetError):
+            in_tries = engine(field, replace(request, most_work=work))
+            break
+        made.append(len(runs) - count)
+    assert made[-1] > 0
+    assert len(runs) - count <= count + 1
+    assert in_tries.fields["gamma"] == pytest.approx(at_once.fields["gamma"], abs=6e-5)
