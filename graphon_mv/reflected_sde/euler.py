@@ -53,10 +53,8 @@ class ReflectedEuler:
         self._generator, self._clips = torch_generator(rng, y0.device), box.rule.step is projection
         #: What float32 has rounded off the state, as in Kahan's summation, while that matters.
         self._remainder: Tensor | None = None
-        self._steps, self._wall_noise = (
-            0,
-            WallNoise(box, longest_step, coefficients.noise_reads_time),
-        )
+        self._steps = 0
+        self._wall_noise = WallNoise(box, longest_step, coefficients.noise_reads_time)
 
     def step(self, now: Tensor, end: float) -> None:
         """One step from ``now``, which is ``t`` as f and g see it, in the wall rule's pieces."""

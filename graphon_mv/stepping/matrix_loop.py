@@ -22,12 +22,10 @@ from graphon_mv.native.squares import (
 )
 from graphon_mv.stepping.noise.draws import Draws
 from graphon_mv.stepping.noise.laws import fill_exponential
-from graphon_mv.stepping.walls import mean_preserving_step
+from graphon_mv.stepping.walls import VANISHING, mean_preserving_step
 
 #: The side of a tile, whose noise is drawn at once and stays in the L1 cache.
 TILE = 64
-#: σ vanishes on a wall if it is under this share of σ at the entry: √sin(πx) is 1e-8 at x = 1.
-_VANISHING = 1e-6
 
 
 @inlined
@@ -39,7 +37,7 @@ def beside_nearest_wall(
     wall = torch.where(is_upper, zero + hi, zero + lo)
     inwards = torch.where(is_upper, zero - 1, zero + 1)
     start, cut = mean_preserving_step(x, pull, noise, wall, inwards)
-    vanishes = on_wall <= _VANISHING * scale
+    vanishes = on_wall <= VANISHING * scale
     return torch.where(vanishes, start, x), torch.where(vanishes, cut, pull + noise)
 
 

@@ -1,14 +1,11 @@
 """The compiled twin of `particle_step`: noise, wall rule and the cells' statistics in one pass.
 
-``x`` has shape (rows, particles), with one row for each cell of each replica, in the box [0, 1].
-The free increment is ``noise_scale``·σ·Z - ``drift_scale``·``gradient``, where the scales are √dt
-and dt over the box's width. ``gradient`` has shape (rows, 1) or that of ``x``, and ``sigma``
-(rows,). A ``scheme`` may add what depends on X, from ``tables``: b·dt, σ²·dt, an array that
-takes the first particles' way, and the layers at kinks. The two tasks end with their settings,
-then working space with one entry for each thread.
+A ``scheme`` may add what depends on X, from ``tables``: b·dt, σ²·dt, an array that takes the first
+particles' way, and the layers at kinks. The two tasks end with their settings, then working space
+with one entry for each thread.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -31,11 +28,16 @@ from graphon_mv.stepping.particle_schemes import WAY_PARTS, additive_step, gener
 #: Particles that move together: few enough that their noise never leaves the L1 cache.
 BLOCK = 2048
 #: Lanes that move at once. A step is one long chain of operations, and with four vectors in flight
-#: it takes half the time. More would not fit the registers. The end of a block goes by single vectors.
+#: it takes half the time. More would not fit the registers. A block's end goes by single vectors.
 WIDE, NARROW = 64, 16
 
 #: The rows of a summary. Local times are the cell's means so far.
 MEAN, VARIANCE, LOCAL_TIME_LO, LOCAL_TIME_HI = range(4)
+
+#: ``x`` in the box [0, 1], with a row for each cell of each replica; its summary; ``gradient``, of
+#: shape (rows, 1) or that of ``x``; σ in each row; and dt and √dt over the box's width. The free
+#: increment is σ·√dt·Z - ``gradient``·dt.
+State: TypeAlias = tuple[Array, Array, Array, Array, float, float]
 
 
 @inlined
@@ -108,12 +110,7 @@ def move_independently(
     scheme: Any,
     thread: int,
     group: int,
-    x: Array,
-    summary: Array,
-    gradient: Array,
-    sigma: Array,
-    drift_scale: float,
-    noise_scale: float,
+    state: State,
     tables: Any,
     step: int,
     key: int,
@@ -121,9 +118,8 @@ def move_independently(
     noise: Array,
 ) -> float:
     """Move a group of rows one step, on independent noise."""
-    rows, particles = _rows_of(group, x), x.shape[1]
+    rows, particles = _rows_of(group, state[0]), state[0].shape[1]
     normal, spread = noise[thread, 0], noise[thread, 1]
-    given = rule, scheme, x, summary, gradient, sigma, drift_scale, noise_scale, tables
     moments = _NO_MOMENTS
     for begin in range(0, particles, BLOCK):
         size = min(BLOCK, particles - begin)
@@ -132,7 +128,7 @@ def move_independently(
             fill_exponential(spread, len(rows) * size, key, group, step, ~begin)
         for k, row in enumerate(rows):
             own = normal[k * size :], spread[k * size :]
-            moments = _move_block(*given, row, begin, own, moments)
+            moments = _move_block(rule, scheme, state, tables, row, begin, own, moments)
     return 0.0
 
 
@@ -142,12 +138,7 @@ def move_on_lattice(
     scheme: Any,
     thread: int,
     group: int,
-    x: Array,
-    summary: Array,
-    gradient: Array,
-    sigma: Array,
-    drift_scale: float,
-    noise_scale: float,
+    state: State,
     tables: Any,
     step: int,
     key: int,
@@ -161,8 +152,7 @@ def move_on_lattice(
     pairs: Array,
 ) -> float:
     """Move a group of rows one step, on lattice noise. ``stamps`` tell whose table is at hand."""
-    particles = x.shape[1]
-    given = rule, scheme, x, summary, gradient, sigma, drift_scale, noise_scale, tables
+    x, summary, particles = state[0], state[1], state[0].shape[1]
     own, table, bucket = (noise[thread, 0], noise[thread, 1]), lattices[thread], buckets[thread]
     place = places[thread, : bucket_count(particles)]
     for row in _rows_of(group, x):
@@ -178,7 +168,7 @@ def move_on_lattice(
         for begin in range(0, particles, BLOCK):
             some = bucket[begin : min(begin + BLOCK, particles)]
             read_table(table, some, place, pairs[thread], *own)
-            moments = _move_block(*given, row, begin, own, moments)
+            moments = _move_block(rule, scheme, state, tables, row, begin, own, moments)
     return 0.0
 
 
@@ -201,12 +191,7 @@ _NO_MOMENTS = 0.0, 0.0
 def _move_block(
     rule: Any,
     scheme: Any,
-    x: Array,
-    summary: Array,
-    gradient: Array,
-    sigma: Array,
-    drift_scale: float,
-    noise_scale: float,
+    state: State,
     tables: Any,
     row: int,
     begin: int,
@@ -214,24 +199,12 @@ def _move_block(
     moments: tuple[float, float],
 ) -> tuple[float, float]:
     """Move a block of a row. ``moments`` carry the row's own until its last block ends them."""
+    x, summary, gradient, sigma, drift_scale, noise_scale = state
     particles, real = x.shape[1], x.dtype.type
     block, centre = x[row, begin : begin + BLOCK], real(summary[MEAN, row])
-    shared = -drift_scale * gradient[row, 0]
     own = gradient[row, begin:] if gradient.shape[1] > 1 else gradient[row, :0]
-    level = noise_scale * sigma[row]
-    given = (
-        rule,
-        scheme,
-        tables,
-        (row, begin),
-        block,
-        shared,
-        own,
-        drift_scale,
-        level,
-        noise,
-        centre,
-    )
+    forces = -drift_scale * gradient[row, 0], own, drift_scale, noise_scale * sigma[row]
+    given = rule, scheme, tables, (row, begin), block, forces, noise, centre
     whole = len(block) // WIDE * WIDE
     if tables is None:  # So short a chain gains nothing from the width, which is slow to compile.
         wide = _move_span(*given, zeros(NARROW, real), 0, whole, True)
@@ -240,9 +213,9 @@ def _move_block(
     rest = _move_span(*given, zeros(NARROW, real), whole, len(block), False)
     sums = wide[0] + rest[0], wide[1] + rest[1], wide[2] + rest[2], wide[3] + rest[3]
     share = 1 / particles
-    summary[LOCAL_TIME_LO, row] += (sums[2]) * share
-    summary[LOCAL_TIME_HI, row] += (sums[3]) * share
-    shift, square = moments[0] + (sums[0]) * share, moments[1] + (sums[1]) * share
+    summary[LOCAL_TIME_LO, row] += sums[2] * share
+    summary[LOCAL_TIME_HI, row] += sums[3] * share
+    shift, square = moments[0] + sums[0] * share, moments[1] + sums[1] * share
     if begin + BLOCK < particles:
         return shift, square
     summary[MEAN, row] = np.minimum(np.maximum(centre + shift, 0.0), 1.0)
@@ -257,10 +230,7 @@ def _move_span(
     tables: Any,
     corner: tuple[int, int],
     block: Array,
-    shared: float,
-    own: Array,
-    drift_scale: float,
-    level: float,
+    forces: tuple[float, Array, float, float],
     noise: tuple[Array, Array],
     centre: float,
     zero: Any,
@@ -269,7 +239,7 @@ def _move_span(
     is_whole: bool,
 ) -> tuple[float, ...]:
     """Move a span by lanes like ``zero``. It gives the sums of X - centre, its square and ΔL∓."""
-    real, lanes = block.dtype.type, width(zero)
+    real, lanes, (shared, own, drift_scale, level) = block.dtype.type, width(zero), forces
     shifts = squares = ups = downs = zero
     for start in range(begin, stop, lanes):
         count, drift = lanes if is_whole else stop - start, zero + shared

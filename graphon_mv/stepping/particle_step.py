@@ -186,7 +186,8 @@ class CompiledParticles(Particles):
     ) -> Tensor:
         """`advance` float32 particles, with ``tables`` of more drift, b·dt, and perhaps of σ²·dt.
 
-        ``layers`` has shape (kinks, 3, rows). It gives the way of the first ``kept`` (rows, particles).
+        ``layers`` at kinks have shape (kinks, 3, rows). It gives the way of the first ``kept``
+        (rows, particles).
         """
         ways, rule = np.empty((WAY_PARTS, *kept), dtype=np.float32), self.rule
         scheme = general_scheme if len(tables) > 1 else additive_scheme
@@ -202,5 +203,5 @@ class CompiledParticles(Particles):
         given = gradient.numpy().ravel().reshape(len(self.x), -1), sigma.numpy().ravel()
         scales = dt / self._width, math.sqrt(dt) / self._width
         settings = self._steps, self._key, rule.uses_spread, *self._rest
-        self._loop(rule, scheme)(*state, *given, *scales, tables, *settings)
+        self._loop(rule, scheme)((*state, *given, *scales), tables, *settings)
         self._steps += 1

@@ -16,6 +16,7 @@ from graphon_mv.stepping.particle_loop import (
     NARROW,
     VARIANCE,
     WIDE,
+    State,
     rows_together,
 )
 from graphon_mv.stepping.walls import WallRule
@@ -35,18 +36,8 @@ class ParticleTwin:
         self._draws = Draws(fill_gaussian, key, -(-rows // together), together * size, streams)
         self._padded = len(begins) * size
 
-    def __call__(
-        self,
-        x: Array,
-        summary: Array,
-        gradient: Array,
-        sigma: Array,
-        drift_scale: float,
-        noise_scale: float,
-        tables: Any,
-        step: int,
-        *_: Any,
-    ) -> float:
+    def __call__(self, state: State, tables: Any, step: int, *_: Any) -> float:
+        x, summary, gradient, sigma, drift_scale, noise_scale = state
         real, (rows, particles) = x.dtype, x.shape
         if self._cells is None:
             noise = self._draws.at(step).reshape(2, -1, self._padded)[:, :rows, :particles]

@@ -23,6 +23,8 @@ Step: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
 #: A step that needs more pieces than this comes from a mistake of scale, and would seem to hang.
 MOST_PIECES = 10**5
+#: σ vanishes on a wall if it is under this share of σ inside: √sin(πx) is 10⁻⁸ at x = 1.
+VANISHING = 1e-6
 
 
 @inlined

@@ -25,12 +25,11 @@ from graphon_mv.limit.particles.start import stratified_start
 from graphon_mv.limit.particles.system import ParticleSystem, Setup, Step
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.stepping.particle_step import summarise
+from graphon_mv.stepping.walls import VANISHING
 from graphon_mv.tensors import plain_torch
 
 #: `as_sde` has no horizon, so it looks at these times for walls on which σ vanishes.
 _TIMES = 0, 0.013, 0.37, 1.3, 11
-#: On a wall, σ counts as 0 below this share of its size inside. Rounding leaves √sin(πx) at 10⁻⁸.
-_SILENT = 1e-6
 
 
 class FoldedSDE:
@@ -74,7 +73,7 @@ class FoldedSDE:
         if self._bounds is None:
             return level
         is_past = self.excess(y) != 0
-        if (level * is_past).max() > _SILENT**0.5 * level.max():
+        if (level * is_past).max() > VANISHING**0.5 * level.max():
             raise RefusalError(
                 f"sigma vanishes on a wall at first, but not at t = {float(t):g}, which one fold "
                 "of the line cannot follow.",
@@ -113,7 +112,7 @@ def _bounds_of_y(
     for t in times:
         with suppress(UndefinedError):  # The run may end before σ does.
             levels = levels.maximum(field.sigma_at(t, x, gamma).flatten(0, 1))
-    low, high = (levels[:, [k]] < _SILENT * levels.amax(1, keepdim=True) for k in (0, -1))
+    low, high = (levels[:, [k]] < VANISHING * levels.amax(1, keepdim=True) for k in (0, -1))
     if not (low | high).any():
         return None
     free = torch.full_like(levels[:, :1], math.inf)

@@ -76,7 +76,7 @@ class Setup:
         problem = self.field.problem
         calls = sum(not function.is_local for function in problem.coefficients)
         calls += problem.diffusion.depends_on_graphon and not problem.diffusion.depends_on_entry
-        return 1.2e-4 * (1 if self.table is None else 2) + 4e-4 * calls, 1.6e-9 * self.cost
+        return 1.2e-4 * (1 if self.table is None else 3) + 7e-4 * calls, 1.6e-9 * self.cost
 
 
 class Step(NamedTuple):
