@@ -55,7 +55,7 @@ class Equation:
 
     def __init__(self, classes: CellClasses, basis: Basis, accuracy: float) -> None:
         self.classes, self.transport = classes, Transport(classes, basis, accuracy)
-        self.nodes = Nodes(classes, basis) if classes.problem.coefficients else None
+        self.nodes = Nodes(classes, basis, accuracy) if classes.problem.coefficients else None
         self._basis = basis
         self._lacks_objective = bool(self.nodes) and classes.problem.objective is None
         self._splitting: Splitting | None = None
