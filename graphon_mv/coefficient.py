@@ -86,7 +86,8 @@ class Coefficient:
                 self._reads_graphon = True
             else:
                 return self._checked(t, x[0], values).expand_as(x)
-        return self._checked(t, x, self._over_runs(partial(self.unchecked, t), x, w))
+        shared, stacks = ((), (x, w)) if x.stride(0) else ((x[0],), (w,))
+        return self._checked(t, x, self._over_runs(partial(self.unchecked, t, *shared), *stacks))
 
     def _checked(self, t: float, x: Tensor, values: Tensor) -> Tensor:
         if values.is_cpu:

@@ -61,19 +61,21 @@ class MatrixLayout:
             if size > cells.blocks.size:
                 values = values.index_select(-2, self.first).index_select(-1, self.first)
             return self.packed(values).mT
-        x = x.expand(*gamma.shape, -1)
+        x = x.expand(*x.shape[:-2], cells.count, -1)  # Runs that share it still do.
         if not cells.tracers:
             return self._on_blocks(function, t, x, matrix)
         askers, answers, owners, weights = self._stencils
         values = self._on_blocks(function, t, x[..., askers, :].flatten(-2), matrix)
         terms = values.reshape(*runs, -1, x.shape[-1])[..., answers, :]
-        return x.new_zeros(x.shape).index_add(-2, owners, terms * weights[:, None].to(x.dtype))
+        totals = x.new_zeros(*gamma.shape, x.shape[-1])
+        return totals.index_add(-2, owners, terms * weights[:, None].to(x.dtype))
 
     def _on_blocks(self, function: Coefficient, t: float, x: Tensor, matrix: Tensor) -> Tensor:
         if (k := x.shape[-1]) not in self._stacks:
             self._stacks[k] = self._stack(k)
         spread, pick = self._stacks[k]
-        return _take(_call(function, t, _take(x.flatten(-2), spread), matrix).flatten(-3), pick)
+        stack = _take(x.flatten(-2), spread).expand(*matrix.shape[:-2], *spread.shape)
+        return _take(_call(function, t, stack, matrix).flatten(-3), pick)
 
     def _stack(self, k: int) -> tuple[Tensor, Tensor]:
         """Indices from k values in each cell to a stack of symmetric matrices, and back.
