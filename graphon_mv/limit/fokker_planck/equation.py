@@ -127,9 +127,12 @@ class Equation:
 
     def matrices(self, point: Point) -> Tensor:
         """For each class, the matrix from its row to its whole rate, at fixed coefficients."""
-        matrices = torch.tensordot(point.partials.T, torch.stack(self.transport.rates), 1)
+        matrices = None
+        if not self._lacks_objective:
+            matrices = torch.tensordot(point.partials.T, torch.stack(self.transport.rates), 1)
         if self.nodes and point.values:
             matrices = self.nodes.matrices(matrices, point.values, point.partials)
+        assert matrices is not None
         matrices.diagonal(dim1=1, dim2=2).sub_(point.diffusion * self.decay)
         return matrices
 

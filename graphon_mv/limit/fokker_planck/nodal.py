@@ -8,7 +8,6 @@ inward; otherwise the wall holds it, and the local time grows.
 
 import math
 from collections.abc import Mapping
-from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -125,16 +124,14 @@ class Nodes:
             terms += [(masses * speed) @ tests for speed, tests in self._of_atoms(values, partials)]
         return sum(terms[1:], terms[0])
 
-    def matrices(self, gradient: Tensor, values: NodalValues, partials: Tensor) -> Tensor:
-        """The matrices of the whole rate, from those by which the ``gradient`` moves a density."""
-
-        def weighted(terms: list[tuple[Tensor, Tensor]]) -> Tensor:
-            return reduce(torch.add, (weights[:, :, None] * tests for weights, tests in terms))
-
-        matrices = gradient + self._to_nodes @ weighted(self._terms(values))
+    def matrices(self, gradient: Tensor | None, values: NodalValues, partials: Tensor) -> Tensor:
+        """The matrices of the whole rate, from those by which a ``gradient`` moves a density."""
+        matrices = self._to_nodes @ _weighted_sum(self._terms(values))
+        if gradient is not None:
+            matrices += gradient
         if values.holds is None:
             return matrices
-        instead = weighted(self._of_atoms(values, partials)) - self.atoms @ matrices
+        instead = _weighted_sum(self._of_atoms(values, partials)) - self.atoms @ matrices
         return matrices.baddbmm_(self.to_atoms * values.holds[:, None], instead)
 
     def pushes(self, state: Tensor, values: NodalValues, partials: Tensor) -> Tensor:
@@ -192,6 +189,15 @@ class Nodes:
         if values.drift is not None:
             drift = drift + values.drift[..., -2:]
         return drift, drift.clamp(*self._allowed) - drift
+
+
+def _weighted_sum(terms: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """Σ diag(weights)·matrix in each class. It is large, so it is allocated only once."""
+    (weights, matrix), *others = terms
+    total = weights[:, :, None] * matrix
+    for weights, matrix in others:
+        total.addcmul_(weights[:, :, None], matrix)
+    return total
 
 
 def nodes_on_box(classes: CellClasses, z: Tensor) -> Tensor:
