@@ -132,11 +132,14 @@ class Basis:
             self._tails[lower] = padded(self.to_legendre[:, columns])
         return self._tails[lower]
 
-    def rule(self, fewest: int) -> tuple[Tensor, Tensor]:
-        """Gauss nodes and weights on each element: twice its polynomials, and ``fewest`` in all."""
+    def rule(self, fewest: int, degree: float = math.inf) -> tuple[Tensor, Tensor]:
+        """Gauss nodes and weights on each element: twice its polynomials, and ``fewest`` in all.
+
+        Fewer do if they are exact for two ψₖ times a polynomial of this ``degree``.
+        """
         nodes, weights = [], []
         for (a, b), n in self._each():
-            z, w = gauss_rule(max(2 * n, fewest // len(self.elements)))
+            z, w = gauss_rule(max(n + int(min(n, degree / 2)), fewest // len(self.elements)))
             nodes.append((a + b) / 2 + (b - a) / 2 * z)
             weights.append((b - a) / 2 * w)
         return torch.cat(nodes), torch.cat(weights)

@@ -44,13 +44,15 @@ class Nodes:
 
     def __init__(self, classes: CellClasses, basis: Basis, accuracy: float) -> None:
         self._classes, self._radius = classes, classes.problem.width / 2
-        z, weights = basis.rule(0)
-        ends, jumps = basis.slope_jumps()
-        points = torch.cat([z, ends])
-        self.x = nodes_on_box(classes, points)
         # A smooth function is read at fewer points. A finer run has more, which shows their error.
         # Nine gave `Kinks` six digits, so a sharp density alone is no reason for many more.
         few = chebyshev.chebpts2(9 + int(min(basis.modes / 6, -1.5 * math.log(accuracy))))
+        are_smooth = classes.kinks.smooth.issuperset(classes.problem.coefficients)
+        #: Gauss's nodes and weights.
+        self.rule = z, weights = basis.rule(0, len(few) if are_smooth else math.inf)
+        ends, jumps = basis.slope_jumps()
+        points = torch.cat([z, ends])
+        self.x = nodes_on_box(classes, points)
         known, wanted = (chebyshev.chebvander(at, len(few) - 1).T for at in (few, points.numpy()))
         spread = np.linalg.solve(known, wanted)
         spread[:, -2:] = np.eye(len(few))[:, [0, -1]]  # A zero on a wall stays one.

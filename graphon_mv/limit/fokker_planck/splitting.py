@@ -25,7 +25,7 @@ class Splitting:
 
     @torch.no_grad()
     def __init__(self, basis: Basis, nodes: Nodes, diffusion: Tensor) -> None:
-        z, weights = basis.rule(0)
+        z, weights = nodes.rule
         self._nodes, self._count = nodes, len(z)
         self._shape = self._shape_of(diffusion)
         self._roots = basis.slopes_at(z) * (weights * self._shape).sqrt()
