@@ -33,6 +33,8 @@ class MeanField:
 
     #: Whether every entrywise feature is a term of its own, so that the forces read Γ alone.
     is_separable = False
+    #: Whether the whole drift comes from our own terms, which take many states at once.
+    has_cheap_batches = False
 
     def __init__(
         self,
@@ -55,8 +57,10 @@ class MeanField:
         self._block_index = self._tensor(cells.index[: blocks.size, : blocks.size])
         self._block_widths = None if are_equal(blocks.widths) else self._tensor(blocks.widths)
         self._layout: MatrixLayout | None = None
+        is_users = holds_users_function(self.drift.potential)
+        self.has_cheap_batches = self.drift.is_gradient and not is_users
         # A user's own function has no place for a label of weight 0.
-        self._interpolates = bool(cells.tracers) and holds_users_function(self.drift.potential)
+        self._interpolates = bool(cells.tracers) and is_users
         terms = as_sum(self.drift.potential).terms
         self._coupled = Sum([each for each in terms if not _is_entrywise(each[1])], 0)
         self.is_separable = set(self._coupled.features) <= {IDENTITY}

@@ -17,8 +17,8 @@ from graphon_mv.limit.solution import Solution
 #: Below these seconds of work left a try seldom pays, on up to a thousand cells at the default
 #: tolerance. This and the share below are from the stress runs' block models.
 _FIRST_OFFER = 2.0
-#: Each offer is this many times the last, so all failed tries cost little more than the last one.
-_GROWTH = 3
+#: Each offer is this many times the last. Particles keep their runs, so a failed try wastes little.
+_GROWTH = 1.5
 #: The share of the work left that particles get: they often need more runs than they foresee.
 _SHARE = 1 / 3
 

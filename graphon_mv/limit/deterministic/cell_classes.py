@@ -117,10 +117,12 @@ class CellClasses:
         return torch.stack([(phi(values) * weights).sum(dim=-1) for phi in self.field.features])
 
     def partials(self, moments: Tensor) -> Tensor:
-        """DₖF(M), of shape (features, classes)."""
-        shaken = moments + self.offset
+        """DₖF(M), of shape (features, classes) or (features, states, classes)."""
+        is_one = moments.ndim == 2
+        shaken = moments + (self.offset if is_one else self.offset[:, None])
         shaken[0].clamp_(*self.problem.box)
-        return self._shared(self.field.partials(self.on_cells(shaken)), self._scales)
+        partials = self.field.partials(self.on_cells(shaken))
+        return self._shared(partials, self._scales) if is_one else partials[..., self.first]
 
     def forces(self, t: float, moments: Tensor) -> Forces:
         """The forces at one time."""

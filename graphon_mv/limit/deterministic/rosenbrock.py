@@ -44,6 +44,8 @@ _TO_RESULT = torch.from_numpy(np.stack([_THIRD_ORDER, _THIRD_ORDER - _SECOND_ORD
 
 #: A step that needs a larger Krylov space is rejected. A shorter one needs a smaller space.
 _MOST_DIRECTIONS = 100
+#: Up to this many moments, all directions in one batch cost less than a few of them in turn.
+_MOST_DENSE = 80
 
 
 class Jacobian(NamedTuple):
@@ -77,7 +79,13 @@ def rosenbrock_step(
     ``time_slope`` its partial derivative in t.
     """
     classes, accuracy, level = stepper.classes, stepper.accuracy, stepper.level
-    linearised = Linearisation(classes.problem, jacobian.partials, jacobian.moments, exact=True)
+    moments = jacobian.moments[:, None]
+    is_dense = classes.field.has_cheap_batches and moments.numel() <= _MOST_DENSE
+
+    def partials(states: Tensor) -> Tensor:
+        return classes.partials(states) if is_dense else jacobian.partials(states[:, 0])[:, None]
+
+    linearised = Linearisation(classes.problem, partials, moments, exact=True)
 
     def hessian(change: Tensor) -> Tensor:
         forces = linearised(change)
@@ -87,6 +95,8 @@ def rosenbrock_step(
     answers = jacobian.solve(jacobian.answers) * (GAMMA * h)
     gains = jacobian.read(answers)
     system, stages = _MomentSystem(hessian, gains), u.new_zeros(4, *u.shape)
+    if is_dense:
+        system.add(torch.eye(moments.numel(), dtype=u.dtype))
     _refuse_to_damp_growth(system, jacobian, answers, gains, 4 * (level + 1))
     system.use(gains)
 
@@ -159,17 +169,19 @@ class _MomentSystem:
                 return (weights @ self._forces).view(shape)
             if len(weights) == self._most or not np.isfinite(size):
                 raise StepTooLong
-            self._add((residual / size).view(shape))
+            self.add((residual / size)[None])
 
     def eigenvalues(self) -> Array:
         """The Ritz values of the system."""
         return torch.linalg.eigvals(self._directions @ self._images.T).numpy()
 
-    def _add(self, direction: Tensor) -> None:
-        force, direction = self._hessian(direction.T).T.reshape(1, -1), direction.reshape(1, -1)
-        self._directions = torch.cat([self._directions, direction])
-        self._forces = torch.cat([self._forces, force])
-        self._images = torch.cat([self._images, direction - self._answered(force)])
+    def add(self, directions: Tensor) -> None:
+        """Take further rows of ``directions``."""
+        changes = directions.view(len(directions), *self._gains.shape[:2]).permute(2, 0, 1)
+        forces = self._hessian(changes).permute(1, 2, 0).flatten(1)
+        self._directions = torch.cat([self._directions, directions])
+        self._forces = torch.cat([self._forces, forces])
+        self._images = torch.cat([self._images, directions - self._answered(forces)])
 
     def _answered(self, forces: Tensor) -> Tensor:
         """The change of the moments that each row of ``forces`` makes."""

@@ -53,7 +53,7 @@ class Budget:
             done = self.spent - self._before
             ahead = work + done * min(math.log(self._horizon / time) if time else 0, _MOST_AHEAD)
             ahead += self.finer_runs * (done + ahead) * (not self._level)
-            self._rival(max(ahead, self.spent / 2))  # More runs may follow.
+            self._rival(max(ahead, 1.5 * self.spent))  # More and longer runs may follow.
         if self.spent + work > self.most:
             raise OverBudgetError(
                 f"At t = {time:.3g}, the run would take over {self.most:g} seconds of work.",
