@@ -34,6 +34,7 @@ class Call:
         labels: Any = None,
         observe: Any = None,
         device: torch.device | str = "cpu",
+        diagnostics: bool = False,
     ) -> None:
         self.problem, saved = require_problem(problem), as_times(times)
         self.resolution = None if resolution is None else checks.count("resolution", resolution)
@@ -43,9 +44,8 @@ class Call:
         #: The share of the box that the error from the labels may take.
         self.label_goal = share if self.insists else ROUGH_TOLERANCE
         observed = problem.observed | _observed(observe)
-        # A rough call may be answered by particles, which have no diagnostics to give.
-        diagnostics = bool(bins := density_bins(density)) or default == FINE_TOLERANCE
-        self.request = Request(saved, share, bins, observed, diagnostics=diagnostics)
+        bins = density_bins(density)
+        self.request = Request(saved, share, bins, observed, diagnostics=diagnostics or bins > 0)
         self.labels, self.device = _labels(labels), devices.as_device(device)
 
 

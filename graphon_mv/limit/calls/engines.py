@@ -140,6 +140,7 @@ def solve_fokker_planck(
         density=density,
         labels=labels,
         observe=observe,
+        diagnostics=True,
     )
     return run(call, FOKKER_PLANCK)
 
@@ -179,6 +180,7 @@ def gradient_flow(
         tolerance=tolerance,
         labels=labels,
         observe=observe,
+        diagnostics=True,
     )
     return run(call, FLOW)
 
@@ -216,6 +218,7 @@ def stationary(
         tolerance=tolerance,
         labels=labels,
         observe=observe,
+        diagnostics=True,
     )
     equilibrium.constant_diffusion(problem, "stationary")
     return run(call, _EQUILIBRIUM).isel(time=0, drop=True)

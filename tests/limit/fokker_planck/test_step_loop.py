@@ -14,6 +14,8 @@ CASES = {
     "several tiles": (TRIANGLES, gmv.ripple, 0.25, {"resolution": 13}),
     "tracers": (TRIANGLES, gmv.ripple, 0.25, {"resolution": 4, "labels": [0.3]}),
     "unequal blocks": (gmv.cycle(4) + gmv.star(2) - gmv.edge(), BLOCKS, 0.3, {}),
+    "cycles": (gmv.cycle(5) - 2 * gmv.cycle(4) + TRIANGLES, BLOCKS, 0.3, {}),
+    "rows past the lanes": (TRIANGLES, gmv.ripple, 0.5, {"resolution": 65}),
     "classes of cells": (TRIANGLES, [[0.2, 0.8], [0.8, 0.2]], 0.2, {}),
     "elements": (TRIANGLES + KINK, BLOCKS, 0.4, {}),
     "coupled features": (gmv.edge() * KINK + TRIANGLES, BLOCKS, 0.4, {}),
