@@ -66,7 +66,7 @@ class Coefficient:
         )
         self.scale, self._over_runs = 0.0, OverRuns()
         #: Whether it has needed ``gamma`` in any call that tried without.
-        self._reads_graphon = False
+        self._has_read_graphon = False
         #: A size at which it works.
         self._size = 4
 
@@ -78,12 +78,12 @@ class Coefficient:
         """Its values with each of ``w``, (runs, n, n), as ``gamma``, and by default as ``x``."""
         x = w if x is None else x
         # Runs that share x can share one call, unless it reads gamma.
-        if not (x.stride(0) or self._reads_graphon or parameters.reader().follows):
+        if not (x.stride(0) or self._has_read_graphon or parameters.reader().follows):
             try:
                 values = self.user_function.call(as_time(t), x[0], Unreadable())
                 values = values.to(x).expand_as(x[0]).detach()
             except Exception:  # If the function itself is at fault, the calls below will say so.
-                self._reads_graphon = True
+                self._has_read_graphon = True
             else:
                 return self._checked(t, x[0], values).expand_as(x)
         shared, stacks = ((), (x, w)) if x.stride(0) else ((x[0],), (w,))

@@ -21,8 +21,8 @@ _IF_FAINT, _IF_STRONG, _FOR_A_TIME = 1.0, 3.0, 0.01
 
 
 def _by_density(field: MeanField, request: Request) -> Solution:
-    is_faint = _spread(field.problem, request.times[-1]) < _FAINT * field.problem.width
-    seconds = (_IF_FAINT if is_faint else _IF_STRONG) + _FOR_A_TIME * len(request.times)
+    seconds = _IF_FAINT if _is_faint(field.problem, request.times[-1]) else _IF_STRONG
+    seconds += _FOR_A_TIME * len(request.times)
     scale = max(1, field.cells.count / 2000) * max(1, 1e-4 / request.tolerance)
     return fokker_planck.solve_once(field, replace(request, most_work=seconds * scale))
 
@@ -33,10 +33,12 @@ def _by_particles(field: MeanField, request: Request) -> Solution:
     return ParticleEngine(request.times, rng=0)(field, loose)
 
 
-def _spread(problem: Problem, t: float) -> float:
-    """About how far the noise takes an entry by the time t; ∞ if that depends on Γ."""
+def _is_faint(problem: Problem, t: float) -> bool:
+    """Whether the noise is known to be so up to the time t, whatever Γ and the entry are."""
     levels = [problem.diffusion.without_graphon(s) for s in np.linspace(0, t, 33).tolist()]
-    return math.inf if None in levels else math.sqrt(t * np.square(np.array(levels)).mean())
+    if None in levels:
+        return False
+    return math.sqrt(t * np.square(np.array(levels)).mean()) < _FAINT * problem.width
 
 
 #: In the order in which they are tried. Fokker-Planck is slow where the drift dwarfs the noise, and

@@ -74,7 +74,7 @@ class Equation:
         if masses is not None and len(moments) > 1 and frozen is None:
             moments = (inner @ self.transport.moments + masses @ self.transport.wall_moments).T
         partials = 0 * moments if self._lacks_objective else self.classes.partials(moments)
-        rate = self.transported(inner, masses, partials, values)
+        rate = self._transported(inner, masses, partials, values)
         if values is not None and values.diffusion is not None:
             diffusion = rate.new_zeros(1, 1)
         elif diffusion is None:
@@ -111,7 +111,7 @@ class Equation:
         """`Nodes.split`, for any problem."""
         return self.nodes.split(rows, values) if self.nodes and values else (rows, None)
 
-    def transported(
+    def _transported(
         self, inner: Tensor, masses: Tensor | None, partials: Tensor, values: NodalValues | None
     ) -> Tensor:
         """The rate of `split` rows at fixed coefficients, but for a D that is constant in z."""

@@ -85,12 +85,12 @@ class Nodes:
 
     def values(self, t: float, gamma: Tensor) -> NodalValues:
         """The coefficients at one time."""
-        problem = self._classes.problem
-        drift, diffusion = (
-            function and self._recall(function, t, gamma)
-            for function in (problem.drift.function, problem.diffusion.function)
-        )
-        return NodalValues(drift and drift[0], *diffusion or (None, None))
+        problem, drift, diffusion, holds = self._classes.problem, None, None, None
+        if function := problem.drift.function:
+            drift, _ = self._recall(function, t, gamma)
+        if function := problem.diffusion.function:
+            diffusion, holds = self._recall(function, t, gamma)
+        return NodalValues(drift, diffusion, holds)
 
     def cost(self) -> float:
         """The rough seconds that `values` takes."""
@@ -107,7 +107,7 @@ class Nodes:
         return (few, masses @ spread.T) if is_smooth else (self.x, masses)
 
     def split(self, rows: Tensor, values: NodalValues) -> tuple[Tensor, Tensor | None]:
-        """Rows of shape (..., classes, modes + 2) without their atoms, and the atoms' masses."""
+        """The rows of a state without their atoms, and the atoms' masses."""
         if values.holds is None:
             return rows, None
         masses = (rows @ self.to_atoms) * values.holds
@@ -148,9 +148,8 @@ class Nodes:
     def rests(self, values: NodalValues, partials: Tensor) -> Tensor:
         """At each wall, whether an atom would stay there, in shape (classes, 2)."""
         drift, push = self._at_walls(values, partials)
-        return ((drift + push).abs() < _ROUNDING) & (
-            False if values.holds is None else values.holds
-        )
+        is_still = (drift + push).abs() < _ROUNDING
+        return is_still & (False if values.holds is None else values.holds)
 
     def _recall(self, function: Coefficient, t: float, gamma: Tensor) -> _Reading:
         if (reads := self._reads.get(function)) is None:

@@ -6,8 +6,9 @@ hand it stacks of unrelated values, where PNSGD hands it one matrix, so it must 
 """
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -79,8 +80,7 @@ def refuse_hidden_entrywise_terms(
         times = _times(problem, function, horizon, device)
         found += [subjects.function_at(problem, function, t, device) for t in times]
     for subject in found:
-        for _ in _once(problem, subject, "test graphons"):
-            _probe(subject)
+        _once(problem, subject, "test graphons", _probe)
     own = problem.initial.widths
     if (
         cells is not None
@@ -91,8 +91,7 @@ def refuse_hidden_entrywise_terms(
         for subject in found:
             if subject.takes_matrix:
                 size = len(equal_refinement(cells.widths, subject.name))
-                for _ in _once(problem, subject, size):
-                    _probe_blocks(subject, size)
+                _once(problem, subject, size, partial(_probe_blocks, size=size))
 
 
 def refuse_along_path(
@@ -122,17 +121,16 @@ def refuse_along_path(
     path = _LABELS.unpack((path - problem.box[0]) / problem.width)
     for t, unit in _spaced(np.append(0, times), path):
         for subject in found + [subjects.function_at(problem, f, t, device) for f in functions]:
-            for _ in _once(problem, subject, unit.round(2).tobytes()):
-                with suppress(UndefinedError):
-                    _require_entrywise(subject, base := base_near(unit))
-                    _require_averages(subject, base, scale_at=bases()[0])
+            _once(problem, subject, unit.round(2).tobytes(), partial(_probe_near, unit=unit))
 
 
-def _once(problem: Problem, subject: Subject, test: Hashable) -> Iterator[None]:
-    """Run the body of a ``for`` once, or not at all if it has passed this ``test`` before."""
+def _once(
+    problem: Problem, subject: Subject, name: Hashable, test: Callable[[Subject], None]
+) -> None:
+    """Run ``test``, unless the subject has passed one of this ``name`` before."""
     passed = _passed.setdefault(subject.owner, set())
-    if (key := (subject.source, problem.box, test)) not in passed:
-        yield
+    if (key := (subject.source, problem.box, name)) not in passed:
+        test(subject)
         passed.add(key)
 
 
@@ -181,6 +179,12 @@ def _probe(subject: Subject) -> None:
             f"{subject.name} is not finite on graphons that span the box, so it cannot be checked "
             "for entrywise terms. Narrow the box to where it is defined."
         )
+
+
+def _probe_near(subject: Subject, unit: Array) -> None:
+    with suppress(UndefinedError):
+        _require_entrywise(subject, base := base_near(unit))
+        _require_averages(subject, base, scale_at=bases()[0])
 
 
 def _require_entrywise(subject: Subject, base: Array) -> None:
