@@ -22,8 +22,8 @@ def direct_step(particles: Particles, frozen: Frozen, kinks: Sequence[float]) ->
     found = thin_layers(kinks, frozen, lambda at: frozen.pull(on_device(at)).cpu().numpy())
     if len(found):
         layers = x.new_tensor(found[..., None])
-        given = Frozen.pull, lambda _, k: layers[k], len(layers), frozen, x, level
-        return _take(particles, additive_step, *given)
+        readers = Frozen.pull, lambda _, k: layers[k]
+        return _take(particles, additive_step, *readers, len(layers), frozen, x, level)
     # This is `additive_step`, with the noise and the wall rule left to the particles' quicker step.
     pull, trial = frozen.pull(x), particles.twin()
     trial.advance(pull * (-width / dt), frozen.sigma, dt)
