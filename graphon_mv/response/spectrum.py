@@ -31,8 +31,9 @@ from graphon_mv.response.states import State, classes_on
 KINDS = "blocks", "split", "entries"
 #: Rates below this many `State.unit` are 0 but for rounding: the mode neither grows nor decays.
 NEUTRAL = 1e-7
-#: Larger systems are left to Arnoldi's method, which was measured to be quicker from here on.
-_MOST_DENSE = 300
+#: Larger systems are left to Arnoldi's method, which was measured to be quicker from here on, or
+#: from twice the size if they are symmetric.
+_MOST_DENSE = 200
 #: exp(z) ≈ (1 + z/3)/(1 - 2z/3 + z²/6), which is a real part with this pole and residue.
 _POLE, _RESIDUE = 2 + 2**0.5 * 1j, -2 + 10j / 2**0.5
 
@@ -42,28 +43,41 @@ class System(NamedTuple):
 
     laws: Laws
     coupling: Tensor
+    #: If the state is reversible, the cells' weights, in which J is symmetric. Its rates are real.
+    areas: Tensor | None
 
-    def matrix(self) -> Tensor:
-        """J = A + U·H·V. Its parts may have further axes in front."""
+    def all_rates(self) -> Tensor:
+        """The eigenvalues of J = A + U·H·V. The parts may have further axes in front."""
         decay, drive, read = self.laws
+        if self.areas is not None:
+            roots = self.areas.sqrt()[..., None, None]
+            drive, read = drive * roots, read / roots
         driven = torch.einsum("...cnq,...cqdk->...cndk", drive, self.coupling)
         whole = torch.einsum("...cndk,...dkm->...cndm", driven, read)
         whole.diagonal(dim1=-4, dim2=-2).add_(decay.movedim(-3, -1))
-        return whole.flatten(-2).flatten(-3, -2)
+        matrix = whole.flatten(-2).flatten(-3, -2)
+        if self.areas is None:
+            return torch.linalg.eigvals(matrix)
+        return torch.linalg.eigvalsh((matrix + matrix.mT) / 2)
 
     def resolvent(self, shift: complex) -> Callable[[Tensor], Tensor]:
-        """v ↦ (shift - J)⁻¹·v on shape (cells, n), by Woodbury's identity."""
-        decay, drive, read = (part.to(torch.complex128) for part in self.laws)
-        alone = torch.linalg.inv(shift * torch.eye(decay.shape[-1], dtype=decay.dtype) - decay)
-        answers, coupling = alone @ drive, self.coupling.flatten(2).contiguous()
-        gains = (read @ answers @ coupling.to(torch.complex128)).flatten(0, 1)
-        factors = torch.linalg.lu_factor(torch.eye(len(gains)) - gains)
+        """v ↦ (shift - J)⁻¹·v on shape (cells, n), by Woodbury's identity. It is real if it can be."""
+        decay, drive, read = self.laws
+        eye = torch.eye(decay.shape[-1], dtype=decay.dtype)
+        alone = torch.linalg.inv((shift if shift.imag else shift.real) * eye - decay)
+        answers, read = alone @ drive.to(alone), read.to(alone)
+        coupling = self.coupling.flatten(2).contiguous()
+        gains = (-read @ answers @ coupling.to(alone)).flatten(0, 1)
+        gains.diagonal().add_(1)
+        factors, coupling = torch.linalg.lu_factor(gains), coupling.flatten(0, 1)
 
         def solve(v: Tensor) -> Tensor:
-            v = alone @ v.to(torch.complex128)[:, :, None]
-            moments = torch.linalg.lu_solve(*factors, (read @ v).view(-1, 1))
-            forces = torch.view_as_complex(coupling @ torch.view_as_real(moments[:, 0]))
-            return (v + answers @ forces[:, :, None])[:, :, 0]
+            if v.is_complex() and not shift.imag:
+                return torch.complex(solve(v.real), solve(v.imag))
+            v = (alone * v[:, None]).sum(dim=2)
+            moments = torch.linalg.lu_solve(*factors, (read * v[:, None]).sum(dim=2).view(-1, 1))
+            forces = coupling @ moments[:, 0].view(coupling.dtype).view(len(moments), -1)
+            return v + (answers * forces.view(v.dtype).view(len(v), 1, -1)).sum(dim=2)
 
         return solve
 
@@ -71,7 +85,8 @@ class System(NamedTuple):
         """At least ``count`` eigenvalues of J, and all that grow, by Arnoldi's method.
 
         It runs on a rational function of J that is close to exp((J - centre)/reach). The nearest
-        eigenvalues to a real shift would miss an oscillation behind the laws' own many rates.
+        eigenvalues to a real shift would miss an oscillation behind the laws' own many rates, so
+        that serves only if there can be none.
         """
         decay, drive, read = self.laws
         shape, size = decay.shape[:2], decay.shape[:2].numel()
@@ -81,10 +96,11 @@ class System(NamedTuple):
         span = torch.linalg.qr(prompt @ (prompt @ _noise(len(prompt), 32))).Q
         bounds = torch.linalg.eigvals(span.T @ prompt @ span)
         reach = max(2 * float(bounds.imag.max()), float(bounds.real.max()), -centre / 10, NEUTRAL)
-        solve = self.resolvent(shift := centre + reach * _POLE)
+        pole, residue = (_POLE, _RESIDUE) if self.areas is None else (abs(_POLE), 1)
+        solve = self.resolvent(shift := centre + reach * pole)
 
         def propagate(v: Array) -> Array:
-            return (reach * _RESIDUE * solve(torch.from_numpy(v).view(shape))).real.numpy()
+            return (reach * residue * solve(torch.from_numpy(v).view(shape)).numpy()).real
 
         operator, start = LinearOperator((size, size), propagate, dtype=float), _noise(size).numpy()
         while True:
@@ -110,7 +126,7 @@ class Rates(NamedTuple):
 
 
 class Spectrum:
-    """The rates of a ``state``: of each system at least ``count``, and all that grow."""
+    """The rates of a ``state``: at least the first ``count`` of each kind, and all that grow."""
 
     def __init__(self, state: State, count: int) -> None:
         self.state, self._count = state, count
@@ -155,8 +171,7 @@ class Spectrum:
 
     def mode(self, rate: complex, kind: int, which: int) -> Array:
         """δΓ on the cells of one system, by inverse iteration. It is 0 if the means do not move."""
-        cells, couplings = self._systems[kind]
-        system = _system(self._laws, cells[which], couplings[which])
+        system = self._system(self._laws, kind, which)
         rate /= self.state.unit
         solve = system.resolvent(rate + 1e-9 * (1 + abs(rate)))
         read, v = system.laws.read[:, 0], _noise(*system.laws.decay.shape[:2])
@@ -173,24 +188,32 @@ class Spectrum:
 
     def _rates(self, laws: Laws) -> Rates:
         rates, places = list[Tensor](), []
-        for kind, (cells, couplings) in enumerate(self._systems):
-            if cells.shape[1] == 1 or cells.shape[1] * laws.decay.shape[1] <= _MOST_DENSE:
-                found = list(torch.linalg.eigvals(_system(laws, cells, couplings).matrix()))
+        most = _MOST_DENSE * (1 + self.state.is_reversible)
+        for kind, (cells, *_) in enumerate(self._systems):
+            if cells.shape[1] == 1 or cells.shape[1] * laws.decay.shape[1] <= most:
+                found = list(self._system(laws, kind, slice(None)).all_rates())
             else:
-                pairs = zip(cells, couplings, strict=True)
-                found = [_system(laws, *pair).rightmost(self._count + 3) for pair in pairs]
+                found = _leading(
+                    [self._system(laws, kind, k) for k in range(len(cells))], self._count + 3
+                )
             rates += found
-            places += [np.tile((kind, k), (len(each), 1)) for k, each in enumerate(found)]
-        values = torch.cat(rates).numpy()
+            places += [(kind, k) for k in range(len(found))]
+        values = torch.cat(rates).numpy().astype(complex)
         values.imag[np.abs(values.imag) < NEUTRAL] = 0
         order = np.argsort(-values.real, kind="stable")
-        return Rates(values[order], *np.concatenate(places)[order].T)
+        return Rates(values[order], *np.repeat(places, list(map(len, rates)), axis=0)[order].T)
+
+    def _system(self, laws: Laws, kind: int, which: int | slice) -> System:
+        cells, coupling, areas = (part[which] for part in self._systems[kind])
+        own = Laws(*(part[cells] for part in laws))
+        return System(own, coupling, areas if self.state.is_reversible else None)
 
     @cached_property
-    def _systems(self) -> list[tuple[Tensor, Tensor]]:
-        """For each kind: the cells of each system, and its H."""
+    def _systems(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """For each kind: the cells of each system, its H, and the cells' weights in it."""
         state, cells = self.state, self.state.cells
-        systems = [(torch.arange(cells.count)[None], state.coupling[None])]
+        each, areas = torch.arange(cells.count), torch.tensor(cells.areas)
+        systems = [(each[None], state.coupling[None], areas[None])]
         parts, parent = split_blocks(cells, cells.widths / 2, cells.widths / 2)
         # Systems do not feel one another, so one perturbation can probe them all.
         sign = np.tile([1.0, -1.0], cells.size)
@@ -205,15 +228,23 @@ class Spectrum:
         answers = answers[parts.index].unflatten(1, (-1, 2)).unflatten(0, (-1, 2))
         odd = (answers[:, 0] - answers[:, 1]) / 2
         in_one, in_both = (odd[:, :, 0] + odd[:, :, 1]) / 2, (odd[:, :, 0] - odd[:, :, 1]) / 2
+        widths = torch.tensor(cells.widths).expand(cells.size, -1)
         return [
             *systems,
-            (torch.from_numpy(cells.index), in_one[:, :, :, :-1]),
-            (torch.arange(cells.count)[:, None], in_both[cells.upper][:, None, :, -1:]),
+            (torch.from_numpy(cells.index), in_one[:, :, :, :-1], widths),
+            (each[:, None], in_both[cells.upper][:, None, :, -1:], areas[:, None]),
         ]
 
 
-def _system(laws: Laws, cells: Tensor, coupling: Tensor) -> System:
-    return System(Laws(*(part[cells] for part in laws)), coupling)
+def _leading(systems: list[System], count: int) -> list[Tensor]:
+    """The rates of each system, with ``count`` only of those that can hold the first so many."""
+    if len(systems) <= count:
+        return [system.rightmost(count) for system in systems]
+    found = [system.rightmost(1) for system in systems]
+    tops = np.array([float(rates.real.max()) for rates in found])
+    for k in np.unique(np.round(tops / NEUTRAL), return_index=True)[1][-count:]:
+        found[k] = systems[k].rightmost(count)
+    return found
 
 
 def _noise(*shape: int) -> Tensor:

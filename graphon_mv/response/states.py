@@ -57,6 +57,8 @@ class State(ABC):
     unit: float
     #: Whether σ nearly vanishes somewhere in the box.
     noise_fades = False
+    #: Whether U is a multiple of -Vᵀ, and A and H are symmetric, as for Gibbs laws.
+    is_reversible = False
 
     def __init__(
         self, classes: CellClasses, unknowns: Tensor, level: int, tolerance: float
@@ -155,7 +157,7 @@ class GibbsState(State):
     The unknowns are asinh(λₖ·spanₖ/D) for the multipliers λ, which grow like 1/D at a wall.
     """
 
-    trust = 1.0
+    trust, is_reversible = 1.0, True
 
     def __init__(
         self, classes: CellClasses, unknowns: Tensor, level: int, tolerance: float
@@ -193,9 +195,9 @@ class GibbsState(State):
     @cached_property
     def static_laws(self) -> Laws:
         """Every law relaxes at the rate 1. That leaves minus the free energy's Hessian."""
-        responses = self.law.covariance / self.diffusion
-        decay = -torch.eye(len(self.spans), dtype=torch.float64).expand_as(responses)
-        return Laws(decay, decay, responses)
+        squares, axes = torch.linalg.eigh(self.law.covariance / self.diffusion)
+        read = axes * squares.clamp(min=0).sqrt()[:, None]
+        return Laws(-torch.eye(len(self.spans)).to(read).expand_as(read), -read.mT, read)
 
     @cached_property
     def jacobian(self) -> Tensor:
@@ -204,7 +206,7 @@ class GibbsState(State):
 
     @cached_property
     def moves(self) -> Tensor:
-        return -self.static_laws.read * self._scales[:, None] / self.spans[:, None]
+        return -self.law.covariance / self.diffusion * self._scales[:, None] / self.spans[:, None]
 
     def _forces(self, classes: CellClasses, parent: Array | slice) -> Callable[[Tensor], Tensor]:
         return classes.field.unbuffered_partials
