@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from graphon_mv.progress import progress
 from graphon_mv.response.arclength import Point, Stop, follow
 from graphon_mv.response.family import Family
 from graphon_mv.response.newton import refine_levels
+from graphon_mv.response.parts import on_true_parts
 from graphon_mv.response.rest import (
     FINEST_TOLERANCE,
     NEAR,
@@ -76,8 +78,12 @@ def continuation(
     )
     observed = checked_observers(observe, [*_NAMES, *EVENTS, *(f"{n}_error" for n in _NAMES)])
     checks.tolerance(call.request.tolerance * first.width, FINEST_TOLERANCE * first.width)
-    result, rest = _first_state(family, call, observed)
-    family.hold(result["width"].to_numpy(), rest.block, resolution is None)
+    result, given, rest = _first_state(family, call, observed)
+    if resolution is None:  # The second level has the widths to about 10⁻⁵.
+        for better in islice(on_true_parts(first, given, rest), 2):
+            if polished := better.polished(call.request.tolerance):
+                given, rest = better, polished
+    family.hold(given.cells.widths, rest.block, resolution is None)
 
     with progress("Following the branch", 0, "point") as bar:
         table = _Table(family, observed, bar)
@@ -112,29 +118,29 @@ def continuation(
 
 def _first_state(
     family: Family, call: Call, observed: dict[str, Objective]
-) -> tuple[xr.Dataset, Rest]:
-    """A result near the state that the first problem leads to, and that state."""
+) -> tuple[xr.Dataset, Given, Rest]:
+    """A result near the state that the first problem leads to, its moments, and that state."""
     problem, given, resolution = call.problem, family.given(family.start), call.resolution
     is_labelled = any(tells_labels_apart(family.problem(s), observed) for s in (0.5, 1))
     if is_labelled and not tells_labels_apart(given, observed):  # That term sets in only later.
         resolution = resolution or cells_for_labels(given)
     options: dict[str, Any] = {"resolution": resolution, "observe": observed}
 
-    def near(result: xr.Dataset) -> Rest | None:
+    def near(result: xr.Dataset) -> tuple[xr.Dataset, Given, Rest] | None:
         found = Given.of(problem.replace(initial=result), None, is_labelled)
-        return found.polished(call.request.tolerance)
+        return (rest := found.polished(call.request.tolerance)) and (result, found, rest)
 
     if kind_for(problem) is GibbsState:
-        if rest := near(result := stationary(given, **options)):
-            return result, rest
+        if state := near(stationary(given, **options)):
+            return state
     else:
         if resolution or not (is_labelled or given.initial.widths is None):
             options["tolerance"] = NEAR / 20 * given.width  # The path only chooses the state.
         for time in 4.0 ** np.arange(12):
             result = solve_fokker_planck(given, [time / 4, time / 2, time], **options)
             earlier, later = np.abs(np.diff(result["gamma"] / given.width, axis=0)).max(axis=(1, 2))
-            if later <= min(earlier / 2 + NEAR / 200, 5 * NEAR) and (rest := near(result)):
-                return result, rest
+            if later <= min(earlier / 2 + NEAR / 200, 5 * NEAR) and (state := near(result)):
+                return state
             if result.attrs["steps"] > _MOST_STEPS:
                 break
     raise EngineLimitError(
@@ -178,7 +184,7 @@ class _Table:
         return max(gap / scales[name] for name, gap in self._gaps(coarse, fine).items())
 
     def _values_at(self, point: Point) -> dict[str, Any]:
-        state, rate = point.state, point.spectrum.leading(1).values[0]
+        state, rate = point.state, point.spectrum.leading().values[0]
         observed = state.classes.field.values(
             state.problem.observed | self._observed, state.mean_of
         )

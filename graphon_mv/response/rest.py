@@ -14,6 +14,7 @@ from graphon_mv.checks import Array
 from graphon_mv.errors import CallError, EngineLimitError
 from graphon_mv.graphons.cells import Cells
 from graphon_mv.graphons.laws import Dirac
+from graphon_mv.graphons.step import block_widths
 from graphon_mv.limit.labels.averaging import start_on
 from graphon_mv.limit.labels.grids import reads_labels
 from graphon_mv.limit.probe.refusals import refuse_hidden_entrywise_terms
@@ -26,6 +27,8 @@ from graphon_mv.response.states import GibbsState, State, classes_on, kind_for, 
 
 #: A state counts as near rest within this share of the box: twice `solve_limit`'s tolerance.
 NEAR = 2e-3
+#: The same once its cells have been changed.
+MOVED = 0.15
 #: The rates come from differences of the forces, which keep about ten digits.
 FINEST_TOLERANCE = 1e-9
 #: Blocks that are this close, as a share of the box, are one block.
@@ -33,7 +36,7 @@ _SAME = 1e-7
 #: Among more blocks than this, those that are within `NEAR` of each other are one.
 _MANY = 12
 #: The most moments in all: 100 blocks with one feature, which take minutes.
-_MOST_UNKNOWNS = 5050
+MOST_UNKNOWNS = 5050
 
 
 def require_steady(problem: Any, user: str) -> Problem:
@@ -99,6 +102,14 @@ class Given(NamedTuple):
         reach = NEAR + 4 * (law.error + law.label_error * is_labelled) / problem.width
         return cls(problem, start.cells, torch.stack(moments), is_labelled, reach)
 
+    def resampled(self, size: int, reach: float) -> Self:
+        """The same on ``size`` equal cells a side, with another ``reach``."""
+        if self.problem.initial.widths is None:
+            return self.of(self.problem, size, self.is_labelled)._replace(reach=reach)
+        cells = Cells(block_widths(None, size))
+        moments = self.moments[:, self.cells.at(*cells.labels)]
+        return self._replace(cells=cells, moments=moments, reach=reach)
+
     def polished(self, tolerance: float) -> Rest | None:
         """The state at rest within reach, if there is one."""
         given, block = self._merged(_SAME)
@@ -106,7 +117,7 @@ class Given(NamedTuple):
             given, coarser = given._merged(NEAR / 2)
             block = coarser[block]
         kind, unknowns, size = kind_for(self.problem), given.moments.numel(), given.cells.size
-        if unknowns > _MOST_UNKNOWNS:
+        if unknowns > MOST_UNKNOWNS:
             raise EngineLimitError(
                 f"The state has {size} blocks that differ, which is too many for growth rates.",
                 "Lower resolution.",

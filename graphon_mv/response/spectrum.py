@@ -61,7 +61,7 @@ class System(NamedTuple):
         return torch.linalg.eigvalsh((matrix + matrix.mT) / 2)
 
     def resolvent(self, shift: complex) -> Callable[[Tensor], Tensor]:
-        """v ↦ (shift - J)⁻¹·v on shape (cells, n), by Woodbury's identity. It is real if it can be."""
+        """v ↦ (shift - J)⁻¹·v on shape (cells, n), by Woodbury's identity; real if both are."""
         decay, drive, read = self.laws
         eye = torch.eye(decay.shape[-1], dtype=decay.dtype)
         alone = torch.linalg.inv((shift if shift.imag else shift.real) * eye - decay)
@@ -129,7 +129,7 @@ class Spectrum:
     """The rates of a ``state``: at least the first ``count`` of each kind, and all that grow."""
 
     def __init__(self, state: State, count: int) -> None:
-        self.state, self._count = state, count
+        self.state, self.count = state, count
 
     @cached_property
     def rates(self) -> Rates:
@@ -148,12 +148,12 @@ class Spectrum:
         """How many modes grow."""
         return int((self.signs.real > NEUTRAL).sum())
 
-    def leading(self, count: int) -> Rates:
+    def leading(self) -> Rates:
         """The first rates, without those that repeat one of their kind or are its conjugate."""
         values, kinds, systems = self.rates
         kept: list[int] = []
         for k in np.flatnonzero(values.imag >= 0).tolist():
-            if len(kept) == count:
+            if len(kept) == self.count:
                 break
             rounding = NEUTRAL * max(self.state.unit, abs(values[k]))
             alike = np.abs(values[kept] - values[k]) <= rounding
@@ -161,13 +161,17 @@ class Spectrum:
                 kept.append(k)
         return Rates(values[kept], kinds[kept], systems[kept])
 
-    def gaps(self, other: "Spectrum", count: int) -> Array:
+    def gaps(self, other: "Spectrum") -> Array:
         """How far each of the `leading` rates is from the nearest of its kind in ``other``."""
-        ours, theirs = self.leading(count), other.rates
+        ours, theirs = self.leading(), other.rates
         distances = np.abs(ours.values[:, None] - theirs.values)
         gaps = distances.min(axis=1, where=ours.kinds[:, None] == theirs.kinds, initial=np.inf)
         gaps[0] = max(gaps[0], abs(ours.values[0].real - theirs.values[0].real))
         return gaps
+
+    def worst(self, errors: Array) -> float:
+        """The largest error of a `leading` rate, relative to that where it is above 1."""
+        return float((errors / np.abs(self.leading().values).clip(1)).max())
 
     def mode(self, rate: complex, kind: int, which: int) -> Array:
         """δΓ on the cells of one system, by inverse iteration. It is 0 if the means do not move."""
@@ -194,7 +198,7 @@ class Spectrum:
                 found = list(self._system(laws, kind, slice(None)).all_rates())
             else:
                 found = _leading(
-                    [self._system(laws, kind, k) for k in range(len(cells))], self._count + 3
+                    [self._system(laws, kind, k) for k in range(len(cells))], self.count + 3
                 )
             rates += found
             places += [(kind, k) for k in range(len(found))]

@@ -159,21 +159,42 @@ def test_a_function_start_and_the_error_of_its_labels():
     assert found.mode.shape == (3, 64, 64)
 
 
-def test_the_error_of_a_rate_counts_the_cells_that_round_a_part():
-    problem = turan(gmv.block_model([[0.1, 0.9], [0.9, 0.1]], [0.54, 0.46])).replace(sigma=0.1)
+def test_a_function_that_is_constant_on_blocks_is_taken_on_them():
+    problem = turan(gmv.block_model(TWO, [0.5431, 0.4569])).replace(sigma=0.1)
     rest = gmv.stationary(problem)
     true, values = gmv.stability(problem, rest), rest.gamma.values
 
     def kernel(x, y):
-        return values[(x > 0.54).astype(int), (y > 0.54).astype(int)]
+        return values[(x > 0.5431).astype(int), (y > 0.5431).astype(int)]
 
-    with pytest.warns(gmv.AccuracyWarning, match="32 cells a side"):
-        found = gmv.stability(problem, kernel)
-    gap = abs(found.growth_rate - true.growth_rate)
-    assert ((gap > 0.1) & (gap < found.growth_rate_error)).all()
-    assert gmv.stability(problem, kernel, resolution=50).estimated_error < 1e-5
+    found = gmv.stability(problem, kernel)
+    np.testing.assert_allclose(found.growth_rate, true.growth_rate, atol=1e-6)
+    assert not found.label_error
+
+
+def zigzag(x, y):
+    """Its sign changes at three labels that a grid rounds, but by symmetry its parts are equal."""
+    f, g = (np.cos(np.pi * np.interp(z, [0, 0.275, 0.522, 1], [0, 1, 0, 1])) for z in (x, y))
+    return 0.5 - 0.45 * f * g
+
+
+def test_parts_that_form_from_a_function_get_their_true_widths():
+    problem = turan(zigzag, 0.25)
+    rest = gmv.stationary(problem, resolution=32)
+    rounded = gmv.stability(problem, rest)
+    rest.attrs["label_error"] = rest.attrs["estimated_error"]  # As if it had chosen those cells.
+    found = gmv.stability(problem, rest)
+    true = gmv.stability(turan(TWO), gmv.stationary(turan(TWO)))
+    assert abs(rounded.growth_rate - true.growth_rate).min() > 0.05
+    gap = abs(found.growth_rate - true.growth_rate).max()
+    assert gap < found.estimated_error < -1e-3 * true.growth_rate[0]
+    # No other start can tell those widths.
+    for other in 0.5, lambda x, y: zigzag(1 - x, 1 - y):
+        with pytest.warns(gmv.AccuracyWarning, match="32 cells a side"):
+            same = gmv.stability(turan(other, 0.25), rest)
+        assert (abs(same.growth_rate - true.growth_rate) < same.growth_rate_error).all()
     with pytest.raises(ValueError, match="out of reach"):
-        gmv.stability(problem, kernel, tolerance=1e-3)
+        gmv.stability(turan(0.5), rest, tolerance=1e-3)
 
 
 def test_label_error_covers_the_gap_to_a_finer_grid():
