@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from graphon_mv.checks import Array
 from graphon_mv.errors import EngineLimitError
@@ -25,8 +26,10 @@ from graphon_mv.response.rest import MOVED, NEAR, Given, Rest
 #: From `ripple`, each level moved the fronts by a few times the bracket of the one before.
 _LEVELS = (16, 1e-3, 8e-4), (24, 5e-4, 4e-5), (36, 1e-4, 4e-6), (54, 2e-5, 1e-6), (80, 4e-6, 3e-7)
 _TRACERS = 12
-#: `Request.most_work` for one run, and how often its length may double before parts have formed.
-_MOST_WORK, _MOST_DOUBLINGS = 30, 8
+#: `Request.most_work` for a run, by its nodes a side. It serves `ripple` down to σ = 0.1.
+_WORK_FOR_A_NODE = 0.4
+#: How often a run's length may double before the parts have formed.
+_MOST_DOUBLINGS = 8
 
 
 def on_true_parts(problem: Problem, given: Given, rest: Rest) -> Iterator[Given]:
@@ -34,21 +37,25 @@ def on_true_parts(problem: Problem, given: Given, rest: Rest) -> Iterator[Given]
 
     There are none unless it is a result in which a few parts formed from the start of ``problem``.
     """
-    cells, parts = given.cells, rest.state.cells
-    is_rounded = problem.initial.widths is None and given.problem.initial.label_error
-    if not (is_rounded and 1 < parts.size <= cells.size / 4):
+    if problem.initial.widths is not None or not given.problem.initial.label_error:
         return
     times = np.array([2 / rest.state.unit])
-    request = Request(times, NEAR, observed=problem.observed, most_work=_MOST_WORK)
+    request = Request(times, NEAR, observed=problem.observed)
     grids = Grids(problem, request, np.empty(0), NEAR)
     if grids.best_rule is not gauss:  # A function of the matrix has no place for a tracer.
+        return
+    # Blocks that a late limit still tells apart are alike at rest.
+    cells, moments = given.cells, rest.unpack(rest.state.moments.numpy())
+    given = given._replace(moments=torch.from_numpy(cells.pack(moments)), reach=MOVED)
+    rest = given.polished(rest.state.tolerance) or rest
+    if not 1 < (parts := rest.state.cells).size <= cells.size / 4:
         return
     search = _Search(grids, rest, cells)
     with suppress(EngineLimitError):
         search.widths(*_LEVELS[0])  # This one would agree with the next only by luck.
         for level in _LEVELS[1:]:
             stretch = search.widths(*level) / parts.widths
-            yield given._replace(cells=Cells(cells.widths * stretch[rest.block]), reach=MOVED)
+            yield given._replace(cells=Cells(cells.widths * stretch[rest.block]))
 
 
 class _Search:
@@ -87,7 +94,9 @@ class _Search:
         apart = np.abs(self._gamma[:, None] - self._gamma).max(axis=2)
         while self._doublings < _MOST_DOUBLINGS:
             times = self._request.times * 2**self._doublings
-            run = solve_once(field, replace(self._request, times=times, tolerance=tolerance))
+            most = _WORK_FOR_A_NODE * len(means)
+            request = replace(self._request, times=times, tolerance=tolerance, most_work=most)
+            run = solve_once(field, request)
             rows = cells.unpack(run.fields["gamma"][0])[:, : len(means)] @ means
             distances = np.abs(rows[:, None] - self._gamma).max(axis=2)
             is_decided = distances.min(axis=1) < apart[apart > 0].min() / 4

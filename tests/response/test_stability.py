@@ -186,7 +186,7 @@ def test_parts_that_form_from_a_function_get_their_true_widths():
     found = gmv.stability(problem, rest)
     true = gmv.stability(turan(TWO), gmv.stationary(turan(TWO)))
     assert abs(rounded.growth_rate - true.growth_rate).min() > 0.05
-    gap = abs(found.growth_rate - true.growth_rate).max()
+    gap = abs(found.growth_rate - true.growth_rate)[:2].max()  # The two parts share the second.
     assert gap < found.estimated_error < -1e-3 * true.growth_rate[0]
     # No other start can tell those widths.
     for other in 0.5, lambda x, y: zigzag(1 - x, 1 - y):
