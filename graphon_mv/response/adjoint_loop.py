@@ -85,8 +85,8 @@ def stages(
     """
     rows, is_whole = adjoints.moments.shape[1], len(cycles.polynomial) > 0
     for index in range(stop - 1, first - 1, -1) if rows else range(first, stop, 1):
-        gamma = trail.moments[index, 0]
         if is_whole and not rows:
+            gamma = trail.moments[index, 0]
             _horner(product, cycles, gamma, gamma[:0], trail.partials[index, 0])
         # A trail keeps one state for each step. The way back finds the other three again.
         again = (STAGES - 1) * (index % STAGES == STAGES - 1)
@@ -97,7 +97,7 @@ def stages(
                 _backward(product, tile, row, index, trail, scratch[tile], adjoints)
         for row in range(rows * is_whole):
             weights, out = adjoints.partials[index, 0, row], adjoints.moments[0, row]
-            _horner(product, cycles, gamma, weights, out)
+            _horner(product, cycles, trail.moments[index, 0], weights, out)
     return 0.0
 
 

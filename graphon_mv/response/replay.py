@@ -36,9 +36,8 @@ from graphon_mv.response.tape import Tape
 #: The states that are kept on the way forward. With 32, up to 561 stretches of steps are each
 #: computed at most twice before their turn comes, and up to 6,545 three times.
 _CHECKPOINTS = 32
-#: The numbers that are kept for the way back through one stretch: 160 MB. A state counts as at
-#: least this many, for autograd's nodes and a loop's idle lanes.
-_MOST_NUMBERS, _LEAST_NUMBERS = 2 * 10**7, 2**14
+#: A *stretch* is kept whole for the way back. It has at most this many steps, and numbers: 160 MB.
+_LONGEST, _MOST_NUMBERS = 128, 2 * 10**7
 #: Rows go through a leg in groups of about this many numbers, which stay in the cache.
 _GROUP_NUMBERS = 2**17
 #: A basis that the engine has kept may have been made in inference mode, but its copy is not.
@@ -84,9 +83,8 @@ class Replay:
         if is_plain and is_fixed and size <= LONGEST_ROW:
             compiled = CompiledSteps(self.classes, self.steps, size)
             self._compiled = compiled if compiled.is_compiled() else None
-        copies = 2 if self._compiled else 20
-        numbers = max(len(tape.start) * size, _LEAST_NUMBERS)
-        self._length = max(_MOST_NUMBERS // (copies * numbers), 1)
+        copies = 2 if self._compiled else 20  # Of a state, for each step.
+        self._length = min(max(_MOST_NUMBERS // (copies * len(tape.start) * size), 1), _LONGEST)
 
     def basis(self, k: int) -> Basis:
         """The basis of state k."""

@@ -122,7 +122,7 @@ def test_few_checkpoints_give_the_same_gradient(monkeypatch):
         return torch.autograd.grad(gamma.square().sum(), sigma)
 
     plain = slope()
-    monkeypatch.setattr(replay, "_MOST_NUMBERS", 2**16)
+    monkeypatch.setattr(replay, "_LONGEST", 2)
     monkeypatch.setattr(replay, "_CHECKPOINTS", 2)
     torch.testing.assert_close(slope(), plain, rtol=1e-12, atol=0)
 
