@@ -5,16 +5,15 @@ In Butcher's form, with Y₀ the state before the step and Y₄ the state after 
     Kᵢ = Σₖ DₖF(Mᵢ)·Yᵢ·Rₖ - excessᵢ·decay·Yᵢ,        Yᵢ₊₁ = wᵢ·Y₀ + Σⱼ wᵢⱼ·Kⱼ for j ≤ i,
 
 where Mᵢ are the moments of Yᵢ, and the excess is the part of D that the weights leave out. The mean
-field couples the cells, so each stage is one pass over the tiles of `stage_loop`.
+field couples the cells, so each stage is one pass over the `tiles`.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from graphon_mv.checks import Array
-from graphon_mv.limit.fokker_planck.stage_loop import LANES
+from graphon_mv.limit.fokker_planck.tiles import LANES, horner, read_moments, transported
 from graphon_mv.native.compiling import contracted
 from graphon_mv.native.lanes import zeros
 from graphon_mv.native.load_store import load, store
@@ -62,7 +61,7 @@ class Cycles(NamedTuple):
     areas: Array
     #: `Cells.index`.
     index: Array
-    #: Γ and a change of it, with a row to the lanes; and then two rows of scratch.
+    #: What `horner` reads and what it writes, in shape (2, 2, size, lanes).
     kernels: Array
 
 
@@ -87,7 +86,7 @@ def stages(
     for index in range(stop - 1, first - 1, -1) if rows else range(first, stop, 1):
         if is_whole and not rows:
             gamma = trail.moments[index, 0]
-            _horner(product, cycles, gamma, gamma[:0], trail.partials[index, 0])
+            _mean_field(product, cycles, gamma, gamma[:0], trail.partials[index, 0])
         # A trail keeps one state for each step. The way back finds the other three again.
         again = (STAGES - 1) * (index % STAGES == STAGES - 1)
         for tile in range(part, len(scratch) if is_whole else part + 1):
@@ -97,34 +96,31 @@ def stages(
                 _backward(product, tile, row, index, trail, scratch[tile], adjoints)
         for row in range(rows * is_whole):
             weights, out = adjoints.partials[index, 0, row], adjoints.moments[0, row]
-            _horner(product, cycles, trail.moments[index, 0], weights, out)
+            _mean_field(product, cycles, trail.moments[index, 0], weights, out)
     return 0.0
 
 
 @contracted
 def _forward(product: Any, tile: int, index: int, trail: Trail, slots: Array, reads: bool) -> None:
-    (step, i), (_, features, count) = divmod(index, STAGES), trail.partials.shape
-    first, start = tile * LANES, trail.states[step, tile]
-    present = min(count - first, LANES)
+    step, i = divmod(index, STAGES)
+    start = trail.states[step, tile]
     state = slots[_SUMS + i - 1] if i else start
     out = slots[_SUMS + i] if i < STAGES - 1 else trail.states[step + 1, tile]
     for k in range(len(trail.decay)):
         at, weights = k * LANES, trail.weights[step, i, k]
-        rate = -trail.excess[index] * trail.decay[k] * load(state, at, LANES, LANES)
-        for feature in range(features):
-            force = load(trail.partials[index], feature * count + first, LANES, present)
-            rate = rate + force * product(trail.rates[1, feature, k], state)
+        rate = transported(product, trail.rates[1], k, trail.partials[index], tile, state)
+        rate = rate - trail.excess[index] * trail.decay[k] * load(state, at, LANES, LANES)
         store(slots[i], at, rate, LANES)
         formed = weights[0] * load(start, at, LANES, LANES)
         for j in range(i + 1):
             if weights[1 + j]:
                 formed = formed + weights[1 + j] * load(slots[j], at, LANES, LANES)
         store(out, at, formed, LANES)
-    for feature in range(features * reads):
-        moment = product(trail.to_moments[feature], out)
-        if not feature:
-            moment = torch.clamp(moment, trail.box[0], trail.box[1])
-        store(trail.moments[index + 1], feature * count + first, moment, present)
+    if reads:
+        read_moments(product, trail.to_moments, out, tile, trail.moments[index + 1])
+        gamma = trail.moments[index + 1, 0, tile * LANES : (tile + 1) * LANES]
+        for cell in range(len(gamma)):
+            gamma[cell] = min(max(gamma[cell], trail.box[0]), trail.box[1])
 
 
 @contracted
@@ -167,25 +163,19 @@ def _backward(
 
 
 @contracted
-def _horner(product: Any, cycles: Cycles, gamma: Array, weights: Array, out: Array) -> None:
-    """DF(Γ) in each cell; or with ``weights``, `CompiledSteps.in_gamma` by the product rule."""
-    (polynomial, _, areas, index, kernels), size = cycles, len(cycles.index)
-    matrix, change, left, right = kernels[0], kernels[1], kernels[2, :size], kernels[3, :size]
-    for i, j in np.ndindex(size, size):
-        matrix[i * LANES + j] = gamma[index[i, j]]
+def _mean_field(product: Any, cycles: Cycles, gamma: Array, weights: Array, out: Array) -> None:
+    """DF(Γ) in each cell; or with ``weights``, `CompiledSteps.in_gamma`."""
+    polynomial, widths, areas, index, kernels = cycles
+    given, found = kernels[0][: 1 + (len(weights) > 0)], kernels[1]
+    for i, j in np.ndindex(index.shape):
+        given[0, i, j] = gamma[index[i, j]]
         if len(weights):
-            change[i * LANES + j] = weights[index[i, j]] / areas[index[i, j]]
-    widths = load(cycles.widths, 0, LANES, size)
-    for i in range(size):
-        own, moved = load(matrix, i * LANES, LANES, LANES), load(change, i * LANES, LANES, LANES)
-        row, slope = polynomial[-1] * own, polynomial[-1] * moved
-        for coefficient in polynomial[-2:0:-1]:
-            store(left, 0, row * widths, size)
-            row = product(left, matrix) + coefficient * own
-            if len(weights):
-                store(right, 0, slope * widths, size)
-                slope = product(right, matrix) + product(left, change) + coefficient * moved
-        store(left, 0, slope if len(weights) else row, size)
-        for j in range(i, size):
+            given[1, i, j] = weights[index[i, j]] / areas[index[i, j]]
+    horner(product, polynomial, widths, given, found)
+    for i in range(len(index)):
+        for j in range(i, len(index)):
             cell = index[i, j]
-            out[cell] = left[j] * areas[cell] if len(weights) else left[j] + polynomial[0]
+            if len(weights):
+                out[cell] = found[1, i, j] * areas[cell]
+            else:
+                out[cell] = found[0, i, j] + polynomial[0]

@@ -12,7 +12,8 @@ from graphon_mv.graphons.cells import Cells
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.fokker_planck import etdrk4
 from graphon_mv.limit.fokker_planck.equation import Equation
-from graphon_mv.limit.fokker_planck.stage_loop import LANES, product
+from graphon_mv.limit.fokker_planck.step_loop import sparse_rates
+from graphon_mv.limit.fokker_planck.tiles import LANES, aligned, from_tiles, product, to_tiles
 from graphon_mv.limit.mean_field import MeanField
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.threads import threads_for
@@ -61,10 +62,10 @@ class CompiledSteps:
             cells.widths.copy(),
             cells.areas,
             cells.index,
-            torch.zeros(4, LANES**2, dtype=torch.float64).numpy(),
+            torch.zeros(2, 2, cells.size, LANES, dtype=torch.float64).numpy(),
         )
         self.matrices = cache(_matrices)
-        self._fixed = _aligned(self.tiles, SLOTS, size * LANES), cycles
+        self._fixed = aligned(self.tiles, SLOTS, size * LANES), cycles
         # As measured on one core: what autograd adds to all steps. A loop's loss is at most 0.1.
         self._loss = steps * (1.2e-3 + 1e-7 * count * size)
         threads, parts = threads_for(count * size // 8), 1 if self.is_whole else self.tiles
@@ -121,9 +122,10 @@ class CompiledLeg:
             (levels - exact).ravel(),
             np.empty((total + 1, len(to_moments), count)),
             np.empty((total, len(to_moments), count)),
-            _aligned(len(lengths) + 1, shared.tiles, size * LANES),
+            aligned(len(lengths) + 1, shared.tiles, size * LANES),
         )
-        _to_tiles(start.numpy(), trail.states[0])
+        tiles = trail.states.reshape(-1, shared.tiles, size, LANES)
+        to_tiles(start, tiles[0])
         trail.moments[0] = (start @ equation.transport.moments).T
         trail.moments[0, 0].clip(*box, out=trail.moments[0, 0])
         if shared.is_whole:
@@ -132,18 +134,18 @@ class CompiledLeg:
             for index, moments in enumerate(torch.from_numpy(trail.moments[:-1])):
                 trail.partials[index] = shared.field.partials(moments).numpy()
                 shared.run(index, index + 1, trail)
-        self.end = _from_tiles(trail.states[-1], count)
+        self.end = from_tiles(tiles[-1], count)
 
     def pull_back(self, u: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
         shared, trail, (rows, count, size) = self._shared, self._trail, u.shape
         total, features, _ = trail.partials.shape
         adjoints = Adjoints(
-            _aligned(rows * shared.tiles, STAGES, size * LANES),
+            aligned(rows * shared.tiles, STAGES, size * LANES),
             np.zeros((features, rows, count)),
             np.empty((total, features + 1, rows, count)),
         )
-        last = adjoints.sums.reshape(rows, shared.tiles, STAGES, -1)[:, :, -1]
-        _to_tiles(u.numpy(), last)
+        last = adjoints.sums.reshape(rows, shared.tiles, STAGES, size, LANES)[:, :, -1]
+        to_tiles(u, last)
         found, parts = torch.from_numpy(adjoints.partials).movedim(2, 0), []
         if shared.is_whole:
             shared.run(0, total, trail, adjoints)
@@ -165,15 +167,14 @@ class CompiledLeg:
             outputs.append(shared.classes.field.unbuffered_partials(moments))
             weights.append(found[:, :, :-1].swapaxes(1, 2))
         parts.append(by_autograd(outputs, inputs, weights))
-        u = _from_tiles(last, count)
+        u = from_tiles(last, count)
         u += torch.from_numpy(trail.to_moments.T @ adjoints.moments.swapaxes(0, 1)).mT
         return [u, *(sum(each[1:], each[0]) for each in zip(*parts, strict=True))]
 
 
 def _matrices(equation: Equation) -> tuple[Array, Array, Array]:
-    rates = np.array([rate.numpy() for rate in equation.transport.rates])
-    rates[np.abs(rates) < 1e-15 * np.abs(rates).max(axis=(1, 2), keepdims=True)] = 0
-    both = np.array([rates, rates.swapaxes(1, 2)], order="C")
+    transposed = sparse_rates(equation)
+    both = np.array([transposed.swapaxes(1, 2), transposed], order="C")
     return equation.decay.numpy(), both, equation.transport.moments.numpy().T.copy()
 
 
@@ -183,21 +184,3 @@ def _is_polynomial(term: Objective) -> bool:
         return not plan.density(term.edges)[1]
     is_square = isinstance(term, Power) and term.exponent == 2
     return is_square or isinstance(term, Sum | Scaled | Product | Entrywise)
-
-
-def _to_tiles(states: Array, tiles: Array) -> None:
-    """From the shape (..., cells, modes) into (..., tiles, modes·lanes)."""
-    *batch, count, size = states.shape
-    columns = np.zeros((*batch, size, tiles.shape[-2] * LANES))
-    columns[..., :count] = states.swapaxes(-1, -2)
-    parts = columns.reshape(*batch, size, -1, LANES).swapaxes(-2, -3)
-    tiles.reshape(parts.shape)[:] = parts
-
-
-def _from_tiles(tiles: Array, count: int) -> Tensor:
-    columns = tiles.reshape(*tiles.shape[:-1], -1, LANES).swapaxes(-2, -3).copy()
-    return torch.from_numpy(columns.reshape(*columns.shape[:-2], -1)[..., :count]).mT
-
-
-def _aligned(*shape: int) -> Array:
-    return torch.empty(shape, dtype=torch.float64).numpy()

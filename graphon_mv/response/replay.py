@@ -1,8 +1,8 @@
-"""A tape's steps again, on every cell, so that autograd can follow them.
+"""A tape's steps again, on every cell, so that derivatives can go back through them.
 
-The linearised equation is never written out. It is autograd's derivative of `Equation.at`, and
-going back through the steps gives its adjoint: the derivative u of an observed value in the law
-of each cell, as a row of coefficients.
+That gives the adjoint: the derivative u of an observed value in the law of each cell, as a row of
+coefficients. For any equation it is autograd's derivative of `Equation.step`, and for the plainest
+a compiled loop gives the same numbers sooner.
 """
 
 import copy

@@ -7,7 +7,8 @@ import torch
 from stress.response import ALLOWED, BLOCKS, EDGE, OBSERVE, TRIANGLE, gradient_gap
 
 import graphon_mv as gmv
-from graphon_mv.response import replay
+from graphon_mv.limit.refinement import Refined
+from graphon_mv.response import replay, tape
 
 from reference import turan
 
@@ -134,10 +135,16 @@ OBJECTIVES = {
 }
 
 
+def coarsest(tapes, answer, *_):
+    run = answer(tapes._runs[0].tape())
+    return Refined(run, run, [0.0], True)
+
+
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_the_compiled_pass_back_is_that_of_autograd(name, monkeypatch):
     """Gradients on 66 cells, which fill two tiles; and variances, whose rows share a pass."""
     values = gmv.as_step_graphon(gmv.ripple, 11).values
+    monkeypatch.setattr(tape.Tapes, "refined", coarsest)
 
     def results():
         c, level, start, sizes = leaves = list(map(leaf, (0.8, 0.6, values, np.arange(1.0, 12))))

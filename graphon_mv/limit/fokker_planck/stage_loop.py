@@ -2,7 +2,6 @@
 
 The mean field couples the classes between two stages, so each stage is one pass over them: it
 finishes the last stage's rate, forms the next sum of `etdrk4.TABLEAU`, and reads that sum.
-A *tile* holds `LANES` classes, one mode after another.
 """
 
 from typing import Any, NamedTuple
@@ -11,12 +10,11 @@ import numpy as np
 
 from graphon_mv.checks import Array
 from graphon_mv.limit.fokker_planck import etdrk4
+from graphon_mv.limit.fokker_planck.tiles import LANES, horner, product, read_moments, transported
 from graphon_mv.native.compiling import contracted
 from graphon_mv.native.lanes import total, zeros
 from graphon_mv.native.load_store import load, store
 
-#: Eight registers, which keep the multipliers busy.
-LANES = 64
 #: The slots of a tile: three terms of the tableau, and the sum last formed.
 STATE, FIRST, KEPT, SUM = range(4)
 #: Rows of the tableau: the new state's and its gap's. The pass before the first finds the weights.
@@ -93,7 +91,7 @@ def stages(
         _weigh(matrices.decay, exact, diffusion, h, work.weights)
     for row in range(max(rows[1], first), rows[2]):
         if is_whole and row > first:
-            _horner(product, coupling, slope)
+            horner(product, coupling.polynomial, coupling.widths, coupling.gamma, slope)
         for tile in range(part, len(work.tiles) if is_whole else part + 1):
             given = row, row > first, exact, diffusion, slope, constant
             _stage(product, thread, tile, *given, matrices, work, coupling)
@@ -125,11 +123,8 @@ def _stage(
         for cell in cells:
             work.partials[0, cell] = slope.flat[coupling.places[0, cell]] + constant
     for k in range(size if has_rate else 0):
-        rate = nothing + (2 * diffusion if k == size - 1 else 0.0)
-        for feature in range(len(matrices.rates)):
-            force = load(work.partials, feature * count + first, LANES, present)
-            rate = rate + force * product(matrices.rates[feature, k], state)
-        store(latest, k * LANES, rate, LANES)
+        rate = transported(product, matrices.rates, k, work.partials, part, state)
+        store(latest, k * LANES, rate + (2 * diffusion if k == size - 1 else 0.0), LANES)
 
     out, weighted_squares = (latest if row == GAP else state), nothing
     for k in range(size):
@@ -156,38 +151,12 @@ def _stage(
                 measure = load(matrices.measures, k * count + first, LANES, present)
                 work.means[part, kind, k] = total(squares * measure)
         return
-    for feature in range(len(matrices.rates)):
-        moment = product(matrices.to_moments[feature], state)
-        store(work.moments, feature * count + first, moment, present)
+    read_moments(product, matrices.to_moments, state, part, work.moments)
     gamma, places, offset, lo, hi = coupling[:5]
     if len(gamma):
         for cell in cells:
             read = min(max(work.moments[0, cell] + offset[0, cell], lo), hi)
             gamma.flat[places[0, cell]] = gamma.flat[places[1, cell]] = read
-
-
-@contracted
-def _horner(product: Any, coupling: Coupling, slope: Array) -> None:
-    """The polynomial but for its constant, row by row."""
-    gamma, size = coupling.gamma, coupling.gamma.shape[1]
-    widths = load(coupling.widths, 0, LANES, size)
-    for i in range(size):
-        own = load(gamma, i * LANES, LANES, LANES)
-        row = coupling.polynomial[-1] * own
-        for coefficient in coupling.polynomial[-2:0:-1]:
-            store(slope, i * LANES, row * widths, LANES)
-            row = product(slope[0, i, :size], gamma) + coefficient * own
-        store(slope, i * LANES, row, LANES)
-
-
-@contracted
-def product(column: Array, rows: Array) -> Any:
-    """Each class's row times a ``column``, of which symmetry makes half 0."""
-    result = zeros(LANES, np.float64)
-    for k in range(len(column)):
-        if column[k]:
-            result = result + column[k] * load(rows, k * LANES, LANES, LANES)
-    return result
 
 
 @contracted

@@ -12,7 +12,8 @@ from graphon_mv.checks import Array
 from graphon_mv.graphons.cells import norm_from_means
 from graphon_mv.limit.fokker_planck import etdrk4, stage_loop
 from graphon_mv.limit.fokker_planck.equation import Equation, Point
-from graphon_mv.limit.fokker_planck.stage_loop import GAP, KEPT, LANES, NEW, STATE, SUM, WEIGH
+from graphon_mv.limit.fokker_planck.stage_loop import GAP, KEPT, NEW, STATE, SUM, WEIGH
+from graphon_mv.limit.fokker_planck.tiles import LANES, aligned, from_tiles, product, to_tiles
 from graphon_mv.native.loops import Loop
 from graphon_mv.native.threads import threads_for
 
@@ -43,18 +44,14 @@ class _Tiled(Point):
 
     @cached_property
     def state(self) -> Tensor:  # type: ignore[override]
-        return self._columns(self.tiles).T
+        return from_tiles(self.tiles, self._moments.shape[1])
 
     @cached_property
     def rate(self) -> Tensor:  # type: ignore[override]
-        return self._columns(self._rates).T
+        return from_tiles(self._rates, self._moments.shape[1])
 
     def read(self, matrix: Tensor) -> Tensor:
-        return self._columns(matrix.numpy().T @ self.tiles)
-
-    def _columns(self, tiles: Array) -> Tensor:
-        columns = tiles.swapaxes(0, 1).copy().reshape(tiles.shape[1], -1)
-        return torch.from_numpy(columns[:, : self._moments.shape[1]])
+        return from_tiles(matrix.numpy().T @ self.tiles, self._moments.shape[1]).T
 
 
 class StepLoop:
@@ -76,7 +73,7 @@ class StepLoop:
         self._is_whole = bool(len(self._coupling.polynomial))
         # As measured on one core: what torch's calls and passes add to a step.
         loss, threads = 6e-4 + 4e-8 * count * size, threads_for(count * size // 8)
-        parts, formulas = 1 if self._is_whole else tiles, (stage_loop.product,) * 2
+        parts, formulas = 1 if self._is_whole else tiles, (product, product)
         self._loop = Loop(stage_loop.stages, formulas, threads, parts, loss=loss)
         self._tiles = aligned(tiles, 4, size, LANES)
         self._tiles[-1] = 0
@@ -202,11 +199,8 @@ class StepLoop:
 
     def _load(self, partials: Tensor, *terms: Tensor) -> None:
         self._work.partials[:] = partials.numpy()
-        whole, rest = divmod(self._classes.count, LANES)
         for slot, term in zip(self._work.slots, terms, strict=False):
-            rows, tiles = term.numpy(), self._tiles[:, slot].swapaxes(1, 2)
-            tiles[:whole] = rows[: whole * LANES].reshape(whole, *tiles.shape[1:])
-            tiles[whole:, :rest] = rows[whole * LANES :]
+            to_tiles(term, self._tiles[:, slot])
 
 
 def sparse_rates(equation: Equation) -> Array:
@@ -215,8 +209,3 @@ def sparse_rates(equation: Equation) -> Array:
     sizes = np.abs(rates)
     rates[sizes < _ROUNDING * sizes.max(axis=(1, 2), keepdims=True)] = 0
     return rates
-
-
-def aligned(*shape: int) -> Array:
-    """An empty array, which torch aligns with the cache's lines."""
-    return torch.empty(shape, dtype=torch.float64).numpy()
