@@ -60,7 +60,7 @@ class Cycles(NamedTuple):
     widths: Array
     areas: Array
     #: `Cells.index`.
-    index: Array
+    cell_at: Array
     #: What `horner` reads and what it writes, in shape (2, 2, size, lanes).
     kernels: Array
 

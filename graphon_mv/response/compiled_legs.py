@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -109,16 +110,14 @@ class CompiledLeg:
         self.start, self._shared, self._diffusions = start, shared, diffusions
         (decay, rates, to_moments), box = shared.matrices(equation), shared.field.problem.box
         (count, size), total = start.shape, STAGES * len(lengths)
-        h, levels = lengths[:, None], diffusions.detach().numpy()
+        levels = diffusions.detach().numpy()
         exact = levels[:, 1:2]
-        phis = etdrk4.phi_functions(np.multiply.outer((0.5, 1), -h * exact * decay), h)
-        weights = np.einsum("itf,fsk->sikt", _BUTCHER, np.stack(phis, 1).reshape(8, -1, size))
         self._trail = trail = Trail(
             decay,
             rates,
             to_moments,
             box,
-            np.ascontiguousarray(weights),
+            _weights(lengths[:, None], -exact * decay),
             (levels - exact).ravel(),
             np.empty((total + 1, len(to_moments), count)),
             np.empty((total, len(to_moments), count)),
@@ -170,6 +169,12 @@ class CompiledLeg:
         u = from_tiles(last, count)
         u += torch.from_numpy(trail.to_moments.T @ adjoints.moments.swapaxes(0, 1)).mT
         return [u, *(sum(each[1:], each[0]) for each in zip(*parts, strict=True))]
+
+
+def _weights(h: Any, linear: Array) -> Array:
+    """`Trail.weights`, for a column of steps h and the diagonal of each one's L."""
+    phis = np.stack(etdrk4.phi_functions(np.multiply.outer((0.5, 1), h * linear), h), axis=1)
+    return np.einsum("itf,fsk->sikt", _BUTCHER, phis.reshape(8, *linear.shape)).copy()
 
 
 def _matrices(equation: Equation) -> tuple[Array, Array, Array]:

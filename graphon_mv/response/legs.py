@@ -33,14 +33,20 @@ class FollowedLeg:
 def by_autograd(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The gradients of Σ ``weights``·``outputs``. They and the weights have rows on a first axis."""
-    rows, found = len(weights[0]), [None] * len(inputs)
+    """The gradients of Σ ``weights``·``outputs``. They and the weights have rows in front."""
+    rows = len(weights[0])
+    found: Sequence[Tensor | None] = [None] * len(inputs)
     followed = [(o, w.squeeze(0)) for o, w in zip(outputs, weights, strict=True) if o.requires_grad]
     if followed and inputs:
         outputs, weights = zip(*followed, strict=True)
         # The graph to σ and the equation's matrices serves the next leg too.
         found = torch.autograd.grad(
-            outputs, inputs, weights, retain_graph=True, allow_unused=True, is_grads_batched=rows > 1
+            outputs,
+            inputs,
+            weights,
+            retain_graph=True,
+            allow_unused=True,
+            is_grads_batched=rows > 1,
         )
     return [
         (each.new_zeros(()) if part is None else part).expand(rows, *each.shape)

@@ -78,7 +78,7 @@ class _Search:
         brackets = (self._fronts[:, None] + [-self._window, self._window]).clip(0, 1)
         known: dict[float, int] = {}
         while np.diff(brackets).max() > closest or not known:
-            tracers = np.linspace(*brackets.T, _TRACERS + 2)[1:-1].ravel()
+            tracers = np.linspace(brackets[:, 0], brackets[:, 1], _TRACERS + 2)[1:-1].ravel()
             known |= self._fates(cells.with_tracers(tracers), means, tolerance)
             brackets = self._bracket(*map(np.array, zip(*sorted(known.items()), strict=True)))
         self._window = 5 * closest

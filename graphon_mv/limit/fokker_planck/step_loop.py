@@ -61,6 +61,10 @@ class StepLoop:
     the classes differ in D.
     """
 
+    #: The points at the two ends of the last step.
+    _before: Point | None
+    _after: Point | None
+
     def __init__(self, equation: Equation, to_tails: Tensor) -> None:
         self._classes = classes = equation.classes
         count, size, features = classes.count, len(equation.decay), len(classes.field.features)
@@ -154,9 +158,7 @@ class StepLoop:
             self._measures,
         )
         self._fixed = matrices, self._work, self._coupling
-        #: The points at the two ends of the last step.
-        self._before: Point | None = None
-        self._after: Point | None = None
+        self._before = self._after = None
 
     def _is_compiled(self) -> bool:
         nothing = (0, 0, 0), 0.0, 0.0, 0.0, _NO_MATRIX, 0.0
