@@ -15,12 +15,12 @@ from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import Solution
 
 #: Below these seconds of work left a try seldom pays, on up to a thousand cells at the default
-#: tolerance. This and the share below are from the stress runs' block models.
-_FIRST_OFFER = 2.0
-#: Each offer is this many times the last. Particles keep their runs, so a failed try wastes little.
-_GROWTH = 1.5
+#: tolerance. All three are from replaying both engines' runs on 70 slow drawn block models.
+_FIRST_OFFER = 0.7
+#: Each offer is this many times the last. Particles keep their finished runs, but lose one cut off.
+_GROWTH = 3
 #: The share of the work left that particles get: they often need more runs than they foresee.
-_SHARE = 1 / 3
+_SHARE = 1 / 2
 
 
 def race(
