@@ -1,6 +1,6 @@
 """How every loop is compiled."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -52,7 +52,7 @@ def deferred(function: Callable[..., Any], price: float) -> Any:
     seconds a call, reach the ``price`` in seconds.
     """
     loop = _Deferred(function)
-    lost: dict[Hashable, float] = {}
+    lost: dict[object, float] = {}
 
     def kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(map(loop.typeof_pyval, arguments))
@@ -72,7 +72,7 @@ def deferred(function: Callable[..., Any], price: float) -> Any:
     return attempt
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> object:
     """What tells numba's types apart, in a small part of the time that finding them takes."""
     if isinstance(value, np.ndarray):
         return value.dtype, value.ndim, value.flags.carray

@@ -94,7 +94,9 @@ def test_the_first_kink_on_the_way_holds_an_asymmetric_laplace_law(places):
     given = lambda _, x: x * 0 - 2, lambda _, k: layers[k], 2, None, x.double(), level
     (end, push_up, _), _ = additive_step(BRIDGE.step, *given, *noise)
     for row, place in zip(end, (0.6, 0.3), strict=False):
-        law = stats.laplace_asymmetric((widths[0] / widths[1]) ** 0.5, place, np.prod(widths) ** 0.5)
+        law = stats.laplace_asymmetric(
+            (widths[0] / widths[1]) ** 0.5, place, np.prod(widths) ** 0.5
+        )
         assert stats.kstest(row, law.cdf).pvalue > 1e-5
         assert stats.kstest(2 * place - row, law.cdf).pvalue < 1e-5
     # A particle that starts on a wall would lose its local time there, so it is not caught.

@@ -39,6 +39,8 @@ class CellClasses:
     Without ``merge``, each cell is a class of its own.
     """
 
+    _at_start: tuple[Tensor, Tensor, Forces] | None
+
     def __init__(self, field: MeanField, accuracy: float, merge: bool = True) -> None:
         self.field, self.problem, self.cells = field, field.problem, field.cells
         self._accuracy, each = accuracy, np.arange(self.cells.count)
@@ -62,7 +64,7 @@ class CellClasses:
             np.diff(np.sort(some)) > _SAME * self.problem.width
             for some in (means[self.cells.index.diagonal()], means)
         )
-        return bool(diagonal.all()) and 2 * np.count_nonzero(all_cells) > len(means)
+        return bool(diagonal.all() and 2 * all_cells.sum() > len(means))
 
     def _tell_apart(self) -> None:
         field, (lo, hi), (values, weights) = self.field, self.problem.box, self._start
@@ -225,7 +227,7 @@ class CellClasses:
 
     def _assign(self, of_cell: Array) -> None:
         self.count = int(of_cell.max()) + 1
-        self._at_start: tuple[Tensor, Tensor, Forces] | None = None
+        self._at_start = None
         first = np.full(self.count, len(of_cell))
         np.minimum.at(first, of_cell, np.arange(len(of_cell)))
         self.of_cell, self.first = torch.from_numpy(of_cell), torch.from_numpy(first)
