@@ -21,9 +21,6 @@ _TRIAL = 6
 _MOST_ATTEMPTS = 100_000
 #: From the stress runs: the most that the rest of a run is expected to take over what it has taken.
 _MOST_AHEAD = 1.5
-#: While a start spreads, the right step keeps growing and the usual controller lags behind. Below
-#: this error it expects the last growth again, up to this factor. More made it overshoot.
-_LAGGING, _MOST_TREND = 0.4, 1.3
 
 
 class StepTooLong(Exception):
@@ -93,7 +90,7 @@ class Stepper(ABC):
         self._incumbent: tuple[float, float] | None = None
         #: Work since the last trial, and how many trials' worth of it must pass before the next.
         self._waited, self._patience = 0.0, 1
-        self._milestone, self._proposed = time, math.inf
+        self._milestone = time
 
     @abstractmethod
     def attempt(self, step: float) -> float:
@@ -156,9 +153,7 @@ class Stepper(ABC):
                 raise self.classes.field.drift.undefined(self.time)
         elif self.accept(step):
             self.time = end if pieces == 1 else self.time + step
-            last, self._proposed = self._proposed, factor * step
-            trend = min(max(self._proposed / last, 1), _MOST_TREND) if error < _LAGGING else 1
-            self.step = min(trend * self._proposed, 4 * max(step, self.step))
+            self.step = min(factor * step, 4 * max(step, self.step))
             self.steps += 1
 
     def _choose_method(self) -> None:

@@ -242,7 +242,7 @@ class Galerkin(Stepper):
         products = (features + 3 * coefficients) * size * (rows + 8 * coefficients)
         stages = 4 * forces + size * (3e-8 * rows + 4e-10 * products)
         if not implicit:
-            return (5e-4 * (1 + coefficients) + stages) * (1 if self.is_steady else 2)
+            return (5e-4 + stages) * (1 if self.is_steady else 1.25)
         if rows * size**2 > _MOST_ENTRIES:
             return math.inf
         jacobian = min(rows * features, 10) * (3e-4 + 2 * forces / features)
