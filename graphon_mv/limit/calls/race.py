@@ -20,7 +20,7 @@ _FIRST_OFFER = 0.7
 #: Each offer is this many times the last. Particles keep their finished runs, but lose one cut off.
 _GROWTH = 3
 #: The share of the work left that particles get: they often need more runs than they foresee.
-_SHARE = 1 / 2
+_SHARE = 1 / 3
 
 
 def race(
