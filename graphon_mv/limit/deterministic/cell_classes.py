@@ -73,15 +73,20 @@ class CellClasses:
         for test in [shares] + [np.cos(3 * shares), np.sin(17 * shares)] * (values.shape[1] > 1):
             if self.count < self.cells.count:
                 self._split((test * weights).sum(axis=1), _SAME / 10)
-        # Split by the forces at an arbitrary state that is constant on each class. That saves most
-        # of the restarts that `ClassesSplit` would cause.
+        # Split by the drift and σ at an arbitrary state that is constant on each class. That saves
+        # most of the restarts that `ClassesSplit` would cause.
         while self.count < self.cells.count:
             generic = lo + (hi - lo) * (0.1 + 0.8 * torch.from_numpy(_pattern(self.count)))
             moments = torch.stack([feature(generic) for feature in field.features])
             partials = field.partials(moments[:, self.of_cell]).nan_to_num(0, 0, 0)
             self._scales = partials.abs().amax(dim=1, keepdim=True)
+            self.shake(0)
             try:
                 self._shared(partials, self._scales)
+                if not field.drift.is_gradient:
+                    self.added_drift(0.0, generic[:, None], generic)
+                if self.problem.diffusion.depends_on_graphon:
+                    self.sigma_at(0.0, generic[:, None], generic)
                 break
             except ClassesSplit:
                 continue
