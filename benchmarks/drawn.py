@@ -19,7 +19,9 @@ def seconds(seeds: Iterable[int]) -> Iterator[float]:
         case, kinds = families.draw(seed)
         if "blocks" in kinds:
             problem, density = problems.problem(case), case.bins or False
-            yield once(partial(gmv.solve_limit, problem, case.times, density=density, rng=seed))
+            run = partial(gmv.solve_limit, problem, case.times, density=density, rng=seed)
+            taken = once(run)
+            yield min(taken, once(run)) if 1 < taken < 15 else taken  # It may have compiled.
 
 
 def block_models(quick: bool) -> Iterator[list[str]]:
