@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -112,12 +111,13 @@ class CompiledLeg:
         (count, size), total = start.shape, STAGES * len(lengths)
         levels = diffusions.detach().numpy()
         exact = levels[:, 1:2]
+        phis = etdrk4.phi_table(-exact * decay, lengths[:, None])
         self._trail = trail = Trail(
             decay,
             rates,
             to_moments,
             box,
-            _weights(lengths[:, None], -exact * decay),
+            np.einsum("itf,fsk->sikt", _BUTCHER, phis).copy(),
             (levels - exact).ravel(),
             np.empty((total + 1, len(to_moments), count)),
             np.empty((total, len(to_moments), count)),
@@ -161,7 +161,7 @@ class CompiledLeg:
                 parts.append(others)
         outputs = [self._diffusions]
         weights = [found[:, :, -1].sum(dim=2).view(rows, -1, STAGES)]
-        if shared.is_polynomial and shared.has_parameters:  # One call serves all stages.
+        if shared.has_parameters:  # One call serves all stages.
             moments = torch.from_numpy(trail.moments[:-1].swapaxes(0, 1))
             outputs.append(shared.classes.field.unbuffered_partials(moments))
             weights.append(found[:, :, :-1].swapaxes(1, 2))
@@ -169,12 +169,6 @@ class CompiledLeg:
         u = from_tiles(last, count)
         u += torch.from_numpy(trail.to_moments.T @ adjoints.moments.swapaxes(0, 1)).mT
         return [u, *(sum(each[1:], each[0]) for each in zip(*parts, strict=True))]
-
-
-def _weights(h: Any, linear: Array) -> Array:
-    """`Trail.weights`, for a column of steps h and the diagonal of each one's L."""
-    phis = np.stack(etdrk4.phi_functions(np.multiply.outer((0.5, 1), h * linear), h), axis=1)
-    return np.einsum("itf,fsk->sikt", _BUTCHER, phis.reshape(8, *linear.shape)).copy()
 
 
 def _matrices(equation: Equation) -> tuple[Array, Array, Array]:

@@ -101,13 +101,9 @@ class Replay:
         """The matrix from u to ∂u/∂x at some nodes, and their weights in each cell's E σ²·f(X)."""
         basis, gamma = self._bases[k], state @ self.to_mean_of(IDENTITY, k)
         if basis not in self._nodes:
-            z, weights = basis.rule(0)
+            z, to_masses = basis.to_masses(0)
             slopes = padded(basis.slopes_at(z) * (2 / self.problem.width))
-            self._nodes[basis] = (
-                nodes_on_box(self.classes, z),
-                slopes,
-                padded(basis.at(z) * weights),
-            )
+            self._nodes[basis] = nodes_on_box(self.classes, z), slopes, padded(to_masses)
         (x, slopes, to_masses), nodes = self._nodes[basis], self._equations[basis].nodes
         if nodes and self.problem.diffusion.depends_on_entry:  # An atom on a wall feels no noise.
             state = nodes.split(state, nodes.values(t, gamma))[0]

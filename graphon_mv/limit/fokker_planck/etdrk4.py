@@ -72,8 +72,13 @@ def _sums(
 
 def _weights(linear: Array, h: float) -> Tensor:
     """The weights that the `TABLEAU` uses, along a new first axis."""
-    phis = np.stack(phi_functions(np.multiply.outer((h / 2, h), linear), h), axis=1)
-    return torch.from_numpy(np.einsum("wf,f...->w...", _USED, phis.reshape(8, *linear.shape)))
+    return torch.from_numpy(np.einsum("wf,f...->w...", _USED, phi_table(linear, h)))
+
+
+def phi_table(linear: Array, h: Any) -> Array:
+    """The functions of the `TABLEAU` along a new first axis, for h that broadcasts to L."""
+    phis = phi_functions(np.multiply.outer((0.5, 1), h * linear), h)
+    return np.stack(phis, axis=1).reshape(8, *linear.shape)
 
 
 @inlined

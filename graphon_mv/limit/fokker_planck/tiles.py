@@ -52,7 +52,7 @@ def product(column: Array, rows: Array) -> Any:
 def transported(
     product: Any, rates: Array, k: int, partials: Array, tile: int, state: Array
 ) -> Any:
-    """`Equation.transported` for the mode k of one tile, by transposed ``rates``."""
+    """`Equation._transported` for the mode k of one tile, by transposed ``rates``."""
     count, rate = partials.shape[1], zeros(LANES, np.float64)
     present = min(count - tile * LANES, LANES)
     for feature in range(len(rates)):
