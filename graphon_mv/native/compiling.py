@@ -79,13 +79,16 @@ def _outline(value: Any) -> object:
     return tuple(map(_outline, value)) if isinstance(value, tuple) else type(value)
 
 
-def interpreted_at_first(function: _Function) -> _Function:
-    """A short loop over the entries of its first argument, with Python itself as its twin."""
-    attempt = deferred(function, price=0.5)  # Measured, as is the interpreter's 2 µs an entry.
+def interpreted_at_first(function: _Function, price: float = 0.5, each: float = 2e-6) -> _Function:
+    """A loop over the entries of its first argument, with Python itself as its twin.
+
+    That takes ``each`` seconds an entry. The defaults were measured on loops of a few lines.
+    """
+    attempt = deferred(function, price)
 
     @wraps(function)
     def run(*arguments: Any) -> Any:
-        result = attempt(2e-6 * arguments[0].size, *arguments)
+        result = attempt(each * arguments[0].size, *arguments)
         return run_twin(function, *arguments) if result is None else result
 
     return run  # type: ignore[return-value]

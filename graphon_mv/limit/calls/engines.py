@@ -14,6 +14,7 @@ from graphon_mv.limit.calls.surrogates import FOR_NOISE
 from graphon_mv.limit.equilibrium import stationary as equilibrium
 from graphon_mv.limit.fokker_planck import solve as fokker_planck
 from graphon_mv.limit.particles.simulate import ParticleEngine
+from graphon_mv.limit.quantiles import solve as quantiles
 from graphon_mv.problem import Problem, require_problem
 from graphon_mv.tensors import plain_torch
 
@@ -230,5 +231,6 @@ def particle_engine(solver: ParticleEngine) -> Engine:
 
 
 FOKKER_PLANCK = Engine("solve_fokker_planck", fokker_planck.solve, 8000, FOR_NOISE)
+QUANTILES = Engine("quantiles", quantiles.solve, 8000, FOR_NOISE)
 FLOW = Engine("gradient_flow", flow.solve, 800, (flow.solve_once,))
 _EQUILIBRIUM = Engine("stationary", equilibrium.solve, 4000, (equilibrium.solve_once,))

@@ -8,7 +8,7 @@ import xarray as xr
 from graphon_mv.checks import Seed
 from graphon_mv.limit.calls.arguments import ROUGH_TOLERANCE, Call
 from graphon_mv.limit.calls.driver import Engine, run, run_block_model
-from graphon_mv.limit.calls.engines import FLOW, FOKKER_PLANCK, particle_engine
+from graphon_mv.limit.calls.engines import FLOW, FOKKER_PLANCK, QUANTILES, particle_engine
 from graphon_mv.limit.calls.race import race
 from graphon_mv.limit.particles.simulate import ParticleEngine
 from graphon_mv.problem import Problem
@@ -29,8 +29,9 @@ def solve_limit(
 ) -> xr.Dataset:
     """Solve dX = -DR(Γ(t))(x, y) dt + σ dB + dL⁻ - dL⁺, with Γ = E[X | x, y].
 
-    It runs `gradient_flow` at σ = 0, `solve_fokker_planck` where that is quick, and otherwise
-    `simulate_limit`. The attribute ``engine`` says which.
+    It runs `gradient_flow` at σ = 0, and `solve_fokker_planck` where that is quick. Otherwise it
+    runs `simulate_limit`, or follows the quantiles of each cell's law. The attribute ``engine``
+    says which.
 
     Parameters
     ----------
@@ -97,9 +98,10 @@ def solve_block_model(
 
 def _soonest(call: Call, rng: Seed) -> Engine:
     particles = particle_engine(ParticleEngine(call.request.times, rng=rng))
-    first, surrogates = FOKKER_PLANCK, particles.surrogates
+    solve = partial(race, FOKKER_PLANCK, particles, second=QUANTILES)
+    surrogates = particles.surrogates
     if call.problem.diffusion.is_zero:
-        first, surrogates = FLOW, surrogates[1:]  # The first is Fokker-Planck, which needs noise.
-    # The flow has no density to give.
-    solve = partial(race, None if first is FLOW and call.request.bins else first, particles)
+        # The flow has no density to give, and the first surrogate needs noise.
+        solve = partial(race, None if call.request.bins else FLOW, particles)
+        surrogates = surrogates[1:]
     return Engine("solve_limit", solve, particles.bytes_per_cell, surrogates)

@@ -82,3 +82,27 @@ def to_tolerance(
         k: np.maximum(gap, least * fine.scales[k]) for k, gap in fine.gaps(runs.coarse).items()
     }
     return runs
+
+
+def with_density_error(runs: Refined[Solution]) -> Solution:
+    """The finer run. With diagnostics it gets the gap in E log p, or in the walls' push.
+
+    That push counts as a share of the forces.
+    """
+    coarse, fine, *_ = runs
+    if not fine.request.diagnostics:
+        return fine
+    later = np.isfinite(fine.fields["log_density"]).all(axis=1)
+    norm, mine = fine.mean_field.cells.norm, {k: v[later] for k, v in fine.fields.items()}
+    log_density, *walls = (
+        norm(mine[name] - coarse.fields[name][later])
+        for name in ("log_density", "wall_lo", "wall_hi")
+    )
+    if fine.mean_field.problem.diffusion.depends_on_entry:  # There is no free energy to need it.
+        log_density = 0 * log_density
+    forces = sum(np.abs(mine[name]) for name in ("drift", "wall_lo", "wall_hi"))
+    spread = np.sqrt(mine["variance"]) / fine.request.times[later, None]
+    gaps = np.zeros(len(fine.request.times))
+    gaps[later] = np.maximum(log_density, np.maximum(*walls) / (norm(forces + spread) + 1e-300))
+    fine.variables["density_error"] = "time", gaps
+    return fine

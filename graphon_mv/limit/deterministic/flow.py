@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphon_mv.limit.deterministic.atoms import atom_fields
 from graphon_mv.limit.deterministic.cell_classes import CellClasses, Forces
 from graphon_mv.limit.deterministic.intervals import Intervals, WholeBox
-from graphon_mv.limit.deterministic.record import MeanOf, atom_fields
+from graphon_mv.limit.deterministic.record import MeanOf
 from graphon_mv.limit.deterministic.rosenbrock import GAMMA, Jacobian, rosenbrock_step
 from graphon_mv.limit.deterministic.stepper import Budget, Stepper, StepTooLong
 from graphon_mv.limit.linearisation import Linearisation

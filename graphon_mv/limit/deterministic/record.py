@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graphon_mv import checks
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.request import Request
-from graphon_mv.limit.solution import DIAGNOSTICS, Solution
+from graphon_mv.limit.solution import DIAGNOSTICS, LOCAL_TIMES, Solution
 from graphon_mv.objectives.evaluation import distinct
 from graphon_mv.objectives.features import IDENTITY, Feature
 
@@ -56,10 +57,17 @@ class Record:
         self._observe()
         on_cells = self._classes.on_cells
         atoms, weights = (on_cells(a, 0).numpy() if a.ndim == 2 else a.numpy().copy() for a in law)
+        fields = {
+            name: on_cells(torch.stack(rows), 1).numpy() for name, rows in self._fields.items()
+        }
+        for name in fields.keys() & LOCAL_TIMES:  # A step's error may not make one fall.
+            highest = 0
+            for row in fields[name]:  # np.maximum.accumulate is many times slower on this axis.
+                highest = np.maximum(row, highest, out=row)
         return Solution(
             self._classes.field,
             self._request,
-            {name: on_cells(torch.stack(rows), 1).numpy() for name, rows in self._fields.items()},
+            fields,
             {name: torch.cat(values).numpy() for name, values in self._values.items()},
             (atoms, weights),
             attrs=effort,
@@ -74,15 +82,3 @@ class Record:
             )
             for name, values in observed.items():
                 self._values[name].append(values.expand(len(waiting)))
-
-
-def atom_fields(
-    classes: CellClasses, t: float, values: Tensor, weights: Tensor
-) -> tuple[MeanOf, dict[str, Tensor]]:
-    """The arguments of `Record.add` for weighted atoms: their variance and their mean drift."""
-    moments = classes.moments(values, weights)
-    drift = classes.drift(classes.forces(t, moments), values)
-    return lambda feature: (feature(values) * weights).sum(dim=1), {
-        "variance": ((values - moments[0][:, None]).square() * weights).sum(dim=1),
-        "drift": (drift * weights).sum(dim=1),
-    }

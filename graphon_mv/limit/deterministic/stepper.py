@@ -14,7 +14,7 @@ from graphon_mv.limit.request import Request
 from graphon_mv.progress import progress
 
 #: What to do about any limit of these engines.
-WAY_OUT = "Loosen tolerance, or use solve_limit, which turns to particles."
+WAY_OUT = "Loosen tolerance, or use solve_limit, which has other engines."
 #: A method's speed is measured over this many attempts.
 _TRIAL = 6
 #: Attempts in one run, beyond the few that each saved time needs: a minute or more of work.
@@ -112,6 +112,10 @@ class Stepper(ABC):
         """The next time that a step must not cross. It is asked again at that time."""
         return math.inf
 
+    def longest_step(self) -> float:
+        """A bound on the next step of a first run, for a reason that its error would not show."""
+        return math.inf
+
     def may_be_stiff(self, step: float) -> bool:
         """Whether stability may be what holds explicit steps to this length."""
         return True
@@ -128,7 +132,8 @@ class Stepper(ABC):
                     # Enough steps also let a growing mode be seen while it is below the accuracy.
                     longest = min(end - self.time, (self.horizon - self.start_time) / 8)
                     while self.time < end:
-                        self._advance(end, longest / (self.level + 1), end == saved)
+                        bound = min(longest, self.longest_step()) / (self.level + 1)
+                        self._advance(end, bound, end == saved)
                         self._choose_method()
                         self._refuse_if_hopeless(len(times))
                         bar.update(self.time - bar.n)

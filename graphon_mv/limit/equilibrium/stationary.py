@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from graphon_mv.errors import EngineLimitError, warn_of_accuracy
+from graphon_mv.limit.deterministic.atoms import atom_fields
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.deterministic.error_control import shaken, to_tolerance
-from graphon_mv.limit.deterministic.record import Record, atom_fields
+from graphon_mv.limit.deterministic.record import Record
 from graphon_mv.limit.equilibrium.barriers import barrier_tops, log_relaxation_time, mass_to_cross
 from graphon_mv.limit.equilibrium.descent import minimum_below
 from graphon_mv.limit.equilibrium.gibbs import Gibbs, GibbsFamily

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphon_mv.checks import Array
+from graphon_mv.limit.deterministic.atoms import density_fields_of_atoms
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
-from graphon_mv.limit.deterministic.error_control import shaken, to_tolerance
+from graphon_mv.limit.deterministic.error_control import shaken, to_tolerance, with_density_error
 from graphon_mv.limit.deterministic.flow import Flow, atoms_for
 from graphon_mv.limit.deterministic.record import Record
 from graphon_mv.limit.deterministic.stepper import Budget
 from graphon_mv.limit.fokker_planck.boundary_layers import too_little_noise
-from graphon_mv.limit.fokker_planck.fields import density_fields, fields_of_atoms, law_of
+from graphon_mv.limit.fokker_planck.fields import density_fields, law_of
 from graphon_mv.limit.fokker_planck.galerkin import Galerkin
 from graphon_mv.limit.fokker_planck.phases import Phases, cross_transient
 from graphon_mv.limit.mean_field import MeanField
@@ -28,10 +28,9 @@ _MOST_ATOMS = 4000
 def solve(field: MeanField, request: Request) -> Solution:
     """The densities on the cells of ``field``, to the request's tolerance."""
     classes, run = prepared(field, request)
-    coarse, fine, *_ = to_tolerance(classes, run, request.tolerance, first_accuracy(request))
-    if request.diagnostics:
-        fine.variables["density_error"] = "time", _diagnostic_gaps(coarse, fine)
-    return fine
+    return with_density_error(
+        to_tolerance(classes, run, request.tolerance, first_accuracy(request))
+    )
 
 
 def solve_once(field: MeanField, request: Request) -> Solution:
@@ -80,7 +79,7 @@ def _run(
         pushed = dict(zip(LOCAL_TIMES, local_times, strict=True))
         if not times[0]:
             start_atoms = classes.atoms(atoms_for(accuracy), accuracy)
-            record.add(*fields_of_atoms(classes, 0, *start_atoms, bins))
+            record.add(*density_fields_of_atoms(classes, 0, *start_atoms, bins))
     for start, end, is_silent in intervals:
         saved = times[((times > start) | (start == 0)) & (times <= end)]
         stops = np.union1d(saved, [end])
@@ -113,7 +112,8 @@ def _run(
             if isinstance(solver, Galerkin) and t:
                 mean_of, fields = density_fields(solver, bins)
             else:
-                mean_of, fields = fields_of_atoms(classes, t, solver.values, solver.weights, bins)
+                atoms = solver.values, solver.weights
+                mean_of, fields = density_fields_of_atoms(classes, t, *atoms, bins)
                 fields |= solver.observed()[1] if isinstance(solver, Flow) and t else {}
             fields |= {name: fields[name] + earlier for name, earlier in pushed.items()}
             if t < end or end in saved:
@@ -130,26 +130,4 @@ def _run(
             values, weights = law_of(solver, min(20 * atoms_for(accuracy), _MOST_ATOMS))
             law = values.expand_as(weights).contiguous(), weights
     assert law is not None
-    run = record.solution(law, steps=steps, modes=modes)
-    for name in LOCAL_TIMES:
-        highest = 0
-        for row in run.fields[name]:  # np.maximum.accumulate is many times slower on this axis.
-            highest = np.maximum(row, highest, out=row)
-    return run
-
-
-def _diagnostic_gaps(coarse: Solution, fine: Solution) -> Array:
-    """How far two runs differ in E log p, and in the walls' push as a share of the forces."""
-    later = np.isfinite(fine.fields["log_density"]).all(axis=1)
-    norm, mine = fine.mean_field.cells.norm, {k: v[later] for k, v in fine.fields.items()}
-    log_density, *walls = (
-        norm(mine[name] - coarse.fields[name][later])
-        for name in ("log_density", "wall_lo", "wall_hi")
-    )
-    if fine.mean_field.problem.diffusion.depends_on_entry:  # There is no free energy to need it.
-        log_density = 0 * log_density
-    forces = sum(np.abs(mine[name]) for name in ("drift", "wall_lo", "wall_hi"))
-    spread = np.sqrt(mine["variance"]) / fine.request.times[later, None]
-    gaps = np.zeros(len(fine.request.times))
-    gaps[later] = np.maximum(log_density, np.maximum(*walls) / (norm(forces + spread) + 1e-300))
-    return gaps
+    return record.solution(law, steps=steps, modes=modes)

@@ -61,7 +61,7 @@ class CutSolver:
         )
         modes = limit.attrs.get("modes", 0)
         self._work = modes * limit.attrs["steps"] if modes >= _MANY_MODES else 0
-        if limit.attrs["engine"] == "simulate_limit":
+        if limit.attrs["engine"] in ("simulate_limit", "quantiles"):
             self._work = math.inf
         return limit
 
