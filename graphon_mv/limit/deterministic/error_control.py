@@ -36,13 +36,17 @@ def shaken(classes: CellClasses, sign: int, run: Callable[[], Solution]) -> Solu
 
 
 def to_tolerance(
-    classes: CellClasses, run: Callable[[float, int], Solution], tolerance: float, accuracy: float
+    classes: CellClasses,
+    run: Callable[[float, int], Solution],
+    tolerance: float,
+    accuracy: float,
+    luck: float = _LUCK,
 ) -> Refined[Solution]:
     """Repeat ``run(accuracy, level)``, ever finer, until two runs agree within ``tolerance``.
 
     Consecutive runs are shaken in opposite ways at the level of rounding, so that they also
     disagree where an unstable state lets rounding decide. The finer run gets its ``errors``.
-    Two runs can agree by luck, so those are never far below what a step was allowed.
+    Two runs can agree by luck, so those are at least ``luck`` times what a step was allowed.
     """
     width = classes.problem.width
 
@@ -77,7 +81,7 @@ def to_tolerance(
 
     runs = refine(at(0, 1), finer, gap, tolerance)
     fine = runs.fine
-    least = _SUMS + _LUCK * accuracy * (fine.request.times > 0)
+    least = _SUMS + luck * accuracy * (fine.request.times > 0)
     fine.errors = {
         k: np.maximum(gap, least * fine.scales[k]) for k, gap in fine.gaps(runs.coarse).items()
     }

@@ -45,17 +45,17 @@ class Budget:
 
     def require(self, work: float, time: float) -> None:
         """Refuse unless ``work`` is left at ``time``, and tell the rival how much lies ahead."""
+        if self.spent + work > self.most:
+            raise OverBudgetError(
+                f"At t = {time:.3g}, the run would take over {self.most:g} seconds of work.",
+                WAY_OUT,
+            )
         if self._rival:
             # Steps tend to grow in proportion to t, so the work goes like log t.
             done = self.spent - self._before
             ahead = work + done * min(math.log(self._horizon / time) if time else 0, _MOST_AHEAD)
             ahead += self.finer_runs * (done + ahead) * (not self._level)
             self._rival(max(ahead, 1.5 * self.spent))  # More and longer runs may follow.
-        if self.spent + work > self.most:
-            raise OverBudgetError(
-                f"At t = {time:.3g}, the run would take over {self.most:g} seconds of work.",
-                WAY_OUT,
-            )
 
 
 class Stepper(ABC):

@@ -18,6 +18,8 @@ from graphon_mv.native.twins import job_of
 _AFTER_THE_FIRST = 16
 #: A finer run takes about so many times the work before it: twice the quantiles, and more steps.
 _NEXT_RUN = 5
+#: Where two runs agreed by luck on drawn problems, the error was up to so many steps' allowances.
+_LUCK = 3
 #: The implicit solves in a call, on the median drawn problem.
 _USUAL_SOLVES = 300
 
@@ -29,7 +31,8 @@ def solve(field: MeanField, request: Request) -> Solution:
     classes, budget = CellClasses(field, request.tolerance / 10), Budget(request)
     budget.finer_runs = _NEXT_RUN
     run = partial(_run, classes, request, budget)
-    return with_density_error(to_tolerance(classes, run, request.tolerance, request.tolerance))
+    tolerance = request.tolerance
+    return with_density_error(to_tolerance(classes, run, tolerance, tolerance, _LUCK))
 
 
 def _run(

@@ -81,6 +81,48 @@ def test_particles_take_over_a_law_that_is_sharp_for_long():
     assert limit.gamma.item() == pytest.approx(0.7 - 0.5 * math.exp(-2), abs=1e-3)
 
 
+def fake(name, needed=0, fault=None):
+    """An engine that needs so much work, and tells its rival."""
+
+    def solve(field, request):
+        if fault:
+            raise EngineLimitError(fault)
+        Budget(request).require(needed, 0)
+        return SimpleNamespace(attrs={})
+
+    return Engine(name, solve, 0, ())
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "particles", "winner"),
+    [
+        (0.01, 0, 0, "first"),
+        (100, 1, 1000, "second"),
+        (100, 1000, 1000, "first"),
+        (None, 1, 1000, "second"),
+        (None, 100, 10, "particles"),
+        (None, None, 1000, "particles"),
+    ],
+)
+@pytest.mark.parametrize("tolerance", [1e-3, 1e-5])
+def test_of_three_engines_a_far_quicker_one_wins(first, second, particles, winner, tolerance):
+    engines = {
+        name: fake(name, needed, "Refused." if needed is None else None)
+        for name, needed in {"first": first, "second": second, "particles": particles}.items()
+    }
+    request = replace(REQUEST, tolerance=tolerance)
+    assert race(**engines, field=FIELD, request=request).attrs["engine"] == winner
+
+
+def test_quantiles_take_over_a_steep_well_whose_noise_never_rests():
+    """The law keeps up with σ: it is Gaussian, with the variance σ²/2λ."""
+    well = 500 * gmv.entrywise(lambda w: (w - 0.3) ** 2)
+    problem = gmv.Problem(well, 0.5, sigma=lambda t, w: 0.01 * (2 + math.sin(t)), box=(0, 1))
+    limit = gmv.solve_limit(problem, 40, rng=0)
+    assert limit.attrs["engine"] == "quantiles"
+    assert limit.variance.item() == pytest.approx(problem.sigma(40, None) ** 2 / 2000, rel=0.02)
+
+
 def test_particles_go_on_from_the_runs_of_a_failed_try(monkeypatch):
     problem = gmv.Problem(gmv.triangle() - gmv.edge(), 0.2, sigma=0.05, box=(0, 1))
     field, runs, run = MeanField(problem, problem.cells()), [], Runner.__call__
