@@ -36,6 +36,8 @@ class Solution:
         None while they are not known.
     attrs, variables
         Whatever else the engine adds to the Dataset: its settings and effort, or paths.
+    unclipped
+        Fields as they were before being held to their ranges.
     """
 
     mean_field: MeanField
@@ -46,12 +48,14 @@ class Solution:
     errors: Errors | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, Any] = field(default_factory=dict)
+    unclipped: dict[str, Array] = field(default_factory=dict)
 
     @cached_property
     def quantities(self) -> dict[str, Array]:
         """Everything that a tolerance governs. A density counts by the probability of each bin."""
         fields, width = self.fields, self.mean_field.problem.width
-        found = {"gamma": fields["gamma"], "std": np.sqrt(fields["variance"])}
+        std = np.copysign(np.sqrt(np.abs(fields["variance"])), fields["variance"])
+        found = {"gamma": fields["gamma"], "std": std}
         found |= {name: fields[name] for name in LOCAL_TIMES if name in fields}
         if "density" in fields:
             found["density"] = fields["density"] * (width / self.request.bins)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from graphon_mv.errors import EngineLimitError, UnstableStateError
 from graphon_mv.limit.deterministic.cell_classes import CellClasses, ClassesSplit
 from graphon_mv.limit.deterministic.stepper import WAY_OUT
 from graphon_mv.limit.refinement import Refined, refine
-from graphon_mv.limit.solution import Solution
+from graphon_mv.limit.solution import Errors, Solution
 
 #: These two are shares of the box's width, of about a hundred roundings.
 _FINEST_ACCURACY = 2e-14
@@ -54,7 +55,7 @@ def to_tolerance(
         return shaken(classes, sign, partial(run, max(accuracy, _FINEST_ACCURACY), level))
 
     def gap(coarse: Solution, fine: Solution) -> float:
-        return fine.worst(fine.gaps(coarse))
+        return fine.worst(_gaps(coarse, fine))
 
     def finer(state: Refined[Solution]) -> Solution:
         nonlocal accuracy
@@ -83,9 +84,15 @@ def to_tolerance(
     fine = runs.fine
     least = _SUMS + luck * accuracy * (fine.request.times > 0)
     fine.errors = {
-        k: np.maximum(gap, least * fine.scales[k]) for k, gap in fine.gaps(runs.coarse).items()
+        k: np.maximum(gap, least * fine.scales[k]) for k, gap in _gaps(runs.coarse, fine).items()
     }
     return runs
+
+
+def _gaps(coarse: Solution, fine: Solution) -> Errors:
+    """Those before clipping, after which two variances that erred below 0 would agree."""
+    old, new = (replace(run, fields=run.fields | run.unclipped) for run in (coarse, fine))
+    return new.gaps(old)
 
 
 def with_density_error(runs: Refined[Solution]) -> Solution:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphon_mv import checks
+from graphon_mv.checks import Array
 from graphon_mv.limit.deterministic.cell_classes import CellClasses
 from graphon_mv.limit.request import Request
 from graphon_mv.limit.solution import DIAGNOSTICS, LOCAL_TIMES, Solution
@@ -41,8 +42,8 @@ class Record:
     def add(self, mean_of: MeanOf, fields: Mapping[str, Tensor]) -> None:
         """Record the next time. The ``fields`` are kept, and must not change later."""
         classes = self._classes
-        gamma = mean_of(IDENTITY).clamp(*classes.problem.box)
-        for name, packed in {"gamma": gamma, **fields}.items():
+        gamma = (mean := mean_of(IDENTITY)).clamp(*classes.problem.box)
+        for name, packed in {"gamma": mean.clone(), **fields}.items():
             if self._request.diagnostics or name not in DIAGNOSTICS:
                 self._fields[name].append(packed)
         if self._request.keeps_moments:
@@ -60,17 +61,15 @@ class Record:
         fields = {
             name: on_cells(torch.stack(rows), 1).numpy() for name, rows in self._fields.items()
         }
-        for name in fields.keys() & LOCAL_TIMES:  # A step's error may not make one fall.
-            highest = 0
-            for row in fields[name]:  # np.maximum.accumulate is many times slower on this axis.
-                highest = np.maximum(row, highest, out=row)
+        clipped = _clipped(fields, self._classes.problem.box)
         return Solution(
             self._classes.field,
             self._request,
-            fields,
+            fields | clipped,
             {name: torch.cat(values).numpy() for name, values in self._values.items()},
             (atoms, weights),
             attrs=effort,
+            unclipped={name: fields[name] for name in clipped},
         )
 
     def _observe(self) -> None:
@@ -82,3 +81,17 @@ class Record:
             )
             for name, values in observed.items():
                 self._values[name].append(values.expand(len(waiting)))
+
+
+def _clipped(fields: dict[str, Array], box: tuple[float, float]) -> dict[str, Array]:
+    """The fields that an error could take out of their ranges, put back within them."""
+    found = {"gamma": fields["gamma"].clip(*box), "variance": fields["variance"].clip(min=0)}
+    for name in fields.keys() & LOCAL_TIMES:
+        found[name], highest = np.empty_like(fields[name]), 0
+        # np.maximum.accumulate is many times slower on this axis.
+        for row, out in zip(fields[name], found[name], strict=True):
+            highest = np.maximum(row, highest, out=out)
+    if "density" in fields:
+        found["density"] = density = fields["density"].clip(min=0)
+        density /= density.mean(axis=2, keepdims=True) * (box[1] - box[0])
+    return found

@@ -27,8 +27,8 @@ def density_fields(solver: Galerkin, bins: int) -> tuple[MeanOf, dict[str, Tenso
     if bins:
         inner, on_walls = solver.parts
         masses = inner @ basis.bin_masses(bins, bool(on_walls.any()))
-        masses.index_add_(1, torch.tensor([0, bins - 1]), on_walls).clamp_(min=0)
-        fields["density"] = masses * (bins / (2 * radius) / masses.sum(dim=1, keepdim=True))
+        masses.index_add_(1, torch.tensor([0, bins - 1]), on_walls)
+        fields["density"] = masses * (bins / (2 * radius))
     return solver.mean_of, fields
 
 

@@ -178,7 +178,7 @@ class Galerkin(Stepper):
     def readings(self) -> dict[str, Tensor]:
         """The variance of X, and its two mean local times."""
         found = self._now.read(self.basis.to_readings).numpy()
-        variance = self.radius**2 * np.maximum(found[1] - found[0] ** 2, 0)
+        variance = self.radius**2 * (found[1] - found[0] ** 2)
         rows = map(torch.from_numpy, (variance, *(self.radius * (found[2:] - self._unpushed))))
         return dict(zip(("variance", *LOCAL_TIMES), rows, strict=True))
 

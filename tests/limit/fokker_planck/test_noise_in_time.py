@@ -78,3 +78,14 @@ def test_while_sigma_is_zero_the_law_piles_up_on_a_wall():
     assert result.local_time_hi[3].item() == pytest.approx(1.2, abs=2e-6)
     afresh = solve(-gmv.edge(), 1, 0.2, 0.01)
     assert result.gamma[-1].item() == pytest.approx(afresh.gamma.item(), abs=2e-6)
+
+
+def test_two_runs_do_not_agree_by_clipping_a_variance_at_zero():
+    """The law keeps up with so slow a σ: it is exponential on the wall, with the mean σ²/2|b|."""
+
+    def sigma(t, gamma):
+        return 0.045 * (1 + 0.6 * math.sin(t / 10))
+
+    result = solve(0.5 * gmv.edge(), 0.2, sigma, [22.5, 45], tolerance=1e-3)
+    gap = result.variance[-1].item() ** 0.5 - sigma(45, None) ** 2
+    assert abs(gap) <= result.attrs["estimated_error"]
