@@ -20,7 +20,7 @@ from graphon_mv.studies.common.reference import cut_gap
 
 #: On fewer cells a side, one difference of two runs is too unsteady an estimate of their error.
 _MANY_CELLS = 16
-#: A grid and a share of the box on which either engine is quick.
+#: A grid and a share of the box on which every engine is quick.
 _TRIAL_CELLS, _TRIAL_TOLERANCE = 4, 3e-3
 _REPLICAS, _FEWEST_PARTICLES, _FEWEST_STEPS = 2, 16, 16
 #: The lattice's sampling error falls like this power of the particles. It only guides their number.
