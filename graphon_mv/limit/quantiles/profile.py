@@ -25,7 +25,7 @@ class Profile:
         self, classes: CellClasses, fineness: int, accuracy: float, horizon: float
     ) -> None:
         self._classes, width = classes, classes.problem.width
-        self._least_diffusion = _LEAST_VARIANCE * width**2 / horizon
+        self._least_diffusion = _LEAST_VARIANCE * width**2 / (horizon or 1)
         self.grid = _grid(classes, fineness, accuracy * width / 8)
         self._points = torch.from_numpy(self.grid)
         slopes = [feature.slope(self._points).numpy() for feature in classes.field.entrywise]
