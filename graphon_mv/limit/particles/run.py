@@ -92,8 +92,7 @@ class Runner:
 
     def _work(self, particles: int, steps: float) -> float:
         overhead, each = self.setup.seconds
-        rows = self.setup.replicas * self.setup.field.cells.count
-        return steps * self._step_cost * (overhead + each * rows * particles)
+        return steps * self._step_cost * (overhead + each * self.setup.rows * particles)
 
     def _step_count(self, steps: float | TimeGrid | None) -> float:
         """The steps that a run will take at least, or 0 if it finds its own."""
@@ -115,7 +114,7 @@ class Runner:
 
     def _require_memory(self, particles: int) -> None:
         setup, field, bins = self.setup, self.setup.field, self.request.bins
-        cells, rows = field.cells, setup.replicas * field.cells.count
+        cells, rows = field.cells, setup.rows
         fused = devices.has_loops(field.device) and self.system is ParticleSystem
         # Arrays of the particles' size that are alive at once, counted generously.
         copies = 6 + 9 * len(field.entrywise) + (0 if fused else 12)

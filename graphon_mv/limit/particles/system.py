@@ -51,6 +51,11 @@ class Setup:
     interpolation: Interpolation | None = None
 
     @property
+    def rows(self) -> int:
+        """There is a row of particles for each cell of each replica."""
+        return self.replicas * self.field.cells.count
+
+    @property
     def has_tables(self) -> bool:
         """Whether the compiled loop reads the drift and σ from polynomials."""
         fits = self.interpolation is not None and self.interpolation.fits

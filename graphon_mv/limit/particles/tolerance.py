@@ -45,7 +45,6 @@ class Search:
         self._runner, self._tolerance, self._dt = runner, runner.request.tolerance, dt
         setup, self._is_given = runner.setup, particles is not None
         self.replicas = setup.replicas
-        self._rows = setup.replicas * setup.field.cells.count
         self._fewest = particles or _pilot_particles(setup, self._tolerance)
         self._retries = 0 if self._is_given else _RETRIES_AFTER_A_SPLIT
         #: The latest run at each length of step, from the longest.
@@ -153,7 +152,7 @@ class Search:
                 self._fewest = particles = 4 * particles
 
     def _refuse_endless(self, particles: int, steps: float) -> None:
-        work = self._runner.setup.cost * self._rows * particles * steps
+        work = self._runner.setup.cost * self._runner.setup.rows * particles * steps
         if steps > MOST_CHOSEN_STEPS or (
             work > self._runner.system.most_particle_steps and not self._is_given
         ):
@@ -178,7 +177,7 @@ def _with_margin(run: Run) -> Errors:
 
 def _pilot_particles(setup: Setup, tolerance: float) -> int:
     """As many as come almost free, and enough to hold the start's rare values."""
-    field, rows = setup.field, setup.replicas * setup.field.cells.count
+    field, rows = setup.field, setup.rows
     # Without noise, particles that start together stay together.
     most = _FEWEST if field.problem.diffusion.is_zero else _MOST_PILOT_PARTICLES
     overhead, each = setup.seconds
