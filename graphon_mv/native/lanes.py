@@ -8,6 +8,7 @@ lanes are a whole array or tensor.
 from collections.abc import Iterable
 from typing import Any
 
+import llvmlite.binding
 import numpy as np
 import torch
 from llvmlite import ir
@@ -16,6 +17,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from graphon_mv.native.twins import in_python
+
+HAS_WIDE_REGISTERS = llvmlite.binding.get_host_cpu_features().get("avx512f", False)
 
 
 class Lanes(types.Type):

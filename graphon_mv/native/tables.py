@@ -10,11 +10,13 @@ from numba.extending import intrinsic
 from graphon_mv.checks import Array
 from graphon_mv.native.arithmetic import fma
 from graphon_mv.native.compiling import inlined
-from graphon_mv.native.lanes import Lanes, call, integers, width, zeros
+from graphon_mv.native.lanes import HAS_WIDE_REGISTERS, Lanes, call, integers, width, zeros
 from graphon_mv.native.load_store import load
 from graphon_mv.native.twins import in_python
 
 MOST_PIECES = 16
+#: So many fit one register of AVX2, where a lookup among more takes three instructions.
+_FEW_PIECES = 8
 
 
 class Table(NamedTuple):
@@ -32,7 +34,7 @@ class Table(NamedTuple):
 
 @intrinsic
 def _pick(_: Any, table: Lanes, index: Lanes) -> Any:
-    """``table[index]``, for 16 lanes of float32 and a multiple of 16 indices."""
+    """``table[index]``, for 8 or 16 lanes of float32 and a multiple of 16 indices."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
         return _permuted(builder, context.codegen().magic_tuple()[2].split(","), *values)
@@ -50,10 +52,12 @@ def _permuted(builder: Any, features: list[str], table: ir.Value, index: ir.Valu
             builder.shuffle_vector(whole, whole, integers(range(k, k + half))) for k in (0, half)
         ]
 
-    if count == 16 and "+avx512f" in features:
+    if count == table.type.count == 16 and "+avx512f" in features:
         return call(builder, "x86.avx512.permvar.sf.512", table.type, table, index)
     if count == 8 and "+avx2" in features:
-        low, high = (call(builder, "x86.avx2.permps", t.type, t, index) for t in halves(table))
+        if table.type.count == 8:
+            return call(builder, "x86.avx2.permps", table.type, table, index)
+        low, high = (_permuted(builder, features, half, index) for half in halves(table))
         return builder.select(builder.icmp_signed("<", index, integers([8] * 8)), low, high)
     if count == 1:
         zero = ir.IntType(32)(0)
@@ -63,12 +67,19 @@ def _permuted(builder: Any, features: list[str], table: ir.Value, index: ir.Valu
     return builder.shuffle_vector(*parts, integers(range(count)))
 
 
-@in_python(lambda array, row, k, piece: torch.from_numpy(array)[row, k, piece])
-@inlined
-def _of_piece(array: Array, row: Any, k: int, piece: Any) -> Any:
-    """``array[row, k, piece]``, for lanes of ``piece``."""
-    _, terms, count = array.shape
-    return _pick(load(array, (row * terms + k) * count, MOST_PIECES, count), piece)
+def _lookup(most: int) -> Any:
+    """The function that gives ``array[row, k, piece]``, for lanes of ``piece`` below ``most``."""
+
+    @in_python(lambda array, row, k, piece: torch.from_numpy(array)[row, k, piece])
+    @inlined
+    def of_piece(array: Array, row: Any, k: int, piece: Any) -> Any:
+        _, terms, count = array.shape
+        return _pick(load(array, (row * terms + k) * count, most, count), piece)
+
+    return of_piece
+
+
+_of_piece, _of_few_pieces = _lookup(MOST_PIECES), _lookup(_FEW_PIECES)
 
 
 @in_python(lambda value, _: torch.from_numpy(value))
@@ -99,19 +110,26 @@ def _horner(term: Any, series: Array, row: Any, piece: Any, t: Any) -> tuple[Any
 def evaluate(table: Table, row: Any, x: Any) -> tuple[Any, Any, Any]:
     """A function at ``x``, with two derivatives, which cost nothing unless they are read."""
     pieces, series = table
-    own, count, half = row * (len(series) > 1), series.shape[2], MOST_PIECES // 2
+    own, count = row * (len(series) > 1), series.shape[2]
     if count == 1:
         value, first, second = _horner(_of_only_piece, series, own, x, x)
         return value, first, 2 * second
-    while half >= count:
+    if not HAS_WIDE_REGISTERS and count <= _FEW_PIECES:
+        return _on_pieces(_of_few_pieces, pieces, series, own, x)
+    return _on_pieces(_of_piece, pieces, series, own, x)
+
+
+@inlined
+def _on_pieces(term: Any, pieces: Array, series: Array, row: Any, x: Any) -> tuple[Any, Any, Any]:
+    half, piece = MOST_PIECES // 2, zeros(width(x), np.int32)
+    while half >= series.shape[2]:
         half //= 2
-    piece = zeros(width(x), np.int32)
     while half:
-        piece = torch.where(x >= _of_piece(pieces, 0, 0, piece + half), piece + half, piece)
+        piece = torch.where(x >= term(pieces, 0, 0, piece + half), piece + half, piece)
         half //= 2
-    slope = _of_piece(pieces, 0, 2, piece)
-    t = (x - _of_piece(pieces, 0, 1, piece)) * slope
-    value, first, second = _horner(_of_piece, series, own, piece, t)
+    slope = term(pieces, 0, 2, piece)
+    t = (x - term(pieces, 0, 1, piece)) * slope
+    value, first, second = _horner(term, series, row, piece, t)
     return value, first * slope, second * (2 * slope * slope)
 
 

@@ -6,7 +6,6 @@ arithmetic. This loop reads it where it lies.
 
 from typing import Any, cast
 
-import llvmlite.binding
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,7 +19,6 @@ from graphon_mv.native.threads import threads_for
 
 #: The loop was measured to beat torch with AVX-512, for batches of these sizes, and for matrices
 #: from this many entries on.
-HAS_WIDE_REGISTERS = llvmlite.binding.get_host_cpu_features().get("avx512f", False)
 BATCHES, LARGE = range(32, 129), 2**17
 #: A tile of the result, in 12 registers.
 _HEIGHT, _LANES = 6, 32

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from graphon_mv.errors import CallError, UndefinedError
-from graphon_mv.native.thin_products import HAS_WIDE_REGISTERS, LARGE, ThinProducts
+from graphon_mv.native.lanes import HAS_WIDE_REGISTERS
+from graphon_mv.native.thin_products import LARGE, ThinProducts
 from graphon_mv.nn.kinds import Edges, Parameter
 from graphon_mv.nn.network import Start, require_grad
 from graphon_mv.optim.parameter_step import NO_WALLS

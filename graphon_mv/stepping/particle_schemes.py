@@ -154,15 +154,17 @@ def general_step(
     skew = torch.where(slope * slope < 8 * variance, slope * 0.25, 0.0)
     # Most steps cannot be near a zero of σ², by its tangent or by its chord, and skip that work.
     there, reach = on_wall * on_wall, level * _NEAR**-0.5 + abs(x + pull - middle)
-    is_near = local * abs(middle - wall) < reach * (local - there)
-    is_cut = is_near = is_near | (local < reach * abs(slope))
-    zero, inwards, kept = wall, wall, variance
+    by_chord = reach * (local - there) - local * abs(middle - wall)
+    nearness = torch.clamp_min(reach * abs(slope) - local, by_chord)
+    is_near = nearness > 0
+    # The noise is cut where ``cut_room`` > 0. A mask would leave the branch lane by lane, on AVX2.
+    zero, inwards, kept, cut_room = wall, wall, variance, nearness
     if may_hold(is_near):
         zero, inwards = _nearest_zero(middle, local, slope, wall, there)
         room = torch.relu(inwards * (x - zero + pull))
         square = room * room
         is_near = is_near & (variance > _NEAR * square)
-        is_cut = is_near & (variance > _VERY_NEAR * square) & (room > 0)
+        cut_room = torch.where(is_near & (variance > _VERY_NEAR * square), room, 0.0)
         bound = inwards * (room - torch.sqrt(torch.relu(square - variance * 0.5)))
         skew = torch.where(is_near, bound, skew)
         kept = torch.where(is_near, torch.minimum(variance, 2 * square), variance)
@@ -172,6 +174,7 @@ def general_step(
     ahead = _ruled(rule, x, pull + noise, spread)[0]
     change = pull_at(given, ahead) - pull
     start, increment = x, pull + noise + trapezoid_shift(change, ahead - x)
+    is_cut = cut_room > 0
     if may_hold(is_cut):
         cut = mean_preserving_step(x, pull, level * normal, zero, inwards)
         start, increment = torch.where(is_cut, cut[0], x), torch.where(is_cut, cut[1], increment)
